@@ -1,0 +1,62 @@
+cmake_minimum_required(VERSION 3.22)
+project(trainer VERSION 0.1.0 LANGUAGES C CXX)
+
+option(TRAINER_TESTS "Build the tests" ON)
+option(TRAINER_SANITIZE "Build with the address and undefined-behaviour sanitizers" OFF)
+option(TRAINER_WERROR "Treat warnings as errors" OFF)
+set(TRAINER_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO for wherever nvcc is found")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+find_program(CCACHE ccache)
+if(CCACHE)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CCACHE})
+endif()
+
+set(TRAINER_HAS_CUDA ${TRAINER_CUDA})
+if(TRAINER_CUDA STREQUAL "AUTO")
+  find_package(CUDAToolkit 12 QUIET)
+  set(TRAINER_HAS_CUDA ${CUDAToolkit_FOUND})
+endif()
+if(TRAINER_HAS_CUDA)
+  find_package(CUDAToolkit 12 REQUIRED)
+  set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE} CACHE FILEPATH "")
+  # Machine code for Ampere, Ada and Hopper; the driver compiles the PTX for anything newer.
+  set(CMAKE_CUDA_ARCHITECTURES 80 90-real CACHE STRING "GPU architectures")
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Shared)
+  enable_language(CUDA)
+  message(STATUS "CUDA back end: toolkit ${CUDAToolkit_VERSION}")
+else()
+  message(STATUS "CUDA back end: not built")
+endif()
+
+find_package(fmt REQUIRED)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(Threads REQUIRED)
+
+# What every part of the project is built with.
+add_library(trainer_settings INTERFACE)
+target_include_directories(trainer_settings INTERFACE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(trainer_settings INTERFACE fmt::fmt Threads::Threads)
+# Operations take their arguments as designated initialisers and leave the optional ones out.
+target_compile_options(trainer_settings INTERFACE
+  $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${TRAINER_WERROR}>:-Werror>>)
+if(TRAINER_SANITIZE)
+  target_compile_options(trainer_settings INTERFACE
+    $<$<COMPILE_LANGUAGE:CXX>:-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer>)
+  target_link_options(trainer_settings INTERFACE -fsanitize=address,undefined)
+endif()
+
+add_subdirectory(kernels)
+add_subdirectory(src)
+if(TRAINER_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

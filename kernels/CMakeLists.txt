@@ -1,0 +1,10 @@
+add_library(trainer_kernels INTERFACE)
+target_link_libraries(trainer_kernels INTERFACE trainer_kernels_cpu trainer_kernels_cuda)
+
+add_subdirectory(cpu)
+if(TRAINER_HAS_CUDA)
+  add_subdirectory(cuda)
+else()
+  add_library(trainer_kernels_cuda STATIC no_cuda.cpp)
+  target_link_libraries(trainer_kernels_cuda PUBLIC trainer_settings)
+endif()

@@ -1,0 +1,87 @@
+// The seam between the model, which is written once, and the hardware.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "kernels/operations.h"
+#include "kernels/tensor.h"
+
+namespace trainer {
+
+enum class DeviceKind : uint8_t { kCpu, kCuda };
+
+struct DeviceInfo {
+  DeviceKind kind = DeviceKind::kCpu;
+  std::string name;                       // the hardware, for people
+  std::string instruction_set;            // what decides the bits: "AVX2", or the GPU's model
+  int64_t free_bytes = 0;                 // when it was opened; for a CPU, of the machine or its control group
+  std::optional<double> peak_bf16_flops;  // dense, where it is known
+  std::optional<double> peak_fp32_flops;
+  int64_t width_multiple = 1;       // the model's widths must be multiples of this
+  std::vector<int64_t> head_sizes;  // that attention supports; empty: any
+};
+
+// The largest shapes that operations will be given, from which a back end sizes its scratch memory.
+struct Workload {
+  DType dtype = DType::kF32;
+  int64_t tokens = 0;
+  int64_t rows = 0;
+  int64_t longest_row = 0;
+  int64_t width = 0;
+  int64_t ffn_width = 0;  // F; a gated layer's first matrix has 2 F outputs
+  int64_t vocab = 0;      // padded
+  Heads heads;
+};
+
+// Work is queued in order and may still be running when a call returns: only `synchronize` waits for it.
+// Tensors start at a multiple of 16 bytes, int32 ones and exact sums at a multiple of their element's size.
+// One thread at a time may use a back end.
+class Backend {
+ public:
+  Backend() = default;
+  Backend(const Backend&) = delete;
+  Backend& operator=(const Backend&) = delete;
+  virtual ~Backend() = default;
+
+  virtual const DeviceInfo& info() const = 0;
+
+  // Memory comes uninitialised. Host memory from `allocate_host` is what copies need in order not to block.
+  virtual Buffer allocate(DType dtype, int64_t rows, int64_t cols) = 0;
+  virtual Buffer allocate_host(DType dtype, int64_t rows, int64_t cols) = 0;
+  // After `reserve`, which takes `scratch_bytes`, no operation within the workload allocates.
+  virtual int64_t scratch_bytes(const Workload& workload) const = 0;
+  virtual void reserve(const Workload& workload) = 0;
+
+  // Either side may be host memory, which must then be left alone until the next `synchronize`.
+  virtual void copy(const Tensor& to, const Tensor& from) = 0;
+  virtual void zero(const Tensor& tensor) = 0;
+  virtual void synchronize() = 0;
+  // The cudaStream_t that work is queued on, for collectives to order themselves against; null on the CPU.
+  virtual void* stream() const = 0;
+
+  virtual void embed(const Embed& op) = 0;
+  virtual void embed_backward(const EmbedBackward& op) = 0;
+  virtual void linear(const Linear& op) = 0;
+  virtual void linear_backward(const LinearBackward& op) = 0;
+  virtual void add_norm(const AddNorm& op) = 0;
+  virtual void add_norm_backward(const AddNormBackward& op) = 0;
+  virtual void activate(const Activate& op) = 0;
+  virtual void activate_backward(const ActivateBackward& op) = 0;
+  virtual void rotate(const Rotate& op) = 0;
+  virtual void rotate_backward(const RotateBackward& op) = 0;
+  virtual void attention(const Attention& op) = 0;
+  virtual void attention_backward(const AttentionBackward& op) = 0;
+  virtual void cross_entropy(const CrossEntropy& op) = 0;
+
+  // Adds the squares of an fp32 vector, a multiple of 8 long, to an exact sum. See kNormBlock.
+  virtual void add_squares(const Tensor& sum, const Tensor& x) = 0;
+  virtual void update(const Update& op) = 0;
+  virtual void add_fixed_point(const AddFixedPoint& op) = 0;
+  // fp32 to bf16, or fixed point (int64) to fp32, to the nearest even; a multiple of 8 long.
+  virtual void convert(const Tensor& to, const Tensor& from) = 0;
+};
+
+}  // namespace trainer

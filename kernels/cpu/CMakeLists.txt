@@ -1,0 +1,1 @@
+add_library(trainer_kernels_cpu INTERFACE)

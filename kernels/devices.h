@@ -1,0 +1,25 @@
+// The one place that knows which back ends this build has.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "kernels/backend.h"
+
+namespace trainer {
+
+struct GpuCensus {
+  int count = 0;
+  std::string why_none;  // when the count is 0: no CUDA in this build, no driver, an old driver, no device
+};
+
+GpuCensus find_gpus();
+
+// The CPU back end computes in fp32 only.
+std::unique_ptr<Backend> open_cpu(int threads);
+
+// Takes GPU `local_rank`, or the only one where the launcher shows each rank just its own.
+// Throws InputError if there is none for this rank, or it is older than Ampere.
+std::unique_ptr<Backend> open_gpu(int local_rank);
+
+}  // namespace trainer

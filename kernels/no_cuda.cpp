@@ -1,0 +1,11 @@
+// Takes the place of kernels/cuda in a build without the CUDA toolkit.
+#include "base/error.h"
+#include "kernels/devices.h"
+
+namespace trainer {
+
+GpuCensus find_gpus() { return {0, "this trainer was built without CUDA"}; }
+
+std::unique_ptr<Backend> open_gpu(int /*local_rank*/) { throw InputError("device: {}", find_gpus().why_none); }
+
+}  // namespace trainer
