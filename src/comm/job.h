@@ -1,0 +1,65 @@
+// The ranks of one launch, as one of them sees them.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "comm/communicator.h"
+#include "comm/placement.h"
+
+namespace trainer {
+
+class Backend;
+class Channel;
+class LastWords;
+
+// From construction until `finish`, a background thread watches the other ranks. If one dies or stays silent for the
+// placement's timeout, it is named and this process exits with status 1, whatever its other threads are doing.
+//
+// Collective members must be called by all ranks in the same order, and by one thread at a time.
+class Job {
+ public:
+  // Meets the other ranks, or else ends the process as `fail` does. A job of one rank has no socket and no thread.
+  // From here on the process ignores SIGPIPE.
+  explicit Job(const Placement& placement);
+  Job(const Job&) = delete;
+  Job& operator=(const Job&) = delete;
+  ~Job();
+
+  int rank() const { return placement_.rank; }
+  int size() const { return placement_.world_size; }
+  int local_rank() const { return placement_.local_rank; }
+  int local_size() const { return placement_.local_size; }
+  const std::string& launcher() const { return placement_.launcher; }
+  // For computing: OMP_NUM_THREADS if it is set, and else this rank's share of the cores.
+  int threads() const { return threads_; }
+
+  // Collective. Returns every rank's bytes, by rank, and waits for as long as the others are alive.
+  std::vector<std::string> all_gather(const std::string& mine);
+
+  // Collective. Throws InputError if this build lacks the library for the back end. The result must be destroyed
+  // before the job, the back end and any tensor that it is still working on.
+  std::unique_ptr<Communicator> communicator(Backend& backend);
+
+  // The action runs at most once, on any thread, just before a failure ends the process, and has two seconds.
+  // An empty function clears it.
+  void on_failure(std::function<void()> action);
+
+  // Ends the whole job, from any thread. One message is printed, and all ranks exit with the status that goes with it.
+  // If several compete, a lost rank comes first and then the message of the lowest rank.
+  [[noreturn]] void fail(int status, const std::string& message);
+
+  // Collective: the orderly end, after which ranks may exit and no communicator may be used.
+  void finish();
+
+ private:
+  Placement placement_;
+  int threads_ = 1;
+  std::unique_ptr<LastWords> last_words_;
+  std::unique_ptr<Channel> channel_;  // null for a single rank, and after `finish`
+  std::vector<std::function<void()>> disconnects_;
+};
+
+}  // namespace trainer
