@@ -1,0 +1,106 @@
+#include "core/races.h"
+
+#include <algorithm>
+
+#include "core/diagnostics.h"
+
+namespace gpusim {
+
+void RaceDetector::begin_work(std::vector<std::span<const Span>> concurrent) {
+  concurrent_ = std::move(concurrent);
+  begin_block();
+  settled_before_ = work_begin_ = tick_;
+  for (const auto& spans : concurrent_) settled_before_ = std::min(settled_before_, spans.front().begin);
+  released_by_blocks_.clear();
+}
+
+void RaceDetector::begin_block() {
+  block_begin_ = last_barrier_ = ++tick_;
+  fenced_warps_ = acquired_warps_ = 0;
+}
+
+void RaceDetector::block_barrier() {
+  last_barrier_ = ++tick_;
+  if (acquired_warps_) acquired_warps_ = ~0U;
+}
+
+void RaceDetector::warp_barrier(int warp, uint32_t lanes) {
+  ++tick_;
+  if (lanes == ~0U) {
+    warp_met_[warp] = tick_;
+    return;
+  }
+  // Each lane also learns what the others had learned, as with any vector clock.
+  std::array<uint64_t, 32> known{};
+  for (int lane = 0; lane < 32; ++lane) {
+    if (!(lanes >> lane & 1)) continue;
+    for (int other = 0; other < 32; ++other) known[other] = std::max(known[other], lanes_met_[warp * 32 + lane][other]);
+    known[lane] = tick_;
+  }
+  for (int lane = 0; lane < 32; ++lane) {
+    if (lanes >> lane & 1) lanes_met_[warp * 32 + lane] = known;
+  }
+}
+
+void RaceDetector::fence(int warp, bool whole_device) {
+  fences_[warp] = {++tick_, last_barrier_, whole_device};
+  fenced_warps_ |= 1U << warp;
+}
+
+void RaceDetector::strong_write(int warp) {
+  for (int other = 0; other < kWarps && fenced_warps_ >> other; ++other) {
+    const Fence& fence = fences_[other];
+    if (!(fenced_warps_ >> other & 1) || (other != warp && fence.tick > last_barrier_)) continue;
+    const auto extend = [&](Release& release) {
+      release.by_all_before = std::max(release.by_all_before, fence.last_barrier);
+      release.by_warp_before[other] = fence.tick;
+    };
+    extend(released_in_block_);
+    if (!fence.whole_device) continue;
+    if (released_by_blocks_.empty() || released_by_blocks_.back().block_begin != block_begin_) {
+      released_by_blocks_.push_back({block_begin_, {}});
+    }
+    extend(released_by_blocks_.back().release);
+  }
+}
+
+bool RaceDetector::released(Stamp earlier) const {
+  if (earlier & kStrong) return true;
+  const uint64_t tick = tick_of(earlier);
+  const Release* release = &released_in_block_;
+  if (tick < block_begin_) {
+    const auto next = std::ranges::upper_bound(released_by_blocks_, tick, {}, &BlockRelease::block_begin);
+    if (next == released_by_blocks_.begin()) return false;
+    release = &std::prev(next)->release;
+  }
+  return tick < std::max(release->by_all_before, release->by_warp_before[thread_of(earlier) / 32]);
+}
+
+const Span* RaceDetector::concurrent_work_at(uint64_t tick) const {
+  for (const auto& spans : concurrent_) {
+    const auto span = std::ranges::lower_bound(spans, tick, {}, &Span::end);
+    if (span != spans.end() && span->begin <= tick) return &*span;
+  }
+  return nullptr;
+}
+
+void RaceDetector::conflict(Stamp earlier, const char* earlier_verb, Stamp access, const char* verb, bool shared,
+                            uint64_t address) const {
+  if (!(earlier & access & kWholeWord)) return;
+  const std::string place = concat(shared ? "shared" : "global", " memory at ", hex(address));
+  if (!is_from_this_work(earlier)) {
+    const Span& other = *concurrent_work_at(tick_of(earlier));
+    fault("race between streams in ", place, ": no event or wait orders this ", verb, " with a ", earlier_verb, " by ",
+          *other.name, " on stream ", other.stream);
+  }
+  if (earlier & access & kStrong) return;
+  fault("race in ", place, ": no barrier or fence orders a ", verb, " by thread ", thread_of(access), " with a ",
+        earlier_verb, " by thread ", thread_of(earlier), tick_of(earlier) < block_begin_ ? " of another block" : "");
+}
+
+RaceDetector& race_detector() {
+  static auto* const kDetector = new RaceDetector;
+  return *kDetector;
+}
+
+}  // namespace gpusim

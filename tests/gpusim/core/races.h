@@ -1,0 +1,128 @@
+// Finds conflicting accesses that nothing orders: between threads, warps, blocks and streams.
+//
+// All work runs on one host thread, so one counter, advanced at every synchronisation, dates every access. Each
+// 4-byte word remembers its last write and two reads, and a new access must be ordered after those it conflicts with.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace gpusim {
+
+// One access: from the top, 48 bits of tick, 10 of thread, kCompareAndSwap, kStrong and 4 for the bytes of the word.
+using Stamp = uint64_t;
+constexpr Stamp kWholeWord = 15;
+constexpr Stamp kStrong = 16;  // atomic or volatile
+constexpr Stamp kCompareAndSwap = 32;
+
+struct History {
+  Stamp write;
+  std::array<Stamp, 2> reads;
+};
+
+// The ticks during which one piece of stream work ran.
+struct Span {
+  uint64_t begin, end;
+  const std::string* name;
+  int stream;
+};
+
+class RaceDetector {
+ public:
+  // `concurrent` has, for each stream, the finished work that is not ordered before the new work.
+  void begin_work(std::vector<std::span<const Span>> concurrent);
+  void begin_block();
+  void block_barrier();
+  void warp_barrier(int warp, uint32_t lanes);
+  void fence(int warp, bool whole_device);
+  void strong_write(int warp);
+  void strong_read(int warp) { acquired_warps_ |= 1U << warp; }
+
+  uint64_t tick() const { return tick_; }
+  uint64_t work_begin() const { return work_begin_; }
+  Stamp stamp(int thread, Stamp flags) const { return tick_ << 16 | static_cast<Stamp>(thread) << 6 | flags; }
+  bool is_from_this_work(Stamp access) const { return tick_of(access) >= work_begin_; }
+
+  // `shared` memory is new in each block, so earlier blocks do not count. `address` is for the diagnostic.
+  void read(History& word, Stamp access, bool shared, uint64_t address) const {
+    if (!ordered(word.write, access, shared) && !(word.write & kCompareAndSwap && is_from_this_work(word.write))) {
+      conflict(word.write, "write", access, "read", shared, address);
+    }
+    word.reads[ordered(word.reads[0], access, shared) ? 0 : 1] = access;
+  }
+
+  // Threads of one kernel may store the same value to one place: `changes` says whether this write does not.
+  void write(History& word, Stamp access, bool changes, bool shared, uint64_t address) const {
+    if (!ordered(word.write, access, shared) && (changes || !is_from_this_work(word.write))) {
+      conflict(word.write, "write", access, "write", shared, address);
+    }
+    for (Stamp& read : word.reads) {
+      if (!ordered(read, access, shared) && !(access & kCompareAndSwap && is_from_this_work(read))) {
+        conflict(read, "read", access, "write", shared, address);
+      }
+      if ((access & (kWholeWord | kStrong)) == kWholeWord) read = 0;
+    }
+    word.write = (word.write ^ access) <= kWholeWord ? word.write | access : access;
+  }
+
+ private:
+  static constexpr int kWarps = 32;
+
+  // The accesses of a block that fences have made visible to whoever then reads its flag.
+  struct Release {
+    uint64_t by_all_before = 0;
+    std::array<uint64_t, kWarps> by_warp_before{};
+  };
+  struct Fence {
+    uint64_t tick = 0, last_barrier = 0;
+    bool whole_device = false;
+  };
+  struct BlockRelease {
+    uint64_t block_begin;
+    Release release;
+  };
+
+  static uint64_t tick_of(Stamp access) { return access >> 16; }
+  static int thread_of(Stamp access) { return static_cast<int>(access >> 6 & 1023); }
+
+  bool ordered(Stamp earlier, Stamp access, bool shared) const {
+    const uint64_t tick = tick_of(earlier);
+    if (tick < (shared ? last_barrier_ : settled_before_)) return true;
+    if (tick < work_begin_) return concurrent_work_at(tick) == nullptr;
+    if (tick >= block_begin_) {
+      const int thread = thread_of(access), other = thread_of(earlier);
+      if (tick < last_barrier_ || thread == other) return true;
+      if (thread / 32 == other / 32 && tick < std::max(warp_met_[thread / 32], lanes_met_[thread][other % 32])) {
+        return true;
+      }
+    }
+    return (acquired_warps_ >> thread_of(access) / 32 & 1) && released(earlier);
+  }
+
+  bool released(Stamp earlier) const;
+  const Span* concurrent_work_at(uint64_t tick) const;
+  void conflict(Stamp earlier, const char* earlier_verb, Stamp access, const char* verb, bool shared,
+                uint64_t address) const;
+
+  uint64_t tick_ = 1;
+  uint64_t settled_before_ = 1;
+  uint64_t work_begin_ = 1;
+  uint64_t block_begin_ = 1;
+  uint64_t last_barrier_ = 1;
+  std::vector<std::span<const Span>> concurrent_;
+  std::array<uint64_t, kWarps> warp_met_{};                        // last barrier of all lanes
+  std::array<std::array<uint64_t, 32>, kWarps * 32> lanes_met_{};  // by thread and other lane, for partial barriers
+  std::array<Fence, kWarps> fences_{};
+  uint32_t fenced_warps_ = 0;
+  uint32_t acquired_warps_ = 0;
+  Release released_in_block_;
+  std::vector<BlockRelease> released_by_blocks_;
+};
+
+// Only the thread that runs stream work may use it.
+RaceDetector& race_detector();
+
+}  // namespace gpusim

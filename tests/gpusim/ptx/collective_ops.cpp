@@ -1,0 +1,222 @@
+// Instructions that lanes run together: barriers, shuffles, votes and matrix products.
+// The interpreter gathers the lanes first, so `lanes` is always one complete group.
+#include "core/diagnostics.h"
+#include "core/numerics.h"
+#include "core/vectorise.h"
+#include "ptx/machine.h"
+
+namespace gpusim {
+namespace {
+
+using U = uint64_t;
+
+// Here and for votes and reductions, the modes are in the order of their names in select_collective.
+enum ShuffleMode { kUp, kDown, kButterfly, kIndex };
+
+void broadcast(Warp& warp, const Instruction& instruction, U value, LaneMask lanes) {
+  Row result;
+  result.fill(value);
+  warp.write(instruction.results[0], result, lanes);
+}
+
+// Only this orders memory between lanes; shuffles and votes do not.
+void warp_barrier(Warp& warp, const Instruction&, LaneMask lanes) {
+  warp.block->races.warp_barrier(warp.number, lanes);
+}
+
+template <ShuffleMode kMode>
+void shuffle(Warp& warp, const Instruction& instruction, LaneMask lanes) {
+  const auto& s = instruction.sources;
+  if (warp.marked_count) warp.require_defined(s[1], lanes, "as the lane of a shuffle");
+  const Row &value = warp[s[0]], &selector = warp[s[1]], &limits = warp[s[2]];
+  Row origin, in_range, result;
+  for (int64_t lane = 0; lane < kLanes; ++lane) {
+    const auto b = static_cast<int64_t>(selector[lane] & 31), segment = static_cast<int64_t>(limits[lane] >> 8 & 31);
+    const int64_t first = lane & segment, bound = first | (static_cast<int64_t>(limits[lane]) & 31 & ~segment);
+    const int64_t other = kMode == kUp          ? lane - b
+                          : kMode == kDown      ? lane + b
+                          : kMode == kButterfly ? lane ^ b
+                                                : first | (b & ~segment);
+    in_range[lane] = kMode == kUp ? other >= bound : other <= bound;
+    origin[lane] = in_range[lane] ? other : lane;
+  }
+  for (int lane = 0; lane < kLanes; ++lane) result[lane] = value[origin[lane]];
+  if (lanes != kAllLanes || warp.marked_count) {
+    Row undefined;
+    for_each_lane(lanes, [&](int lane) {
+      undefined[lane] = lanes >> origin[lane] & 1 ? warp.undefined_bits(s[0], static_cast<int>(origin[lane])) : ~U{0};
+    });
+    warp.set_undefined(instruction.results[0], undefined, lanes);
+    warp.set_defined(instruction.results[1], lanes);
+  }
+  warp.write(instruction.results[0], result, lanes);
+  if (instruction.result_count == 2) warp.write(instruction.results[1], in_range, lanes);
+}
+
+void vote(Warp& warp, const Instruction& instruction, LaneMask lanes) {
+  warp.require_defined(instruction.sources[0], lanes, "in a vote");
+  const LaneMask yes = true_lanes(warp[instruction.sources[0]]) & lanes;
+  const U answers[] = {yes == lanes, yes != 0, yes == lanes || yes == 0, yes};
+  broadcast(warp, instruction, answers[instruction.mode], lanes);
+}
+
+void reduce(Warp& warp, const Instruction& instruction, LaneMask lanes) {
+  warp.require_defined(instruction.sources[0], lanes, "in a reduction");
+  const Row& values = warp[instruction.sources[0]];
+  const U sign = instruction.type.sign_bit(), mask = instruction.type.mask();
+  U total = values[std::countr_zero(lanes)];
+  for_each_lane(lanes & (lanes - 1), [&](int lane) {
+    const U x = values[lane];
+    const bool is_below = ((x & mask) ^ sign) < ((total & mask) ^ sign);
+    const U outcomes[] = {total + x, is_below ? x : total, is_below ? total : x, total & x, total | x, total ^ x};
+    total = outcomes[instruction.mode];
+  });
+  broadcast(warp, instruction, total, lanes);
+}
+
+void match_any(Warp& warp, const Instruction& instruction, LaneMask lanes) {
+  warp.require_defined(instruction.sources[0], lanes, "in a match");
+  const Row& values = warp[instruction.sources[0]];
+  Row result{};
+  for_each_lane(lanes, [&](int lane) {
+    for_each_lane(lanes, [&](int other) {
+      result[lane] |= U{((values[lane] ^ values[other]) & instruction.type.mask()) == 0} << other;
+    });
+  });
+  warp.write(instruction.results[0], result, lanes);
+}
+
+// An undefined element spoils its row of A or its column of B. Lane 4 g + t holds parts of rows g and g + 8 of A, of
+// column g of B, and columns 2 t and 2 t + 1 of those two rows of the result.
+void spread_undefined(Warp& warp, const Instruction& instruction, int a_registers, int b_registers) {
+  uint32_t rows = 0, columns = 0;
+  for (int lane = 0; lane < kLanes; ++lane) {
+    for (int r = 0; r < a_registers + b_registers; ++r) {
+      if (!warp.undefined_bits(instruction.sources[r], lane)) continue;
+      (r < a_registers ? rows : columns) |= 1U << (lane / 4 + (r < a_registers ? 8 * (r % 2) : 0));
+    }
+  }
+  std::array<Row, 4> undefined;
+  for (int i = 0; i < 4; ++i) {
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const bool spoiled = (rows >> (lane / 4 + 8 * (i / 2)) & 1) || (columns >> (2 * (lane % 4) + i % 2) & 1) ||
+                           warp.undefined_bits(instruction.sources[a_registers + b_registers + i], lane);
+      undefined[i][lane] = spoiled ? ~U{0} : 0;
+    }
+  }
+  for (int i = 0; i < 4; ++i) warp.set_undefined(instruction.results[i], undefined[i], kAllLanes);
+}
+
+// mma.m16n8 with f32 accumulators. A takes twice as many registers as B.
+template <Kind kKind, int kBRegisters>
+void multiply_matrices(Warp& warp, const Instruction& instruction, LaneMask) {
+  constexpr int kPacked = kKind == Kind::kTf32 ? 1 : 2, kARegisters = 2 * kBRegisters;
+  if (warp.marked_count) spread_undefined(warp, instruction, kARegisters, kBRegisters);
+  const auto element = [](U bits, int e) {
+    if (kKind == Kind::kTf32) return float_from_bits(bits & ~U{0x1fff});
+    return kKind == Kind::kHalf ? from_f16(bits >> 16 * e) : from_bf16(bits >> 16 * e);
+  };
+  float sums[4][kLanes];
+  for (int i = 0; i < 4; ++i) {
+    const Row& c = warp[instruction.sources[kARegisters + kBRegisters + i]];
+    for (int lane = 0; lane < kLanes; ++lane) sums[i][lane] = float_from_bits(c[lane]);
+  }
+  for (int r = 0; r < kBRegisters; ++r) {
+    const Row &upper = warp[instruction.sources[2 * r]], &lower = warp[instruction.sources[2 * r + 1]];
+    const Row& right = warp[instruction.sources[kARegisters + r]];
+    for (int e = 0; e < kPacked; ++e) {
+      float a[2][kLanes], b[kLanes];
+      for (int lane = 0; lane < kLanes; ++lane) {
+        a[0][lane] = element(upper[lane], e);
+        a[1][lane] = element(lower[lane], e);
+        b[lane] = element(right[lane], e);
+      }
+      // Lane 4 g + t of these registers holds the t-th of four values of k, for row or column g.
+      for (int t = 0; t < 4; ++t) {
+        for (int i = 0; i < 4; ++i) {
+          for (int g = 0; g < 8; ++g) {
+            for (int pair = 0; pair < 4; ++pair) {
+              float& sum = sums[i][4 * g + pair];
+              sum = std::fma(a[i / 2][4 * g + t], b[4 * (2 * pair + i % 2) + t], sum);
+            }
+          }
+        }
+      }
+    }
+  }
+  for (int i = 0; i < 4; ++i) {
+    Row& result = warp.registers[instruction.results[i].index];
+    for (int lane = 0; lane < kLanes; ++lane) result[lane] = bits_of(sums[i][lane]);
+  }
+}
+
+template <Kind kKind>
+Handler product_of(int sources) {
+  return sources == 10 ? vectorised<multiply_matrices<kKind, 2>>() : multiply_matrices<kKind, 1>;
+}
+
+bool select_product(Opcode& opcode, Instruction& in) {
+  const Type d = opcode.take_type(), a = opcode.take_type(), b = opcode.take_type(), c = opcode.take_type();
+  if (d != kF32 || c != kF32 || a != b || (in.source_count != 10 && in.source_count != 7)) return false;
+  if (a.kind == Kind::kBfloat) in.run = product_of<Kind::kBfloat>(in.source_count);
+  if (a.kind == Kind::kHalf) in.run = product_of<Kind::kHalf>(in.source_count);
+  if (a.kind == Kind::kTf32) in.run = product_of<Kind::kTf32>(in.source_count);
+  in.tracks_undefined = true;
+  in.members.bits = 0;
+  return in.run && opcode.take("aligned") && opcode.take("row") && opcode.take("col") &&
+         opcode.take_one_of({"m16n8k16", "m16n8k8", "m16n8k4"}) >= 0;
+}
+
+// Bit 0 of `mode` says that all threads must be at this very instruction, and the rest is a BarrierResult.
+bool select_block_barrier(Opcode& opcode, Instruction& in) {
+  opcode.take("cta");
+  opcode.take_type();
+  const bool aligned = opcode.take("aligned") || opcode.name() == "bar", reduces = opcode.take("red");
+  in.mode = aligned | (1 + opcode.take_one_of({"popc", "and", "or"})) << 1;
+  in.flow = Flow::kBlockBarrier;
+  return reduces ? in.source_count == 2 : opcode.take("sync") && in.source_count == 1;
+}
+
+}  // namespace
+
+bool select_collective(Opcode& opcode, Instruction& in) {
+  const std::string_view name = opcode.name();
+  if (name == "trap") {
+    in.run = [](Warp&, const Instruction&, LaneMask) { fault("the kernel traps"); };
+    return true;
+  }
+  if (name == "activemask") {
+    in.run = [](Warp& warp, const Instruction& self, LaneMask lanes) { broadcast(warp, self, lanes, lanes); };
+    return opcode.take("b32");
+  }
+  if ((name == "bar" || name == "barrier") && !opcode.take("warp")) return select_block_barrier(opcode, in);
+  if (!opcode.take("sync")) return false;
+  in.flow = name == "bar" ? Flow::kWarpBarrier : Flow::kWarpCollective;
+  if (name == "mma") return select_product(opcode, in);
+  in.members = in.sources[in.source_count - 1];
+  in.type = opcode.take_type();
+  int mode = -1;
+  if (name == "bar") {
+    in.run = warp_barrier;
+    mode = 0;
+  } else if (name == "shfl") {
+    mode = opcode.take_one_of({"up", "down", "bfly", "idx"});
+    const Handler handlers[] = {vectorised<shuffle<kUp>>(), vectorised<shuffle<kDown>>(),
+                                vectorised<shuffle<kButterfly>>(), vectorised<shuffle<kIndex>>()};
+    in.run = handlers[std::max(mode, 0)];
+    in.tracks_undefined = true;
+  } else if (name == "vote") {
+    mode = opcode.take_one_of({"all", "any", "uni", "ballot"});
+    in.run = vote;
+  } else if (name == "redux" && in.type.is_integer()) {
+    mode = opcode.take_one_of({"add", "min", "max", "and", "or", "xor"});
+    in.run = reduce;
+  } else if (name == "match") {
+    mode = opcode.take_one_of({"any"});
+    in.run = match_any;
+  }
+  in.mode = mode;
+  return mode >= 0;
+}
+
+}  // namespace gpusim

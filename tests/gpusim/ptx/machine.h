@@ -1,0 +1,111 @@
+// The state of a running block, as instruction handlers see it.
+#pragma once
+
+#include <bit>
+#include <memory>
+#include <vector>
+
+#include "core/counters.h"
+#include "core/memory.h"
+#include "ptx/program.h"
+
+namespace gpusim {
+
+// Generic addresses of shared, local and parameter memory lie in windows that nothing else uses.
+constexpr int kWindowShift = 60;
+constexpr uint64_t window_of(Space space) {
+  return space > Space::kGlobal ? static_cast<uint64_t>(space) << kWindowShift : 0;
+}
+
+struct Block {
+  int device;
+  RaceDetector& races;
+  bool counts_traffic;
+  WorkCounts counts{};
+  Region shared{}, parameters{};
+  Region local{};                                      // of thread 0; the others follow
+  std::vector<std::shared_ptr<Allocation>> reached{};  // by this kernel so far
+  Region recent{};                                     // the last of those to be used
+};
+
+// A cp.async that has read its source and is yet to be waited for.
+struct PendingCopy {
+  int lane;
+  uint32_t group, destination, bytes;
+  std::array<uint8_t, 16> data, state;
+};
+
+struct Warp {
+  Block* block = nullptr;
+  int number = 0;
+  std::array<const Row*, 2> banks{};  // constants and registers
+  std::vector<Row> registers;
+
+  // Which bits of each register come from uninitialised memory. A row counts only while the register is marked.
+  std::vector<Row> undefined;
+  std::vector<uint8_t> is_marked;
+  int marked_count = 0;
+
+  LaneMask alive = 0, at_collective = 0, at_barrier = 0;
+  std::array<uint32_t, kLanes> next{};  // the instruction at which each lane stands while it is not running
+  bool polled = false;                  // it read something that another thread may be about to change
+  const Instruction* current = nullptr;
+
+  std::vector<PendingCopy> copies;
+  std::array<uint32_t, kLanes> committed_groups{};
+
+  const Row& operator[](Operand operand) const { return banks[operand.is_register][operand.index]; }
+  int thread(int lane) const { return number * kLanes + lane; }
+
+  void write(Operand result, const Row& values, LaneMask lanes) {
+    Row& row = registers[result.index];
+    if (lanes == kAllLanes) {
+      for (int lane = 0; lane < kLanes; ++lane) row[lane] = values[lane];
+      return;
+    }
+    for (uint64_t lane = 0; lane < kLanes; ++lane) {
+      const uint64_t chosen = -(uint64_t{lanes} >> lane & 1);
+      row[lane] = (values[lane] & chosen) | (row[lane] & ~chosen);
+    }
+  }
+
+  bool has_undefined(Operand operand) const { return marked_count && operand.is_register && is_marked[operand.index]; }
+  uint64_t undefined_bits(Operand operand, int lane) const {
+    return has_undefined(operand) ? undefined[operand.index][lane] & low_bits(operand.bits) : 0;
+  }
+  void set_undefined(Operand result, const Row& bits, LaneMask lanes);
+  void set_defined(Operand result, LaneMask lanes) {
+    if (has_undefined(result)) set_undefined(result, Row{}, lanes);
+  }
+  void require_defined(Operand operand, LaneMask lanes, const char* use) const;
+};
+
+template <class Visit>
+void for_each_lane(LaneMask lanes, const Visit& visit) {
+  for (; lanes; lanes &= lanes - 1) visit(std::countr_zero(lanes));
+}
+
+inline LaneMask true_lanes(const Row& predicate) {
+  uint64_t lanes = 0;
+  for (uint64_t lane = 0; lane < kLanes; ++lane) lanes |= (predicate[lane] & 1) << lane;
+  return static_cast<LaneMask>(lanes);
+}
+
+// Runs an instruction in a warp that holds undefined bits, and works out which bits of the results are undefined.
+void run_with_undefined(Warp& warp, const Instruction& instruction, LaneMask lanes);
+
+// Makes `instruction.run` follow a .rz, .rm or .rp modifier, or with `to_integer` a .rzi, .rmi or .rpi one.
+void take_rounding(Opcode& opcode, Instruction& instruction, bool to_integer = false);
+
+// Sets `mode` for a setp. Bits 0 to 3 accept less, equal, greater and unordered; bits 4 to 7 are the truth table that
+// combines the outcome with the third source.
+bool take_comparison(Opcode& opcode, Instruction& instruction);
+inline uint64_t combine_predicates(uint64_t mode, uint64_t holds, uint64_t other) {
+  return mode >> (4 + holds + 2 * (other & 1)) & 1;
+}
+
+// Add one warp-wide access of `bytes` for each lane to the counts.
+void count_global_access(WorkCounts& counts, const Row& addresses, LaneMask lanes, uint64_t bytes);
+void count_shared_access(WorkCounts& counts, const Row& addresses, LaneMask lanes, uint64_t bytes);
+
+}  // namespace gpusim
