@@ -1,0 +1,96 @@
+// GELU and SwiGLU. Both are x * sigmoid(something), as (1 + tanh(u)) / 2 = sigmoid(2 u).
+#include <array>
+#include <numbers>
+
+#include "kernels/cpu/dispatch.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/activation.cpp"
+#include <hwy/foreach_target.h>
+
+#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/reduction.h"
+#include "kernels/cpu/simd.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace trainer::cpu::HWY_NAMESPACE {
+namespace {
+
+struct Curve {
+  Floats value;
+  Floats slope;
+};
+
+// Built on exp(-|x|), which cannot overflow.
+HWY_INLINE Curve sigmoid(Floats x) {
+  const Floats decay = power_of_two(Abs(x) * splat(-kLog2E));
+  const Floats upper = splat(1) / (splat(1) + decay);
+  const Floats lower = decay * upper;
+  return {IfThenElse(x < splat(0), lower, upper), lower * upper};
+}
+
+HWY_INLINE Curve silu(Floats x) {
+  const Curve gate = sigmoid(x);
+  return {x * gate.value, MulAdd(x, gate.slope, gate.value)};
+}
+
+HWY_INLINE Curve gelu(Floats x) {
+  constexpr float kLinear = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+  constexpr float kCubic = kLinear * 0.044715F;
+  const Floats square = x * x;
+  const Curve gate = sigmoid(x * MulAdd(square, splat(kCubic), splat(kLinear)));
+  const Floats inner_slope = MulAdd(square, splat(3 * kCubic), splat(kLinear));
+  return {x * gate.value, MulAdd(x * gate.slope, inner_slope, gate.value)};
+}
+
+void activate(const Team& team, const Activate& op) {
+  const int64_t width = op.out.cols;
+  team.for_rows(op.out.rows, width, [&](int64_t token) HWY_ATTR {
+    float* out = row_of(op.out, token);
+    const float* x = row_of(op.x, token);
+    if (op.kind == Activation::kGelu) {
+      for_vectors(width, [&](auto at) HWY_ATTR { at.set(out, gelu(at.get(x)).value); });
+    } else {
+      for_vectors(width, [&](auto at) HWY_ATTR { at.set(out, silu(at.get(x)).value * at.get(x + width)); });
+    }
+  });
+}
+
+void activate_backward(const Team& team, const ActivateBackward& op) {
+  const int64_t width = op.d_out.cols;
+  const std::array totals{op.d_bias};
+  sum_over_tokens(team, op.d_out.rows, totals, op.accumulate, [&](int64_t token, const auto& partials) HWY_ATTR {
+    float* d_x = row_of(op.d_x, token);
+    const float* d_out = row_of(op.d_out, token);
+    const float* x = row_of(op.x, token);
+    if (op.kind == Activation::kGelu) {
+      for_vectors(width, [&](auto at) HWY_ATTR { at.set(d_x, at.get(d_out) * gelu(at.get(x)).slope); });
+    } else {
+      for_vectors(width, [&](auto at) HWY_ATTR {
+        const Curve gate = silu(at.get(x));
+        const Floats up = at.get(x + width);
+        const Floats incoming = at.get(d_out);
+        at.set(d_x, incoming * up * gate.slope);
+        at.set(d_x + width, incoming * gate.value);
+      });
+    }
+    if (float* d_bias = partials[0]) add_to(d_bias, d_x, op.d_x.cols);
+  });
+}
+
+}  // namespace
+}  // namespace trainer::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace trainer::cpu {
+
+int64_t activation_scratch(const Workload& workload) {
+  return partial_sum_floats(workload.tokens, 1, 2 * workload.ffn_width);
+}
+
+TRAINER_DISPATCH(activate, Activate)
+TRAINER_DISPATCH(activate_backward, ActivateBackward)
+
+}  // namespace trainer::cpu
+#endif

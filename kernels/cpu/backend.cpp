@@ -1,0 +1,89 @@
+// The CPU behind the seam. Every call has finished its work when it returns.
+#include <algorithm>
+#include <cstring>
+#include <stdexcept>
+
+#include "base/error.h"
+#include "kernels/cpu/dispatch.h"
+#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/machine.h"
+#include "kernels/cpu/memory.h"
+#include "kernels/devices.h"
+
+namespace trainer::cpu {
+namespace {
+
+std::string instruction_set() {
+  const int64_t usable = hwy::SupportedTargets() & HWY_TARGETS;
+  const int64_t best = usable != 0 ? usable & -usable : HWY_STATIC_TARGET;  // a lower bit is a better target
+  return best == HWY_AVX3 ? "AVX-512" : hwy::TargetName(best);
+}
+
+class CpuBackend final : public Backend {
+ public:
+  explicit CpuBackend(int threads)
+      : info_{.kind = DeviceKind::kCpu,
+              .name = processor_name(),
+              .instruction_set = instruction_set(),
+              .free_bytes = available_memory()},
+        team_(threads) {}
+
+  const DeviceInfo& info() const override { return info_; }
+
+  Buffer allocate(DType dtype, int64_t rows, int64_t cols) override { return cpu::allocate(dtype, rows, cols); }
+  Buffer allocate_host(DType dtype, int64_t rows, int64_t cols) override { return allocate(dtype, rows, cols); }
+  int64_t scratch_bytes(const Workload& workload) const override { return scratch_floats(workload) * sizeof(float); }
+  void reserve(const Workload& workload) override {
+    if (workload.dtype != DType::kF32) throw InputError("the CPU computes in fp32 only");
+    team_.reserve(scratch_floats(workload));
+  }
+
+  void copy(const Tensor& to, const Tensor& from) override {
+    if (to.bytes() != from.bytes()) throw std::logic_error("a copy's two sides differ in size");
+    if (to.bytes() > 0) std::memmove(to.address, from.address, to.bytes());
+  }
+  void zero(const Tensor& tensor) override { std::fill_n(static_cast<char*>(tensor.address), tensor.bytes(), 0); }
+  void synchronize() override {}
+  void* stream() const override { return nullptr; }
+
+  void embed(const Embed& op) override { cpu::embed(team_, op); }
+  void embed_backward(const EmbedBackward& op) override { cpu::embed_backward(team_, op); }
+  void linear(const Linear& op) override { cpu::linear(team_, op); }
+  void linear_backward(const LinearBackward& op) override { cpu::linear_backward(team_, op); }
+  void add_norm(const AddNorm& op) override { cpu::add_norm(team_, op); }
+  void add_norm_backward(const AddNormBackward& op) override { cpu::add_norm_backward(team_, op); }
+  void activate(const Activate& op) override { cpu::activate(team_, op); }
+  void activate_backward(const ActivateBackward& op) override { cpu::activate_backward(team_, op); }
+  void rotate(const Rotate& op) override { cpu::rotate(team_, op); }
+  void rotate_backward(const RotateBackward& op) override { cpu::rotate_backward(team_, op); }
+  void attention(const Attention& op) override { cpu::attention(team_, op); }
+  void attention_backward(const AttentionBackward& op) override { cpu::attention_backward(team_, op); }
+  void cross_entropy(const CrossEntropy& op) override { cpu::cross_entropy(team_, op); }
+
+  void add_squares(const Tensor& sum, const Tensor& x) override { cpu::add_squares(team_, {sum, x}); }
+  void update(const Update& op) override { cpu::update(team_, op); }
+  void add_fixed_point(const AddFixedPoint& op) override { cpu::add_fixed_point(team_, op); }
+  void convert(const Tensor& to, const Tensor& from) override { cpu::convert(team_, {to, from}); }
+
+ private:
+  // Operations run one at a time, so they share their scratch.
+  int64_t scratch_floats(const Workload& workload) const {
+    return std::max({norm_scratch(workload), activation_scratch(workload), rotary_scratch(workload),
+                     team_.threads() * attention_scratch_per_thread(workload.heads)});
+  }
+
+  DeviceInfo info_;
+  Team team_;
+};
+
+}  // namespace
+}  // namespace trainer::cpu
+
+namespace trainer {
+
+std::unique_ptr<Backend> open_cpu(int threads) {
+  if (threads < 1) throw InputError("threads: must be at least 1, not {}", threads);
+  return std::make_unique<cpu::CpuBackend>(threads);
+}
+
+}  // namespace trainer

@@ -1,0 +1,50 @@
+// The operations of kernels/operations.h on the CPU. Scratch sizes are in floats.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/backend.h"
+#include "kernels/cpu/team.h"
+
+namespace trainer::cpu {
+
+struct AddSquares {
+  Tensor sum;
+  Tensor x;
+};
+
+struct Convert {
+  Tensor to;
+  Tensor from;
+};
+
+void embed(const Team& team, const Embed& op);
+void embed_backward(const Team& team, const EmbedBackward& op);
+
+void linear(const Team& team, const Linear& op);
+void linear_backward(const Team& team, const LinearBackward& op);
+
+int64_t norm_scratch(const Workload& workload);
+void add_norm(const Team& team, const AddNorm& op);
+void add_norm_backward(const Team& team, const AddNormBackward& op);
+
+int64_t activation_scratch(const Workload& workload);
+void activate(const Team& team, const Activate& op);
+void activate_backward(const Team& team, const ActivateBackward& op);
+
+int64_t rotary_scratch(const Workload& workload);
+void rotate(const Team& team, const Rotate& op);
+void rotate_backward(const Team& team, const RotateBackward& op);
+
+int64_t attention_scratch_per_thread(const Heads& heads);
+void attention(const Team& team, const Attention& op);
+void attention_backward(const Team& team, const AttentionBackward& op);
+
+void cross_entropy(const Team& team, const CrossEntropy& op);
+
+void add_squares(const Team& team, const AddSquares& op);
+void update(const Team& team, const Update& op);
+void add_fixed_point(const Team& team, const AddFixedPoint& op);
+void convert(const Team& team, const Convert& op);
+
+}  // namespace trainer::cpu

@@ -1,0 +1,68 @@
+// Softmax cross-entropy. A row of logits becomes its exponentials and then its gradient, in place.
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "kernels/cpu/dispatch.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/loss.cpp"
+#include <hwy/foreach_target.h>
+
+#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/reduction.h"
+#include "kernels/cpu/simd.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace trainer::cpu::HWY_NAMESPACE {
+namespace {
+
+// How far below `peak` the logits lie on average, weighted by the smoothed label.
+float label_depth(const CrossEntropy& op, const float* logits, int32_t target, float peak) {
+  const float target_depth = peak - logits[target];
+  if (op.smoothing == 0) return target_depth;  // other logits may then be minus infinity
+  const float all_depths = sum_of(op.vocab, [&](auto at) HWY_ATTR { return splat(peak) - at.get(logits); });
+  return (1 - op.smoothing) * target_depth + op.smoothing * all_depths / static_cast<float>(op.vocab);
+}
+
+float classify(const CrossEntropy& op, float* logits, int32_t target) {
+  const bool with_gradient = op.gradient_scale > 0;
+  const float peak = max_of(logits, op.vocab);
+  const float depth = label_depth(op, logits, target, peak);
+  const float total = sum_of(op.vocab, [&](auto at) HWY_ATTR {
+    const Floats weight = power_of_two((at.get(logits) - splat(peak)) * splat(kLog2E));
+    if (with_gradient) at.set(logits, weight);
+    return weight;
+  });
+  const float loss = std::log(total) + depth;
+  if (!with_gradient) return loss;
+
+  // A target at minus infinity has an infinite loss and yet a finite gradient, which must not pass for a safe one.
+  const float scale = std::isfinite(loss) ? op.gradient_scale : std::numeric_limits<float>::quiet_NaN();
+  const Floats per_weight = splat(scale / total);
+  const Floats uniform_label = splat(scale * op.smoothing / static_cast<float>(op.vocab));
+  for_vectors(op.vocab, [&](auto at) HWY_ATTR { at.set(logits, MulSub(at.get(logits), per_weight, uniform_label)); });
+  logits[target] -= scale * (1 - op.smoothing);
+  return loss;
+}
+
+void cross_entropy(const Team& team, const CrossEntropy& op) {
+  team.for_rows(op.logits.rows, op.logits.cols, [&](int64_t token) HWY_ATTR {
+    float* logits = row_of(op.logits, token);
+    const int32_t target = op.targets.data<int32_t>()[token];
+    if (target != kNoTarget) add_exactly(op.loss, classify(op, logits, target));
+    if (op.gradient_scale > 0) std::fill(logits + (target == kNoTarget ? 0 : op.vocab), logits + op.logits.cols, 0.0F);
+  });
+}
+
+}  // namespace
+}  // namespace trainer::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace trainer::cpu {
+
+TRAINER_DISPATCH(cross_entropy, CrossEntropy)
+
+}  // namespace trainer::cpu
+#endif
