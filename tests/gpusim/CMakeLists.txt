@@ -60,3 +60,6 @@ if(GPUSIM_NCCL AND GPUSIM_NCCL_INCLUDE)
   target_include_directories(gpusim_core SYSTEM PRIVATE ${GPUSIM_NCCL_INCLUDE})
   gpusim_stand_in(nccl 2 ${GPUSIM_NCCL})
 endif()
+
+enable_testing()
+add_subdirectory(tests)

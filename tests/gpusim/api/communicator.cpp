@@ -200,13 +200,13 @@ bool Communicator::all_have_posted() const {
 }
 
 void Communicator::collect(const Collective& collective) const {
-  if (is_aborted()) return;
   const CallSignature& call = collective.call;
   const uint64_t number = own_seat().posted;
   const auto [sent, bytes] = sizes_of(call);
   count_call(WorkKind::kLibraryCall, kNames[call.kind], sent + bytes);
   if (bytes == 0) return;
   uint8_t* result = Buffer(device_, collective.receive, bytes).write(0, bytes);
+  if (is_aborted()) return;  // the result is stale, but work that is already queued may read it
   if (call.kind == kBroadcast) return board_.read(call.root, number, 0, result, bytes);
   std::vector<uint8_t> part(call.kind == kAllGather ? 0 : bytes);
   for (int peer = 0; peer < size(); ++peer) {

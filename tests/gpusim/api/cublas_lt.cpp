@@ -95,7 +95,7 @@ Gemm describe_problem(cublasLtMatmulDesc_t description, const std::array<cublasL
     const auto& layout = object<Layout>(layouts[i]);
     if (layout.order != CUBLASLT_ORDER_COL) unsupported("layouts that are not column-major");
     require(layout.batches == gemm.batches, kInvalid, "the batch counts differ");
-    require(layout.matrix.rows > 0 && layout.matrix.columns > 0, kInvalid, "a matrix is empty");
+    if (layout.matrix.rows == 0 || layout.matrix.columns == 0) unsupported("an empty matrix in cuBLASLt");
     *matrices[i] = layout.matrix;
   }
   for (const int32_t type : {operation.bias_type, operation.aux_type}) {

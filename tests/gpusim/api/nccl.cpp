@@ -192,7 +192,7 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
   });
 }
 
-// Queued collectives end without writing their results.
+// Queued collectives end without a result.
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   return answer<ncclResult_t>(__func__, [&] {
     if (!comm) return;

@@ -71,15 +71,16 @@ thread_local size_t configuration_count = 0;
 void launch(const void* stub, dim3 grid, dim3 block, void** arguments, size_t shared_bytes, cudaStream_t handle) {
   const LoadedKernel& loaded = load_kernel(stub);
   const Kernel& kernel = loaded.kernel;
-  const NamedActivity activity(kernel.name);
   const uint64_t threads = uint64_t{block.x} * block.y * block.z;
   require(grid.x && grid.y && grid.z && grid.x <= 0x7fffffff && grid.y <= 65535 && grid.z <= 65535,
-          cudaErrorInvalidConfiguration, "a grid of ", grid.x, " x ", grid.y, " x ", grid.z, " blocks");
-  require(threads && threads <= kMaxThreadsPerBlock && block.z <= 64, cudaErrorInvalidConfiguration, "a block of ",
-          block.x, " x ", block.y, " x ", block.z, " threads");
-  require(threads <= max_threads_of(kernel), cudaErrorInvalidValue, threads, " threads exceed the launch bounds");
+          cudaErrorInvalidConfiguration, kernel.name, " has a grid of ", grid.x, " x ", grid.y, " x ", grid.z,
+          " blocks");
+  require(threads && threads <= kMaxThreadsPerBlock && block.z <= 64, cudaErrorInvalidConfiguration, kernel.name,
+          " has a block of ", block.x, " x ", block.y, " x ", block.z, " threads");
+  require(threads <= max_threads_of(kernel), cudaErrorInvalidValue, threads, " threads exceed the launch bounds of ",
+          kernel.name);
   require(shared_bytes <= loaded.max_dynamic_shared, cudaErrorInvalidValue, shared_bytes,
-          " bytes of dynamic shared memory exceed the kernel's limit of ", loaded.max_dynamic_shared);
+          " bytes of dynamic shared memory exceed the limit of ", loaded.max_dynamic_shared, " for ", kernel.name);
   Launch work{&kernel, current_device(), {grid.x, grid.y, grid.z}, {block.x, block.y, block.z}, shared_bytes, {}};
   work.parameters.resize(kernel.parameter_bytes);
   for (size_t i = 0; i < kernel.parameters.size(); ++i) {
@@ -108,7 +109,7 @@ void __cudaRegisterFunction(void** binary, const char* stub, char*, const char* 
     const std::lock_guard lock(registry().mutex);
     registry().names[stub] = {reinterpret_cast<Binary*>(binary), name};
   }
-  if (settings().decode_all) answer<cudaError_t>(__func__, [&] { load_kernel(stub); });
+  if (std::getenv("GPUSIM_DECODE_ALL")) answer<cudaError_t>(__func__, [&] { load_kernel(stub); });
 }
 
 // Variables are found by name in the PTX, and nothing is loaded or unloaded ahead of need.

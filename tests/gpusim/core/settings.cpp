@@ -48,7 +48,6 @@ Settings read_settings() {
   s.shared_per_block = s.shared_per_multiprocessor - (old ? 0 : 1024);
   s.threads_per_multiprocessor = old ? 1024 : s.architecture == 80 || large ? 2048 : 1536;
   if (const char* path = std::getenv("GPUSIM_REPORT")) s.report_path = path;
-  s.decode_all = number_from("GPUSIM_DECODE_ALL", 0, 0, 1) != 0;
   return s;
 }
 

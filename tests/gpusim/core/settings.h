@@ -19,11 +19,11 @@ struct Settings {
   int shared_per_multiprocessor;
   int threads_per_multiprocessor;
   std::string report_path;
-  bool decode_all;
 
   int device_count() const { return static_cast<int>(visible_devices.size()); }
 };
 
+// Read at first use, so that a program may still change its environment in main.
 const Settings& settings();
 
 }  // namespace gpusim

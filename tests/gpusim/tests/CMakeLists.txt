@@ -1,0 +1,21 @@
+if(NOT CMAKE_CUDA_COMPILER)
+  set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
+endif()
+enable_language(CUDA)
+set(CMAKE_CUDA_FLAGS "")
+set(CMAKE_CUDA_FLAGS_${build_type} "")
+
+# An ordinary CUDA program, linked against the real libraries.
+add_executable(gpusim_tests main.cpp instructions.cu kernel_faults.cu matmul.cpp runtime.cu)
+set_target_properties(gpusim_tests PROPERTIES CUDA_ARCHITECTURES 80-virtual CUDA_RUNTIME_LIBRARY Shared)
+target_compile_options(gpusim_tests PRIVATE
+  $<$<COMPILE_LANGUAGE:CUDA>:-std=c++20 --extended-lambda> $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>)
+target_link_libraries(gpusim_tests PRIVATE CUDA::cudart CUDA::cublasLt Threads::Threads)
+target_link_options(gpusim_tests PRIVATE LINKER:--enable-new-dtags)
+if(TARGET gpusim_nccl)
+  target_sources(gpusim_tests PRIVATE collectives.cpp)
+  target_include_directories(gpusim_tests SYSTEM PRIVATE ${GPUSIM_NCCL_INCLUDE})
+  target_link_libraries(gpusim_tests PRIVATE ${GPUSIM_NCCL})
+endif()
+add_dependencies(gpusim_tests gpusim)
+add_test(NAME gpusim COMMAND ${PROJECT_BINARY_DIR}/gpusim-run $<TARGET_FILE:gpusim_tests>)
