@@ -1,0 +1,12 @@
+set(cases attention_test.cpp backend_test.cpp layers_test.cpp loss_test.cpp optimizer_test.cpp rig.cpp)
+add_executable(kernel_tests ${cases} reference.cpp)
+target_link_libraries(kernel_tests PRIVATE trainer_kernels test_main)
+# Catch is slow to optimise, and the time is spent in the reference.
+set_source_files_properties(${cases} PROPERTIES COMPILE_OPTIONS -O1)
+
+add_test(NAME kernels_cpu COMMAND kernel_tests)
+set_tests_properties(kernels_cpu PROPERTIES LABELS cpu ENVIRONMENT TEST_DEVICE=cpu)
+if(TRAINER_HAS_CUDA)
+  add_test(NAME kernels_cuda COMMAND ${ON_GPU} $<TARGET_FILE:kernel_tests> ~[cpu])
+  set_tests_properties(kernels_cuda PROPERTIES LABELS gpu ENVIRONMENT TEST_DEVICE=cuda)
+endif()

@@ -1,0 +1,144 @@
+// The operations that know of heads and rows.
+#include <algorithm>
+#include <cmath>
+
+#include "tests/kernels/rig.h"
+#include "tests/support/catch.h"
+
+namespace trainer::test {
+namespace {
+
+Workload reserve_heads(Rig& rig, const Indices& lengths, Heads heads) {
+  Workload workload = workload_of(lengths);
+  heads.size = rig.head_size(heads.size);
+  workload.heads = heads;
+  workload.width = heads.out_width();
+  rig.reserve(workload);
+  return workload;
+}
+
+Matrix rotary_angles(int64_t positions, int64_t size) {
+  const int64_t half = size / 2;
+  return tabulate(positions, size, [&](int64_t position, int64_t i) {
+    const double angle = position * std::pow(100.0, -static_cast<double>(i % half) / half);
+    return static_cast<float>(i < half ? std::cos(angle) : std::sin(angle));
+  });
+}
+
+TEST_CASE("rotary embedding", "[rotary]") {
+  struct Case {
+    Indices lengths;
+    Heads heads;
+    bool accumulate;
+  };
+  const Case c =
+      GENERATE(Case{{1}, {1, 1, 32}, false}, Case{{1, 33, 7}, {6, 2, 64}, true}, Case{{5, 2}, {3, 3, 80}, false},
+               Case{{9}, {2, 1, 96}, true}, Case{{3, 4}, {4, 2, 128}, false}, Case{{65, 130}, {2, 1, 6}, true});
+  const bool normed = GENERATE(false, true);
+  CAPTURE(c.lengths, c.heads.query, c.heads.key_value, c.heads.size, normed);
+  on_device([&](Rig& rig) {
+    const Workload workload = reserve_heads(rig, c.lengths, c.heads);
+    const Heads heads = workload.heads;
+    const reference::Rotary rotary{heads, positions_in(c.lengths), rotary_angles(workload.longest_row, heads.size),
+                                   1e-3F};
+    const Matrix qkv = rig.random(workload.tokens, heads.qkv_width(), 2);
+    const Matrix d_out = rig.random(qkv.rows, qkv.cols);
+    const Matrix q_weight = normed ? rig.random(heads.size, 1, 0.5, 1) : Matrix();
+    const Matrix k_weight = normed ? rig.random(heads.size, 1, 0.5, 1) : Matrix();
+    const WeightGradient d_q = normed ? rig.weight_gradient(heads.size, 1, c.accumulate) : WeightGradient();
+    const WeightGradient d_k = normed ? rig.weight_gradient(heads.size, 1, c.accumulate) : WeightGradient();
+
+    const Rotate op{.qkv = rig.in_out(qkv),
+                    .heads = heads,
+                    .rows = rig.rows(c.lengths),
+                    .angles = rig.input(rotary.angles, DType::kF32),
+                    .q_weight = rig.input(q_weight),
+                    .k_weight = rig.input(k_weight),
+                    .eps = rotary.eps,
+                    .unnormed = normed ? rig.output(qkv.rows, heads.rotated_width()) : Tensor()};
+    rig->rotate(op);
+    const Tensor d_qkv = rig.in_out(d_out);
+    rig->rotate_backward({d_qkv, heads, op.rows, op.angles, op.q_weight, op.k_weight, op.eps, op.unnormed, d_q.tensor,
+                          d_k.tensor, c.accumulate});
+    if (!rig.first_run()) return;
+
+    rig.expect("qkv", op.qkv, rotary.forward(qkv, q_weight, k_weight));
+    if (normed) rig.expect("unnormed", op.unnormed, tabulate(qkv.rows, heads.rotated_width(), qkv));
+    const reference::Rotary::Gradients expected = rotary.backward(d_out, qkv, q_weight, k_weight);
+    rig.expect_gradient("d_qkv", d_qkv, expected.d_qkv,
+                        {qkv, [&](const Matrix& m) { return rotary.forward(m, q_weight, k_weight); }, d_out});
+    rig.expect_gradient("d_q_weight", d_q, expected.d_q_weight,
+                        {q_weight, [&](const Matrix& m) { return rotary.forward(qkv, m, k_weight); }, d_out});
+    rig.expect_gradient("d_k_weight", d_k, expected.d_k_weight,
+                        {k_weight, [&](const Matrix& m) { return rotary.forward(qkv, q_weight, m); }, d_out});
+  });
+}
+
+struct Attended {
+  Tensor out;
+  Tensor d_qkv;
+};
+
+Attended attend(Rig& rig, const Indices& lengths, Heads heads, float scale, const Matrix& qkv, const Matrix& d_out) {
+  const Attention op{.out = rig.output(qkv.rows, heads.out_width()),
+                     .log_sum_exp = rig.output(qkv.rows, heads.query, DType::kF32),
+                     .qkv = rig.input(qkv),
+                     .heads = heads,
+                     .rows = rig.rows(lengths),
+                     .scale = scale};
+  rig->attention(op);
+  const Tensor d_qkv = rig.output(qkv.rows, qkv.cols);
+  rig->attention_backward({d_qkv, rig.input(d_out), op.out, op.log_sum_exp, op.qkv, heads, op.rows, scale});
+  return {op.out, d_qkv};
+}
+
+TEST_CASE("attention", "[attention]") {
+  struct Case {
+    Indices lengths;
+    Heads heads;
+    double sharpness;  // about the deviation of the scores
+  };
+  const Case c = GENERATE(Case{{1}, {1, 1, 32}, 1},                   //
+                          Case{{1, 63, 64, 65, 130}, {2, 2, 64}, 1},  //
+                          Case{{70, 17}, {6, 2, 32}, 2},              //
+                          Case{{65, 3}, {2, 1, 80}, 1},               //
+                          Case{{2, 67}, {1, 1, 96}, 3},               //
+                          Case{{130, 16}, {2, 1, 128}, 1},            //
+                          Case{{257, 5, 530}, {2, 1, 7}, 2},          // long enough for every level of tiling
+                          Case{{100}, {1, 1, 32}, 60});               // exp(score) overflows
+  CAPTURE(c.lengths, c.heads.query, c.heads.key_value, c.heads.size);
+  on_device([&](Rig& rig) {
+    const Workload workload = reserve_heads(rig, c.lengths, c.heads);
+    const Heads heads = workload.heads;
+    const auto scale = static_cast<float>(3 * c.sharpness / std::sqrt(heads.size));
+    const Matrix qkv = rig.random(workload.tokens, heads.qkv_width());
+    const Matrix d_out = rig.random(workload.tokens, heads.out_width());
+    const Attended actual = attend(rig, c.lengths, heads, scale, qkv, d_out);
+    if (!rig.first_run()) return;
+
+    const reference::CausalAttention attention{heads, positions_in(c.lengths), scale, rig.dtype()};
+    rig.expect("out", actual.out, attention.forward(qkv));
+    rig.expect_gradient("d_qkv", actual.d_qkv, attention.backward(d_out, qkv),
+                        {qkv, [&](const Matrix& m) { return attention.forward(m); }, d_out});
+  });
+}
+
+TEST_CASE("attention shows a query, key or value that is not finite", "[attention]") {
+  const int64_t part = GENERATE(0, 1, 2);
+  const double poison = GENERATE(as<double>{}, kNaN, kInfinity);
+  CAPTURE(part, poison);
+  on_device([&](Rig& rig) {
+    constexpr int32_t kTokens = 70;
+    constexpr int64_t kLast = kTokens - 1;
+    const Heads heads = reserve_heads(rig, {kTokens}, {1, 1, 32}).heads;
+    // All positive, so that an infinity makes a score of plus infinity. One of minus infinity is merely ignored.
+    Matrix qkv = rig.random(kTokens, heads.qkv_width(), 0.25, 0.5);
+    qkv(part == 0 ? kLast : 3, part * heads.size) = poison;
+    const Attended actual = attend(rig, {kTokens}, heads, 0.25F, qkv, rig.random(kTokens, heads.size));
+    CHECK(!std::isfinite(rig.read(actual.out)(kLast, 0).value));
+    CHECK(!std::isfinite(rig.read(actual.d_qkv)(kLast, 0).value));
+  });
+}
+
+}  // namespace
+}  // namespace trainer::test
