@@ -30,7 +30,7 @@ target_include_directories(gpusim_core PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_include_directories(gpusim_core SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 target_compile_options(gpusim_core PRIVATE
   -O3 -Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno -fno-trapping-math -fno-semantic-interposition
-  -fno-strict-aliasing -fwrapv)
+  -fwrapv)
 target_link_options(gpusim_core PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:-z,defs)
 target_link_libraries(gpusim_core PRIVATE ${GPUSIM_ZSTD} Threads::Threads)
 

@@ -262,9 +262,7 @@ void enqueue_gemm(const std::string& name, const Gemm& gemm, int device, cudaStr
   if (span_of(gemm.d) == 0) return;
   check_pointers(gemm);
   const auto run = [=] {
-    // Spoiling the start of the workspace is enough to expose a second user.
-    const size_t spoiled = std::min<size_t>(gemm.workspace_bytes, 4096);
-    if (spoiled) Buffer(device, gemm.workspace, gemm.workspace_bytes).write(0, spoiled, kUndefined);
+    if (gemm.workspace_bytes) Buffer(device, gemm.workspace, gemm.workspace_bytes).spoil(gemm.workspace_bytes);
     uint64_t bytes = 0;
     for (int batch = 0; batch < gemm.batches; ++batch) bytes += Product(gemm, device, batch).run();
     count_call(WorkKind::kLibraryCall, name, bytes);

@@ -1,6 +1,7 @@
 #include "core/memory.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstring>
@@ -115,12 +116,16 @@ Buffer::Buffer(int device, const void* pointer, size_t bytes)
 void Buffer::record(size_t offset, size_t bytes, bool is_write) const {
   const RaceDetector& races = race_detector();
   const size_t end = start_ + offset + bytes;
-  for (size_t at = start_ + offset; at < end; at = (at | 3) + 1) {
-    const Stamp access = races.stamp(0, ((1U << std::min<size_t>(4, end - at)) - 1) << at % 4 & kWholeWord);
+  // A ragged first word, the whole words, and a ragged last word.
+  for (size_t at = start_ + offset, next = 0; at < end; at = next) {
+    const bool whole = at % 4 == 0 && end - at >= 4;
+    next = whole ? end / 4 * 4 : std::min(end, at / 4 * 4 + 4);
+    const Stamp access = races.stamp(0, whole ? kWholeWord : ((1U << (next - at)) - 1) << at % 4);
+    const std::span words(allocation_->history + at / 4, (next - at + 3) / 4);
     if (is_write) {
-      races.write(allocation_->history[at / 4], access, true, false, allocation_->base + at);
+      races.write(words, access, true, false, allocation_->base + at);
     } else {
-      races.read(allocation_->history[at / 4], access, false, allocation_->base + at);
+      races.read(words, access, false, allocation_->base + at);
     }
   }
 }
@@ -134,10 +139,22 @@ const uint8_t* Buffer::read(size_t offset, size_t bytes, const char* what) const
   return allocation_->data + start_ + offset;
 }
 
-uint8_t* Buffer::write(size_t offset, size_t bytes, uint8_t state) const {
+uint8_t* Buffer::write(size_t offset, size_t bytes) const {
   record(offset, bytes, true);
-  std::memset(allocation_->state + start_ + offset, state, bytes);
+  std::memset(allocation_->state + start_ + offset, kDefined, bytes);
   return allocation_->data + start_ + offset;
+}
+
+// A workspace is large and mostly idle. Its first page is enough to expose a second user, and handing the pages of its
+// states back to the kernel is the quick way to zero them.
+void Buffer::spoil(size_t bytes) const {
+  const auto page = static_cast<size_t>(getpagesize());
+  record(0, std::min(bytes, page), true);
+  uint8_t* state = allocation_->state + start_;
+  const size_t head = std::min(bytes, -address_of(state) % page), middle = (bytes - head) / page * page;
+  std::memset(state, kUndefined, head);
+  if (madvise(state + head, middle, MADV_DONTNEED) != 0) std::memset(state + head, kUndefined, middle);
+  std::memset(state + head + middle, kUndefined, bytes - head - middle);
 }
 
 void Buffer::copy_from(const Buffer& source, size_t bytes) const {

@@ -57,7 +57,8 @@ class Buffer {
  public:
   Buffer(int device, const void* pointer, size_t bytes);
   const uint8_t* read(size_t offset, size_t bytes, const char* what) const;  // the bytes must be defined
-  uint8_t* write(size_t offset, size_t bytes, uint8_t state = kDefined) const;
+  uint8_t* write(size_t offset, size_t bytes) const;
+  void spoil(size_t bytes) const;                            // writes undefined bytes
   void copy_from(const Buffer& source, size_t bytes) const;  // undefined bytes stay so
 
  private:

@@ -30,6 +30,7 @@ void RaceDetector::warp_barrier(int warp, uint32_t lanes) {
     warp_met_[warp] = tick_;
     return;
   }
+  last_partial_barrier_ = tick_;
   // Each lane also learns what the others had learned, as with any vector clock.
   std::array<uint64_t, 32> known{};
   for (int lane = 0; lane < 32; ++lane) {

@@ -21,6 +21,10 @@ constexpr Stamp kCompareAndSwap = 32;
 struct History {
   Stamp write;
   std::array<Stamp, 2> reads;
+
+  bool operator==(const History& other) const {
+    return ((write ^ other.write) | (reads[0] ^ other.reads[0]) | (reads[1] ^ other.reads[1])) == 0;
+  }
 };
 
 // The ticks during which one piece of stream work ran.
@@ -47,25 +51,33 @@ class RaceDetector {
   bool is_from_this_work(Stamp access) const { return tick_of(access) >= work_begin_; }
 
   // `shared` memory is new in each block, so earlier blocks do not count. `address` is for the diagnostic.
-  void read(History& word, Stamp access, bool shared, uint64_t address) const {
-    if (!ordered(word.write, access, shared) && !(word.write & kCompareAndSwap && is_from_this_work(word.write))) {
-      conflict(word.write, "write", access, "read", shared, address);
-    }
-    word.reads[ordered(word.reads[0], access, shared) ? 0 : 1] = access;
+  void read(std::span<History> words, Stamp access, bool shared, uint64_t address) const {
+    for_each_run(words, [&](History& word) {
+      if (!ordered(word.write, access, shared) && !(word.write & kCompareAndSwap && is_from_this_work(word.write))) {
+        conflict(word.write, "write", access, "read", shared, address);
+      }
+      if (ordered(word.reads[0], access, shared)) {
+        word.reads[0] = access;
+      } else {
+        word.reads[1] = access;
+      }
+    });
   }
 
-  // Threads of one kernel may store the same value to one place: `changes` says whether this write does not.
-  void write(History& word, Stamp access, bool changes, bool shared, uint64_t address) const {
-    if (!ordered(word.write, access, shared) && (changes || !is_from_this_work(word.write))) {
-      conflict(word.write, "write", access, "write", shared, address);
-    }
-    for (Stamp& read : word.reads) {
-      if (!ordered(read, access, shared) && !(access & kCompareAndSwap && is_from_this_work(read))) {
-        conflict(read, "read", access, "write", shared, address);
+  // Threads of one kernel may all store the same value in one place, so it matters whether a write `changes` it.
+  void write(std::span<History> words, Stamp access, bool changes, bool shared, uint64_t address) const {
+    for_each_run(words, [&](History& word) {
+      if (!ordered(word.write, access, shared) && (changes || !is_from_this_work(word.write))) {
+        conflict(word.write, "write", access, "write", shared, address);
       }
-      if ((access & (kWholeWord | kStrong)) == kWholeWord) read = 0;
-    }
-    word.write = (word.write ^ access) <= kWholeWord ? word.write | access : access;
+      for (const Stamp read : {word.reads[0], word.reads[1]}) {
+        if (!ordered(read, access, shared) && !(access & kCompareAndSwap && is_from_this_work(read))) {
+          conflict(read, "read", access, "write", shared, address);
+        }
+      }
+      if ((access & (kWholeWord | kStrong)) == kWholeWord) word.reads = {};
+      word.write = (word.write ^ access) <= kWholeWord ? word.write | access : access;
+    });
   }
 
  private:
@@ -85,6 +97,19 @@ class RaceDetector {
     Release release;
   };
 
+  // Neighbouring words mostly have one history, so one check serves the whole run.
+  template <class Update>
+  static void for_each_run(std::span<History> words, const Update& update) {
+    for (size_t i = 0; i < words.size();) {
+      const History before = words[i];
+      History after = before;
+      update(after);
+      do {
+        words[i++] = after;
+      } while (i < words.size() && words[i] == before);
+    }
+  }
+
   static uint64_t tick_of(Stamp access) { return access >> 16; }
   static int thread_of(Stamp access) { return static_cast<int>(access >> 6 & 1023); }
 
@@ -95,8 +120,9 @@ class RaceDetector {
     if (tick >= block_begin_) {
       const int thread = thread_of(access), other = thread_of(earlier);
       if (tick < last_barrier_ || thread == other) return true;
-      if (thread / 32 == other / 32 && tick < std::max(warp_met_[thread / 32], lanes_met_[thread][other % 32])) {
-        return true;
+      if (thread / 32 == other / 32) {
+        if (tick < warp_met_[thread / 32]) return true;
+        if (tick < last_partial_barrier_ && tick < lanes_met_[thread][other % 32]) return true;
       }
     }
     return (acquired_warps_ >> thread_of(access) / 32 & 1) && released(earlier);
@@ -112,6 +138,7 @@ class RaceDetector {
   uint64_t work_begin_ = 1;
   uint64_t block_begin_ = 1;
   uint64_t last_barrier_ = 1;
+  uint64_t last_partial_barrier_ = 0;  // spares most accesses a look at the large table below
   std::vector<std::span<const Span>> concurrent_;
   std::array<uint64_t, kWarps> warp_met_{};                        // last barrier of all lanes
   std::array<std::array<uint64_t, 32>, kWarps * 32> lanes_met_{};  // by thread and other lane, for partial barriers

@@ -87,10 +87,12 @@ class Access {
   }
 
   // Shared bytes that are not defined may also be out of bounds, or the target of an unfinished copy.
-  [[gnu::noinline]] void check_usable(const Place& place, int lane) const {
-    for (U i = 0; i < bytes_; ++i) {
-      if (place.state[i] == kBetweenVariables) fault("out of bounds: ", describe(lane));
-      if (place.state[i] == kBeingCopied) fault("cp.async has not been waited for: ", describe(lane));
+  void check_usable(const Place& place, int lane) const {
+    for (U i = 0; i < bytes_; i += std::min<U>(bytes_, 4)) {
+      // Copies move whole words, so only the end of a variable can fall inside one.
+      const uint8_t last = place.state[i + std::min<U>(bytes_, 4) - 1];
+      if (last == kBetweenVariables) fault("out of bounds: ", describe(lane));
+      if (last == kBeingCopied) fault("cp.async has not been waited for: ", describe(lane));
     }
   }
 
@@ -100,19 +102,15 @@ class Access {
         place.history->write & byte_mask(place, bytes)) {
       fault("a load through the read-only cache meets data that this kernel wrote: ", describe(lane));
     }
-    const Stamp access = stamp(place, lane, bytes);
-    for (U word = 0; 4 * word < bytes; ++word) {
-      block_.races.read(place.history[word], access, place.space == Space::kShared, place.address);
-    }
+    block_.races.read({place.history, (bytes + 3) / 4}, stamp(place, lane, bytes), place.space == Space::kShared,
+                      place.address);
   }
 
   void record_write(const Place& place, int lane, bool changes, Stamp flags = 0) const {
     if (place.space == Space::kParameter) fault("a store to a kernel parameter: ", describe(lane));
     if (!place.history) return;
-    const Stamp access = stamp(place, lane, bytes_) | flags;
-    for (U word = 0; 4 * word < bytes_; ++word) {
-      block_.races.write(place.history[word], access, changes, place.space == Space::kShared, place.address);
-    }
+    block_.races.write({place.history, (bytes_ + 3) / 4}, stamp(place, lane, bytes_) | flags, changes,
+                       place.space == Space::kShared, place.address);
   }
 
  private:

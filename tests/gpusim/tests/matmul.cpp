@@ -7,10 +7,12 @@ using gpusim::DeviceArray;
 
 namespace {
 
+constexpr size_t kWorkspaceBytes = 1 << 16;
+
 // D = A B + beta D for 2 x 2 matrices. Its descriptors last until the test's process ends.
 struct Matmul {
   DeviceArray<float> a{std::vector<float>{1, 2, 3, 4, 0}}, b{std::vector<float>{5, 6, 7, 8}};
-  DeviceArray<char> workspace{1024};
+  DeviceArray<char> workspace{kWorkspaceBytes};
   cublasLtEpilogue_t epilogue = CUBLASLT_EPILOGUE_DEFAULT;
   cublasOperation_t op_b = CUBLAS_OP_N;
   float* bias = nullptr;
@@ -37,7 +39,7 @@ struct Matmul {
                                       &found));
     const float alpha = 1;
     OK(cublasLtMatmul(handle, operation, &alpha, a.data() + a_offset, layout, b.data(), layout, &beta, d, layout, d,
-                      layout, &choice.algo, workspace.data(), 1024, stream));
+                      layout, &choice.algo, workspace.data(), kWorkspaceBytes, stream));
   }
 };
 
@@ -86,4 +88,15 @@ FAULT(workspace_shared_by_two_streams, "race between streams") {
   matmul.run(first.data());
   matmul.run(second.data(), bug ? gpusim::new_stream() : nullptr);
   EXPECT(first.read() == second.read());
+}
+
+FAULT(data_kept_in_the_workspace, "of the source is uninitialised") {
+  const DeviceArray<float> d(4);
+  const Matmul matmul;
+  char* kept = matmul.workspace.data() + kWorkspaceBytes / 2;
+  OK(cudaMemset(kept, 7, 1));
+  if (bug) matmul.run(d.data());
+  char value = 0;
+  OK(cudaMemcpy(&value, kept, 1, cudaMemcpyDeviceToHost));
+  EXPECT(value == 7);
 }
