@@ -1,1 +1,46 @@
-add_library(trainer_comm INTERFACE)
+add_library(trainer_comm STATIC
+  channel.cpp cores.cpp hub.cpp job.cpp last_words.cpp link.cpp placement.cpp rendezvous.cpp socket.cpp spawn.cpp
+  spoke.cpp torch_store.cpp)
+target_link_libraries(trainer_comm PUBLIC trainer_settings)
+
+# Each optional library has one source file, and another that takes its place.
+function(use_if_found name found)
+  string(TOLOWER ${name} file)
+  if(found)
+    target_sources(trainer_comm PRIVATE ${file}.cpp)
+    message(STATUS "${name}: found")
+  else()
+    target_sources(trainer_comm PRIVATE no_${file}.cpp)
+    message(STATUS "${name}: not found")
+  endif()
+  set(TRAINER_HAS_${name} ${found} CACHE INTERNAL "")
+endfunction()
+
+find_package(Gloo CONFIG QUIET)
+use_if_found(Gloo "${Gloo_FOUND}")
+if(Gloo_FOUND)
+  target_link_libraries(trainer_comm PRIVATE gloo)
+endif()
+
+# Only the headers: the library is loaded at run time.
+find_package(PkgConfig QUIET)
+if(PKG_CONFIG_FOUND)
+  pkg_check_modules(PMIX QUIET pmix)
+endif()
+use_if_found(PMIx "${PMIX_FOUND}")
+if(PMIX_FOUND)
+  target_include_directories(trainer_comm SYSTEM PRIVATE ${PMIX_INCLUDE_DIRS})
+  target_link_libraries(trainer_comm PRIVATE ${CMAKE_DL_LIBS})
+endif()
+
+set(nccl_found FALSE)
+if(TRAINER_HAS_CUDA)
+  find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+  find_library(NCCL_LIBRARY nccl HINTS ${CUDAToolkit_LIBRARY_DIR})
+  if(NCCL_INCLUDE_DIR AND NCCL_LIBRARY)
+    set(nccl_found TRUE)
+    target_include_directories(trainer_comm SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
+    target_link_libraries(trainer_comm PRIVATE ${NCCL_LIBRARY} CUDA::cudart)
+  endif()
+endif()
+use_if_found(NCCL ${nccl_found})

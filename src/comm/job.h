@@ -55,11 +55,14 @@ class Job {
   void finish();
 
  private:
+  Channel& channel();
+
   Placement placement_;
   int threads_ = 1;
   std::unique_ptr<LastWords> last_words_;
-  std::unique_ptr<Channel> channel_;  // null for a single rank, and after `finish`
+  std::unique_ptr<Channel> channel_;  // null for a single rank
   std::vector<std::function<void()>> disconnects_;
+  bool finished_ = false;
 };
 
 }  // namespace trainer

@@ -1,0 +1,123 @@
+#include "comm/channel.h"
+
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+
+#include "base/error.h"
+#include "comm/signals.h"
+
+namespace trainer {
+namespace {
+
+constexpr Seconds kTick{0.1};
+// Time limits count no more than this for one turn. A longer one means that this process was not running, and if the
+// whole job was suspended, the others had no chance to be heard.
+constexpr Seconds kLongestTurn{0.25};
+constexpr std::chrono::milliseconds kMeanwhileInterval{2};
+
+}  // namespace
+
+Channel::Channel(Placement placement, std::string address, std::unique_ptr<Role> role, LastWords& last_words)
+    : placement_(std::move(placement)),
+      address_(std::move(address)),
+      last_words_(last_words),
+      doorbell_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
+      role_(std::move(role)) {
+  if (!doorbell_) throw Error("cannot start the watchdog: {}", std::strerror(errno));
+  watchdog_ = start_background_thread([this](const std::stop_token& stop) { watch(stop); });
+}
+
+Channel::~Channel() {
+  watchdog_.request_stop();
+  eventfd_write(doorbell_.number(), 1);
+}
+
+std::vector<std::string> Channel::all_gather(const std::string& mine, const std::function<void()>& meanwhile) {
+  post({Topic::kGather, mine});
+  const Message answer = await_answer(meanwhile);
+  std::vector<std::string> all;
+  for (Unpacker body(answer.body); !body.empty();) all.push_back(body.text());
+  return all;
+}
+
+void Channel::finish(const std::function<void()>& shut_down) {
+  post({Topic::kDone});
+  await_answer({});
+  shut_down();
+  post({Topic::kFinish});
+  await_answer({});
+}
+
+void Channel::fail(Blame blame, int status, const std::string& message) {
+  const Complaint complaint{blame, placement_.rank, status, message};
+  post(complaint.packed());
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return finished_; });
+  lock.unlock();
+  // The job is over and nobody is left to tell.
+  last_words_.exit(complaint.verdict());
+}
+
+void Channel::post(Message request) {
+  const std::lock_guard lock(mutex_);
+  requests_.push_back(std::move(request));
+  eventfd_write(doorbell_.number(), 1);
+}
+
+Message Channel::await_answer(const std::function<void()>& meanwhile) {
+  const auto answered = [&] { return answer_.has_value(); };
+  std::unique_lock lock(mutex_);
+  while (meanwhile && !changed_.wait_for(lock, kMeanwhileInterval, answered)) {
+    lock.unlock();
+    meanwhile();
+    lock.lock();
+  }
+  changed_.wait(lock, answered);
+  return *std::exchange(answer_, std::nullopt);
+}
+
+void Channel::watch(const std::stop_token& stop) {
+  try {
+    for (bool last = false; !last && !stop.stop_requested();) {
+      Outcome outcome = next_turn();
+      if (outcome.verdict) exit(*outcome.verdict);
+      if (!outcome.gathered) continue;
+      last = outcome.gathered->topic == Topic::kFinish;
+      if (last) role_->hang_up(*outcome.gathered);
+      const std::lock_guard lock(mutex_);
+      answer_ = std::move(outcome.gathered);
+      finished_ = last;
+      changed_.notify_all();
+    }
+  } catch (const std::exception& error) {
+    exit({kExitFailure, attributed(placement_.rank, error.what())});
+  }
+}
+
+Outcome Channel::next_turn() {
+  interests_.assign(1, {doorbell_.number(), POLLIN});
+  role_->add_interests(interests_);
+  wait_for_any(interests_, deadline_in(kTick));
+
+  std::vector<Message> requests;
+  {
+    const std::lock_guard lock(mutex_);
+    eventfd_t rings = 0;
+    eventfd_read(doorbell_.number(), &rings);
+    requests.swap(requests_);
+  }
+  for (Message& request : requests) role_->submit(std::move(request));
+
+  const Clock::time_point now = Clock::now();
+  return role_->turn(std::min<Seconds>(now - std::exchange(last_turn_, now), kLongestTurn));
+}
+
+void Channel::exit(const Verdict& verdict) {
+  last_words_.exit(verdict, [&] { role_->hang_up({Topic::kExit, pack(verdict.status)}); });
+}
+
+}  // namespace trainer

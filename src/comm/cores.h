@@ -1,0 +1,35 @@
+// How many threads a rank should compute with.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "comm/placement.h"
+
+namespace trainer {
+
+// Where a rank runs.
+struct Seat {
+  std::string host;
+  std::vector<int> cores;  // its affinity mask
+
+  static Seat of_this_process();
+  std::string packed() const;
+  static Seat unpack(const std::string& bytes);
+};
+
+int count_on_host(const std::vector<Seat>& seats, int rank);
+
+// The rank's cores are shared equally by the ranks of its host that have the same ones, and the quota by all ranks of
+// its host. Ranks advance in step, so giving the remainder to some of them would gain nothing. At least 1.
+int share_of_cores(const std::vector<Seat>& seats, int rank, std::optional<double> quota);
+
+// How many cores' worth of time the control groups of this process allow, if they set a limit.
+std::optional<double> cpu_quota(const std::filesystem::path& root = "/");
+
+// OMP_NUM_THREADS. OpenMP warns about a bad value and ignores it, so here too it counts as none.
+std::optional<int> requested_threads(const Environment& environment);
+
+}  // namespace trainer

@@ -1,0 +1,83 @@
+#include "comm/job.h"
+
+#include <csignal>
+#include <cstdlib>
+
+#include "base/error.h"
+#include "comm/channel.h"
+#include "comm/cores.h"
+#include "comm/last_words.h"
+#include "comm/rendezvous.h"
+#include "comm/transports.h"
+#include "kernels/backend.h"
+
+namespace trainer {
+namespace {
+
+// A single rank holds every sum and every part already.
+class LoneCommunicator final : public Communicator {
+ public:
+  void all_reduce(const Tensor& /*tensor*/) override {}
+  void reduce_scatter(const Tensor& /*tensor*/) override {}
+  void all_gather(const Tensor& /*tensor*/) override {}
+  void join() override {}
+};
+
+}  // namespace
+
+Job::Job(const Placement& placement)
+    : placement_(placement),
+      last_words_(std::make_unique<LastWords>(pack(placement.meeting.job, placement.meeting.port))) {
+  // Gloo writes to the socket of a dead peer without guarding against it.
+  std::signal(SIGPIPE, SIG_IGN);
+  if (size() > 1) {
+    try {
+      channel_ = meet(placement_, *last_words_);
+    } catch (const std::exception& error) {
+      last_words_->exit({exit_status(error), error.what(), /*unrivalled=*/false});
+    }
+    // NCCL would listen on an outward interface even for a job that never leaves this machine.
+    if (is_loopback(channel_->address())) setenv("NCCL_SOCKET_IFNAME", "lo", /*replace=*/0);
+  }
+
+  std::vector<Seat> seats;
+  for (const std::string& bytes : all_gather(Seat::of_this_process().packed())) seats.push_back(Seat::unpack(bytes));
+  if (placement_.local_size == 0) placement_.local_size = count_on_host(seats, rank());
+  threads_ = requested_threads(current_environment()).value_or(share_of_cores(seats, rank(), cpu_quota()));
+}
+
+Job::~Job() = default;
+
+std::vector<std::string> Job::all_gather(const std::string& mine) {
+  return size() == 1 ? std::vector{mine} : channel().all_gather(mine);
+}
+
+std::unique_ptr<Communicator> Job::communicator(Backend& backend) {
+  if (size() == 1) return std::make_unique<LoneCommunicator>();
+  Transport transport =
+      backend.info().kind == DeviceKind::kCpu ? connect_gloo(channel()) : connect_nccl(channel(), backend);
+  disconnects_.push_back(std::move(transport.disconnect));
+  return std::move(transport.communicator);
+}
+
+void Job::on_failure(std::function<void()> action) { last_words_->set_action(std::move(action)); }
+
+void Job::fail(int status, const std::string& message) {
+  if (channel_) channel_->fail(Blame::kCause, status, message);
+  last_words_->exit({status, message});
+}
+
+void Job::finish() {
+  if (size() == 1 || finished_) return;
+  channel_->finish([&] {
+    for (const auto& disconnect : std::exchange(disconnects_, {})) disconnect();
+  });
+  finished_ = true;
+}
+
+Channel& Job::channel() {
+  if (finished_) throw std::logic_error("a collective was called after the job had finished");
+  return *channel_;
+}
+
+}  // namespace trainer

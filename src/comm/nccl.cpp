@@ -1,0 +1,170 @@
+// Collectives for GPUs: NCCL on a stream of its own, which events order against the back end's.
+#include <cuda_runtime_api.h>
+#include <nccl.h>
+
+#include <condition_variable>
+#include <cstring>
+#include <mutex>
+
+#include "base/error.h"
+#include "comm/channel.h"
+#include "comm/signals.h"
+#include "comm/transports.h"
+#include "kernels/backend.h"
+
+namespace trainer {
+namespace {
+
+constexpr std::chrono::milliseconds kErrorPollInterval{250};
+
+void check(cudaError_t status, const char* action) {
+  if (status != cudaSuccess) throw Error("CUDA cannot {}: {}", action, cudaGetErrorString(status));
+}
+
+void check(ncclResult_t status, const char* action) {
+  if (status != ncclSuccess) {
+    throw Error("NCCL cannot {}: {}; NCCL_DEBUG=WARN shows more", action, ncclGetErrorString(status));
+  }
+}
+
+using Stream = std::unique_ptr<CUstream_st, cudaError_t (*)(cudaStream_t)>;
+using Event = std::unique_ptr<CUevent_st, cudaError_t (*)(cudaEvent_t)>;
+
+// All ranks wait for a collective's kernel, so it should not queue behind this rank's computation.
+Stream make_urgent_stream() {
+  int least = 0;
+  int greatest = 0;
+  check(cudaDeviceGetStreamPriorityRange(&least, &greatest), "list stream priorities");
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, greatest), "create a stream");
+  return {stream, cudaStreamDestroy};
+}
+
+Event make_event() {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
+  return {event, cudaEventDestroy};
+}
+
+ncclDataType_t type_of_sum(const Tensor& tensor) {
+  require_summable(tensor);
+  return tensor.dtype == DType::kF32 ? ncclFloat32 : ncclInt64;
+}
+
+// The destructor leaves NCCL alone: ncclCommDestroy can hang unless all ranks call it, and ncclCommAbort is not safe
+// while another thread is inside NCCL. After a failure the process exits, and the driver cleans up.
+class Connection {
+ public:
+  explicit Connection(Channel& channel) {
+    const StopSignalsBlocked blocked;
+    const Placement& placement = channel.placement();
+    ncclUniqueId id{};
+    if (placement.rank == 0) check(ncclGetUniqueId(&id), "start");
+    const std::string first = channel.all_gather(placement.rank == 0 ? std::string(id.internal, sizeof id) : "")[0];
+    std::memcpy(id.internal, first.data(), sizeof id);
+    check(ncclCommInitRank(&comm_, placement.world_size, id, placement.rank), "connect the ranks");
+    poller_ = std::jthread([this, &channel](const std::stop_token& stop) { poll_for_errors(channel, stop); });
+  }
+
+  ncclComm_t comm() const {
+    if (comm_ == nullptr) throw std::logic_error("a collective was called after the job had finished");
+    return comm_;
+  }
+  cudaStream_t stream() const { return stream_.get(); }
+
+  void close() {
+    check(cudaStreamSynchronize(stream()), "finish the collectives");
+    poller_ = {};
+    check(ncclCommDestroy(std::exchange(comm_, nullptr)), "shut down");
+  }
+
+ private:
+  // A network error shows nowhere else: the collective just never ends.
+  void poll_for_errors(Channel& channel, const std::stop_token& stop) const {
+    std::mutex mutex;
+    std::condition_variable_any sleeper;
+    std::unique_lock lock(mutex);
+    while (!sleeper.wait_for(lock, stop, kErrorPollInterval, [&] { return stop.stop_requested(); })) {
+      ncclResult_t state = ncclSuccess;
+      if (ncclCommGetAsyncError(comm_, &state) != ncclSuccess || state == ncclSuccess || state == ncclInProgress)
+        continue;
+      channel.fail(Blame::kSymptom, kExitFailure,
+                   fmt::format("a collective failed in NCCL: {}", ncclGetErrorString(state)));
+    }
+  }
+
+  Stream stream_ = make_urgent_stream();
+  ncclComm_t comm_ = nullptr;
+  std::jthread poller_;
+};
+
+class NcclCommunicator final : public Communicator {
+ public:
+  NcclCommunicator(const Placement& placement, std::shared_ptr<Connection> connection, Backend& backend)
+      : rank_(placement.rank),
+        size_(placement.world_size),
+        connection_(std::move(connection)),
+        compute_stream_(static_cast<cudaStream_t>(backend.stream())) {}
+
+  void all_reduce(const Tensor& tensor) override {
+    const ncclDataType_t type = type_of_sum(tensor);
+    if (tensor.size() == 0) return;
+    check(ncclAllReduce(tensor.address, tensor.address, tensor.size(), type, ncclSum, connection_->comm(),
+                        after_computation()),
+          "all-reduce");
+  }
+
+  void reduce_scatter(const Tensor& tensor) override {
+    const ncclDataType_t type = type_of_sum(tensor);
+    const Tensor mine = own_part(tensor);
+    if (tensor.size() == 0) return;
+    check(ncclReduceScatter(tensor.address, mine.address, mine.size(), type, ncclSum, connection_->comm(),
+                            after_computation()),
+          "reduce-scatter");
+  }
+
+  void all_gather(const Tensor& tensor) override {
+    const Tensor mine = own_part(tensor);
+    if (tensor.size() == 0) return;
+    check(
+        ncclAllGather(mine.address, tensor.address, mine.bytes(), ncclUint8, connection_->comm(), after_computation()),
+        "all-gather");
+  }
+
+  void join() override { order(connection_->stream(), communicated_, compute_stream_); }
+
+ private:
+  // A wait refers to the event as it was recorded at the time, so one event serves for all calls.
+  static void order(cudaStream_t earlier, const Event& event, cudaStream_t later) {
+    check(cudaEventRecord(event.get(), earlier), "record an event");
+    check(cudaStreamWaitEvent(later, event.get(), 0), "order two streams");
+  }
+
+  cudaStream_t after_computation() {
+    order(compute_stream_, computed_, connection_->stream());
+    return connection_->stream();
+  }
+
+  Tensor own_part(const Tensor& tensor) const {
+    require_equal_parts(tensor, size_);
+    const int64_t count = tensor.size() / size_;
+    return tensor.elements(rank_ * count, count);
+  }
+
+  int rank_;
+  int size_;
+  std::shared_ptr<Connection> connection_;
+  cudaStream_t compute_stream_;
+  Event computed_ = make_event();
+  Event communicated_ = make_event();
+};
+
+}  // namespace
+
+Transport connect_nccl(Channel& channel, Backend& backend) {
+  auto connection = std::make_shared<Connection>(channel);
+  return {std::make_unique<NcclCommunicator>(channel.placement(), connection, backend),
+          [connection] { connection->close(); }};
+}
+
+}  // namespace trainer

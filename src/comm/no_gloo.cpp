@@ -1,0 +1,11 @@
+// Takes the place of gloo.cpp where there is no Gloo.
+#include "base/error.h"
+#include "comm/transports.h"
+
+namespace trainer {
+
+Transport connect_gloo(Channel& /*channel*/) {
+  throw InputError("several ranks on CPUs need Gloo, which this build lacks; install it (libgloo-dev) and build again");
+}
+
+}  // namespace trainer

@@ -1,0 +1,36 @@
+// The libraries that carry collectives between several ranks.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <stdexcept>
+
+#include "comm/communicator.h"
+
+namespace trainer {
+
+class Backend;
+class Channel;
+
+// A communicator's connections outlive it. Closing them takes all ranks and could cut off one that is still
+// receiving, so it waits for the orderly end of the job, and a job that fails never gets there.
+struct Transport {
+  std::unique_ptr<Communicator> communicator;
+  std::function<void()> disconnect;
+};
+
+// Both are collective, and throw InputError if the build lacks the library.
+Transport connect_gloo(Channel& channel);
+Transport connect_nccl(Channel& channel, Backend& backend);
+
+inline void require_summable(const Tensor& tensor) {
+  if (tensor.dtype != DType::kF32 && tensor.dtype != DType::kI64) {
+    throw std::logic_error("collectives sum fp32 and int64 only");
+  }
+}
+
+inline void require_equal_parts(const Tensor& tensor, int ranks) {
+  if (tensor.size() % ranks != 0) throw std::logic_error("a tensor does not split evenly over the ranks");
+}
+
+}  // namespace trainer
