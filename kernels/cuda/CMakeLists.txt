@@ -1,1 +1,29 @@
-add_library(trainer_kernels_cuda INTERFACE)
+add_library(trainer_kernels_cuda STATIC
+  activation.cu
+  attention_backward.cu
+  attention_forward.cu
+  backend.cpp
+  bias.cu
+  device.cpp
+  embedding.cu
+  loss.cu
+  matmul.cpp
+  norm_backward.cu
+  norm_forward.cu
+  optimizer.cu
+  rotary.cu
+  stream.cpp)
+target_link_libraries(trainer_kernels_cuda PUBLIC trainer_settings PRIVATE CUDA::cudart CUDA::cublasLt)
+
+# CMake before 3.25.2 does not know how to ask nvcc for C++20.
+set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+set_target_properties(trainer_kernels_cuda PROPERTIES CUDA_STANDARD 20)
+
+set(nvcc_flags --expt-relaxed-constexpr -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers)
+# A kernel that spills registers or uses local memory is a warning, and with TRAINER_WERROR an error.
+list(APPEND nvcc_flags -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
+if(TRAINER_WERROR)
+  list(APPEND nvcc_flags --Werror=all-warnings -Xptxas=--warning-as-error)
+endif()
+target_compile_options(trainer_kernels_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${nvcc_flags}>")

@@ -1,0 +1,135 @@
+#include "kernels/cuda/columns.cuh"
+
+namespace trainer::cuda {
+namespace {
+
+DEVICE float sigmoid(float x) { return __fdividef(1, 1 + exponential(-x)); }
+
+// An activation takes kInputs values, which lie a whole output's width apart, and has a slope for each.
+
+// As (1 + tanh(u)) / 2 = sigmoid(2 u). The hardware's own tanh has only 11 good bits.
+struct Gelu {
+  static constexpr int kInputs = 1;
+  static constexpr float kLinear = 1.5957691216057308F;  // 2 sqrt(2 / pi)
+  static constexpr float kCubic = 0.044715F * kLinear;
+
+  static DEVICE float gate(float x) { return sigmoid(x * (kLinear + kCubic * x * x)); }
+  static DEVICE float value(Floats<1> x) { return x[0] * gate(x[0]); }
+  static DEVICE Floats<1> slopes(Floats<1> x) {
+    const float open = gate(x[0]);
+    return {open + x[0] * open * (1 - open) * (kLinear + 3 * kCubic * x[0] * x[0])};
+  }
+};
+
+struct SwiGlu {
+  static constexpr int kInputs = 2;
+
+  static DEVICE float value(Floats<2> x) { return x[0] * sigmoid(x[0]) * x[1]; }
+  static DEVICE Floats<2> slopes(Floats<2> x) {
+    const float open = sigmoid(x[0]);
+    return {x[1] * open * (1 + x[0] * (1 - open)), x[0] * open};
+  }
+};
+
+// What a pack of outputs is made from.
+template <class T, int kInputs>
+struct Inputs {
+  Pack<T> packs[kInputs];
+
+  static DEVICE Inputs fetch(const Tensor& x, int row, int column) {
+    Inputs inputs;
+    UNROLL for (int k = 0; k < kInputs; ++k) inputs.packs[k] = load(address(x, row, column, k));
+    return inputs;
+  }
+
+  static DEVICE T* address(const Tensor& x, int row, int column, int k) {
+    return element<T>(x, row, k * (static_cast<int>(x.cols) / kInputs) + column);
+  }
+
+  DEVICE Floats<kInputs> operator[](int i) const {
+    return Floats<kInputs>::from([&](int k) { return packs[k][i]; });
+  }
+};
+
+template <class T, class Function>
+__global__ void __launch_bounds__(kElementwiseThreads) activate_kernel(const Activate op) {
+  using X = Inputs<T, Function::kInputs>;
+  const int column = own_column<T>();
+  if (column >= op.out.cols) return;
+  for_own_rows(
+      op.out.rows, [&](int row) { return X::fetch(op.x, row, column); },
+      [&](int row, const X& x) {
+        store(element<T>(op.out, row, column),
+              Floats<kPackSize<T>>::from([&](int i) { return Function::value(x[i]); }));
+      });
+}
+
+template <class T, class Function>
+__global__ void __launch_bounds__(kElementwiseThreads)
+    activate_backward_kernel(const ActivateBackward op, const ColumnSums<Function::kInputs> d_bias) {
+  constexpr int kInputs = Function::kInputs;
+  using X = Inputs<T, kInputs>;
+  struct Fetched {
+    X x;
+    Pack<T> d_out;
+  };
+
+  const int column = own_column<T>();
+  Floats<kPackSize<T>> sums[kInputs] = {};
+  const auto fetch = [&](int row) {
+    return Fetched{X::fetch(op.x, row, column), load(element<T>(op.d_out, row, column))};
+  };
+  const auto use = [&](int row, const Fetched& in) {
+    Floats<kPackSize<T>> d_x[kInputs];
+    UNROLL for (int i = 0; i < kPackSize<T>; ++i) {
+      const Floats<kInputs> slopes = Function::slopes(in.x[i]);
+      UNROLL for (int k = 0; k < kInputs; ++k) d_x[k][i] = in.d_out[i] * slopes[k];
+    }
+    UNROLL for (int k = 0; k < kInputs; ++k) {
+      store(X::address(op.d_x, row, column, k), d_x[k]);
+      sums[k] += d_x[k];
+    }
+  };
+  if (column < op.d_out.cols) for_own_rows(op.d_out.rows, fetch, use);
+  if (present(op.d_bias)) d_bias.finish(sums);
+}
+
+template <class Use>
+void with_function(Activation kind, Use use) {
+  switch (kind) {
+    case Activation::kGelu:
+      return use(Gelu{});
+    case Activation::kSwiGlu:
+      return use(SwiGlu{});
+  }
+}
+
+}  // namespace
+
+void activate(Stream& stream, const Activate& op) {
+  const ColumnGrid grid = elementwise_grid(op.out.dtype, op.out.rows, op.out.cols);
+  with_element_type(op.out, {op.x}, [&]<class T>(T) {
+    with_function(op.kind, [&]<class Function>(Function) {
+      stream.launch("activate", activate_kernel<T, Function>, grid.shape(), op);
+    });
+  });
+}
+
+void activate_backward(Stream& stream, const ActivateBackward& op) {
+  const int64_t width = op.d_out.cols;
+  const ColumnGrid grid = elementwise_grid(op.d_out.dtype, op.d_out.rows, width);
+  with_element_type(op.d_out, {op.x, op.d_x}, [&]<class T>(T) {
+    with_function(op.kind, [&]<class Function>(Function) {
+      const int sums = op.d_bias ? Function::kInputs : 0;
+      ColumnSums<Function::kInputs> d_bias{{}, width, op.accumulate, stream.scratch(grid.scratch(sums))};
+      for (int k = 0; k < sums; ++k) d_bias.totals[k] = op.d_bias.elements(k * width, width).data<float>();
+      stream.launch("activate_backward", activate_backward_kernel<T, Function>, grid.shape(sums), op, d_bias);
+    });
+  });
+}
+
+ScratchSize activation_scratch(const Workload& workload) {
+  return elementwise_grid(workload.dtype, workload.tokens, workload.ffn_width).scratch(SwiGlu::kInputs);
+}
+
+}  // namespace trainer::cuda

@@ -1,0 +1,186 @@
+// What the attention kernels share. In each, a block owns a tile of one head's tokens, split among its warps, and keeps
+// their results in registers while the tokens that they interact with stream past in shared memory.
+#pragma once
+
+#include <math_constants.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "kernels/cuda/attention_products.cuh"
+
+namespace trainer::cuda {
+
+// The most that every supported GPU gives a block.
+inline constexpr int kMostSharedBytes = 99 * 1024;
+
+template <class Element, int kHeadSize, int kWarps, int kTokensPerWarp, int kTokensPerFetch, int kTokensPerStep>
+struct Tiling {
+  using T = Element;
+  using Tile = cuda::Tile<T, kHeadSize>;
+  static constexpr int kSize = kHeadSize;
+  static constexpr int kThreads = kWarps * kWarp;
+  // Room for all 255 registers. Left to itself, the compiler spills a few to fit one more block.
+  static constexpr int kLeastBlocks = 2;
+  static constexpr int kPerWarp = kTokensPerWarp;
+  static constexpr int kOwned = kWarps * kPerWarp;
+  static constexpr int kFetched = kTokensPerFetch;  // streaming tokens that arrive together
+  static constexpr int kStep = kTokensPerStep;      // and that a warp computes on together
+  static constexpr int kStreamingRows = 4 * kFetched;
+
+  using Scores = Patch<kPerWarp, kStep>;
+  using Result = Patch<kPerWarp, kSize>;
+
+  // Where this warp's tokens start among the block's.
+  static DEVICE int warp_offset() { return threadIdx.x / kWarp * kPerWarp; }
+
+  // Tokens stream as two vectors each, into one of two buffers. Those come first in shared memory.
+  static DEVICE Tile streaming(int item, int vector) { return shared().from((item % 2 * 2 + vector) * kFetched); }
+  static DEVICE Tile owned(int vector) { return shared().from(kStreamingRows + vector * kOwned); }
+  static constexpr int tile_bytes(int owned_vectors) {
+    return (kStreamingRows + owned_vectors * kOwned) * Tile::kRowBytes;
+  }
+
+  static DEVICE void fetch_owned(int vector, const Vectors<T>& from, int position) {
+    owned(vector).template fetch<kThreads, kOwned>(from, position);
+  }
+
+  static DEVICE void fetch_streaming(int item, const Vectors<T>& first, const Vectors<T>& second, int position) {
+    streaming(item, 0).template fetch<kThreads, kFetched>(first, position);
+    streaming(item, 1).template fetch<kThreads, kFetched>(second, position);
+  }
+
+ private:
+  static DEVICE Tile shared() { return {dynamic_shared<T>()}; }
+};
+
+// One block's work.
+struct Job {
+  int start;   // the row's first token
+  int length;  // and its number of tokens
+  int head;
+  int rank;  // of the block's tile in the row, from 0 for the one with the most work
+
+  template <class S>
+  DEVICE bool is_empty() const {
+    return rank * S::kOwned >= length;
+  }
+
+  // For blocks that own queries, of which the last see the most keys.
+  template <class S>
+  DEVICE int first_query() const {
+    return ((length - 1) / S::kOwned - rank) * S::kOwned;
+  }
+
+  // `slot` counts heads along a token's row of the matrix.
+  template <class S>
+  DEVICE Vectors<typename S::T> vectors(const Tensor& matrix, int slot) const {
+    return {element<typename S::T>(matrix, start, slot * S::kSize), static_cast<int>(matrix.cols), length};
+  }
+
+  // Values for each query lie head by head, so that a tile's are together.
+  DEVICE int64_t first_statistic(const Tensor& qkv, int query_head) const { return query_head * qkv.rows + start; }
+};
+
+DEVICE int group_size(const Heads& heads) { return static_cast<int>(heads.query) / static_cast<int>(heads.key_value); }
+DEVICE int key_slot(const Heads& heads, int key_head) { return heads.query + key_head; }
+DEVICE int value_slot(const Heads& heads, int key_head) { return heads.query + heads.key_value + key_head; }
+
+// Gives a block to each tile of each sequence, which is one head of one row. Blocks start in order. The heaviest should
+// go first, so that light ones fill the gaps at the end; but a sequence's tiles should also run together, so that they
+// share its vectors in the L2 cache. So the sequences go in sections of about two waves, each heaviest first.
+class Schedule {
+ public:
+  Schedule(const Rows& rows, int64_t heads, int64_t tokens_per_tile)
+      : starts_(rows.starts.data<int32_t>()),
+        heads_(heads),
+        sequences_(rows.count() * heads),
+        tiles_(ceil_div(rows.longest, tokens_per_tile)) {
+    constexpr int64_t kSectionBlocks = 512;
+    if (blocks() > INT32_MAX) unsupported("attention with a tile count of", blocks());
+    per_section_ = ceil_div(sequences_, std::max<int64_t>(blocks() / kSectionBlocks, 1));
+  }
+
+  int64_t blocks() const { return int64_t{sequences_} * tiles_; }
+
+  DEVICE Job job() const {
+    const int first = blockIdx.x / (per_section_ * tiles_) * per_section_;
+    const int within = blockIdx.x - first * tiles_;
+    const int count = min(per_section_, sequences_ - first);
+    const int sequence = first + within % count;
+    const int row = sequence / heads_;
+    return {starts_[row], starts_[row + 1] - starts_[row], sequence % heads_, within / count};
+  }
+
+ private:
+  const int32_t* starts_;
+  int heads_;
+  int sequences_;
+  int tiles_;
+  int per_section_;
+};
+
+// Sets to minus infinity the scores of keys that come after their query. `query` and `key` are the patch's first.
+template <bool kKeysInRows, int kRows, int kColumns>
+DEVICE void hide_later_keys(Patch<kRows, kColumns>& scores, int query, int key) {
+  if (key + (kKeysInRows ? kRows : kColumns) - 1 <= query) return;
+  scores.for_each([&](float& score, int r, int c) {
+    const int lead = scores.column(c) - scores.row(r);
+    if ((kKeysInRows ? -lead : lead) > query - key) score = -CUDART_INF_F;
+  });
+}
+
+// Streams keys and values past a block that owns queries. Making one starts the first copies.
+template <class S>
+class KeySweep {
+ public:
+  DEVICE KeySweep(const Job& job, const Tensor& qkv, const Heads& heads)
+      : keys_(job.vectors<S>(qkv, key_slot(heads, job.head / group_size(heads)))),
+        values_(job.vectors<S>(qkv, value_slot(heads, job.head / group_size(heads)))),
+        first_query_(job.first_query<S>()) {
+    fetch(0);
+  }
+
+  // Calls `visit(scores, keys, values)` for each step of keys that any of this warp's queries may see. The scores are
+  // not yet scaled, and are minus infinity for keys that come after their query.
+  template <class Visit>
+  DEVICE void run(typename S::Tile warp_queries, Visit visit) const {
+    const int query = first_query_ + S::warp_offset();
+    const int end = query < keys_.length ? min(query + S::kPerWarp, keys_.length) : 0;
+    const int items = (min(first_query_ + S::kOwned, keys_.length) - 1) / S::kFetched + 1;
+    const auto use = [&](int item) {
+#pragma unroll 1
+      for (int offset = 0; offset < S::kFetched; offset += S::kStep) {
+        const int key = item * S::kFetched + offset;
+        if (key >= end) break;
+        const auto keys = S::streaming(item, 0).from(offset);
+        auto scores = dot_products<S::kPerWarp, S::kStep>(warp_queries, keys);
+        hide_later_keys<false>(scores, query, key);
+        visit(scores, keys, S::streaming(item, 1).from(offset));
+      }
+    };
+    pipeline(
+        items, [&](int item) { fetch(item); }, use);
+  }
+
+ private:
+  DEVICE void fetch(int item) const { S::fetch_streaming(item, keys_, values_, item * S::kFetched); }
+
+  Vectors<typename S::T> keys_;
+  Vectors<typename S::T> values_;
+  int first_query_;
+};
+
+// Calls `use(std::integral_constant<int, size>{})`.
+template <size_t kIndex = 0, class Use>
+void with_head_size(int64_t size, Use use) {
+  if constexpr (kIndex == kHeadSizes.size()) {
+    unsupported("attention for heads of size", size);
+  } else if (size == kHeadSizes[kIndex]) {
+    use(std::integral_constant<int, kHeadSizes[kIndex]>{});
+  } else {
+    with_head_size<kIndex + 1>(size, use);
+  }
+}
+
+}  // namespace trainer::cuda

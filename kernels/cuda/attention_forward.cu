@@ -1,0 +1,81 @@
+// Flash attention: each query keeps a running maximum and sum of its softmax, and rescales its output as they change.
+// Scores are scaled to base 2, which is also the base of `log_sum_exp`.
+#include "kernels/cuda/attention.cuh"
+
+namespace trainer::cuda {
+namespace {
+
+// With 32 queries to a warp, each fragment of keys or values that it loads feeds four products; with 16, shared memory
+// could not keep up with the tensor cores. The step is as long as the registers allow.
+template <class T, int kSize>
+struct ForwardTiling : Tiling<T, kSize, 4, 32, (kSize <= 96 ? 64 : 32), (kSize <= 96 ? 64 : 32)> {};
+
+template <int kSize>
+struct ForwardTiling<float, kSize> : Tiling<float, kSize, 4, 16, (kSize <= 96 ? 32 : 16), (kSize <= 96 ? 32 : 16)> {};
+
+template <class S>
+__global__ void __launch_bounds__(S::kThreads, S::kLeastBlocks)
+    attention_kernel(const Attention op, const Schedule schedule) {
+  using Tile = typename S::Tile;
+  constexpr int kOwnRows = S::Result::kOwnRows;
+  const Job job = schedule.job();
+  if (job.is_empty<S>()) return;
+  S::fetch_owned(0, job.vectors<S>(op.qkv, job.head), job.first_query<S>());
+  const KeySweep<S> sweep(job, op.qkv, op.heads);
+
+  const float scale = op.scale * kLog2E;
+  const Tile queries = S::owned(0).from(S::warp_offset());
+  typename S::Result out{};
+  // Every query sees the first key, so the first step makes these finite.
+  auto largest = Floats<kOwnRows>::from([](int) { return -CUDART_INF_F; });
+  Floats<kOwnRows> sums{};  // over this lane's columns only, until the end
+
+  sweep.run(queries, [&](typename S::Scores& scores, Tile, Tile values) {
+    auto step_largest = Floats<kOwnRows>::from([&](int r) { return scores.values[r][0]; });
+    scores.for_each([&](float score, int r, int) { step_largest[r] = fmaxf(step_largest[r], score); });
+    Floats<kOwnRows> shrink;
+    UNROLL for (int r = 0; r < kOwnRows; ++r) {
+      const float raised = fmaxf(largest[r], across_lanes(step_largest[r], Max{}, kQuad) * scale);
+      shrink[r] = power_of_two(largest[r] - raised);
+      largest[r] = raised;
+      sums[r] *= shrink[r];
+    }
+    out.for_each([&](float& value, int r, int) { value *= shrink[r]; });
+    scores.for_each([&](float& score, int r, int) {
+      score = power_of_two(fmaf(score, scale, -largest[r]));
+      sums[r] += score;
+    });
+    add_weighted(out, scores, values);
+  });
+
+  const int query = job.first_query<S>() + S::warp_offset();
+  if (query >= job.length) return;
+  float* log_sum_exp = element<float>(op.log_sum_exp, job.first_statistic(op.qkv, job.head));
+  Floats<kOwnRows> per_sum;
+  UNROLL for (int r = 0; r < kOwnRows; ++r) {
+    const float sum = across_lanes(sums[r], Sum{}, kQuad);
+    per_sum[r] = __fdividef(1, sum);
+    const int position = query + out.row(r);
+    if (lane() % kQuad == 0 && position < job.length) log_sum_exp[position] = largest[r] + log2f(sum);
+  }
+  out.for_each([&](float& value, int r, int) { value *= per_sum[r]; });
+  out.write_to(job.vectors<S>(op.out, job.head), query, queries);
+}
+
+template <class S>
+void launch(Stream& stream, const Attention& op) {
+  static_assert(S::tile_bytes(1) <= kMostSharedBytes);
+  const Schedule schedule(op.rows, op.heads.query, S::kOwned);
+  stream.launch("attention", attention_kernel<S>, {dim3(schedule.blocks()), S::kThreads, S::tile_bytes(1)}, op,
+                schedule);
+}
+
+}  // namespace
+
+void attention(Stream& stream, const Attention& op) {
+  with_element_type(op.qkv, {op.out}, [&]<class T>(T) {
+    with_head_size(op.heads.size, [&]<class Size>(Size) { launch<ForwardTiling<T, Size::value>>(stream, op); });
+  });
+}
+
+}  // namespace trainer::cuda

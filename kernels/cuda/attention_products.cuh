@@ -1,0 +1,158 @@
+// The two matrix products that attention is made of, each by one warp: on tensor cores for bf16, and by plain
+// multiply-adds for fp32. Both keep their results in the tensor cores' layout, so the kernels need not know which.
+#pragma once
+
+#include "kernels/cuda/attention_tiles.cuh"
+#include "kernels/cuda/reduce.cuh"
+
+namespace trainer::cuda {
+
+// A quad is four neighbouring lanes.
+inline constexpr int kQuad = 4;
+
+DEVICE int lane() { return threadIdx.x % kWarp; }
+
+// A matrix in a warp's registers. Of each 8 x 8 square, a quad holds one row and each of its lanes two columns.
+template <int kRows, int kColumns>
+struct Patch {
+  static constexpr int kOwnRows = kRows / 8;
+  static constexpr int kOwnColumns = kColumns / kQuad;
+  float values[kOwnRows][kOwnColumns];
+
+  // Where this lane's values[r][c] lies.
+  static DEVICE int row(int r) { return 8 * r + lane() / kQuad; }
+  static DEVICE int column(int c) { return c / 2 * 8 + lane() % kQuad * 2 + c % 2; }
+
+  // Calls `visit(values[r][c], r, c)`.
+  template <class Visit>
+  DEVICE void for_each(Visit visit) {
+    UNROLL for (int r = 0; r < kOwnRows; ++r) {
+      UNROLL for (int c = 0; c < kOwnColumns; ++c) visit(values[r][c], r, c);
+    }
+  }
+
+  // Goes by way of a tile that no other warp uses, so as to write whole packs.
+  template <class T>
+  DEVICE void write_to(const Vectors<T>& vectors, int position, Tile<T, kColumns> staging) const {
+    __syncwarp();
+    UNROLL for (int r = 0; r < kOwnRows; ++r) {
+      UNROLL for (int c = 0; c < kOwnColumns; c += 2) {
+        store(staging.at(row(r), column(c)), Floats<2>{values[r][c], values[r][c + 1]});
+      }
+    }
+    __syncwarp();
+    staging.template write_to<kRows>(vectors, position);
+  }
+};
+
+// A 16 x 16 square of bf16 as four of 8 x 8: top left, bottom left, top right, bottom right.
+struct Fragment {
+  uint32_t squares[4];
+};
+
+// With kTransposed, each of the four is transposed in its place.
+template <bool kTransposed, int kSize>
+DEVICE Fragment load_fragment(Tile<Bf16, kSize> tile, int row, int column) {
+  const uint32_t address =
+      shared_address(tile.at(lane() % 16, lane() / 16 * 8)) + row * tile.kRowBytes + column * sizeof(Bf16);
+  Fragment f;
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(f.squares[0]), "=r"(f.squares[1]), "=r"(f.squares[2]), "=r"(f.squares[3])
+                 : "r"(address)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(f.squares[0]), "=r"(f.squares[1]), "=r"(f.squares[2]), "=r"(f.squares[3])
+                 : "r"(address)
+                 : "memory");
+  }
+  return f;
+}
+
+// The 16 x 8 part of `sum` at (row, column) += a b, where b is 16 x 8 and comes as its upper and lower square.
+template <int kRows, int kColumns>
+DEVICE void mma(Patch<kRows, kColumns>& sum, int row, int column, const Fragment& a, uint32_t upper, uint32_t lower) {
+  float* top = &sum.values[row / 8][column / kQuad];
+  float* bottom = &sum.values[row / 8 + 1][column / kQuad];
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+      "{%0, %1, %2, %3};"
+      : "+f"(top[0]), "+f"(top[1]), "+f"(bottom[0]), "+f"(bottom[1])
+      : "r"(a.squares[0]), "r"(a.squares[1]), "r"(a.squares[2]), "r"(a.squares[3]), "r"(upper), "r"(lower));
+}
+
+// The dot products of kRows vectors of `left` with kColumns of `right`.
+template <int kRows, int kColumns, int kSize>
+DEVICE Patch<kRows, kColumns> dot_products(Tile<Bf16, kSize> left, Tile<Bf16, kSize> right) {
+  Patch<kRows, kColumns> result{};
+  UNROLL for (int k = 0; k < kSize; k += 16) {
+    Fragment a[kRows / 16];
+    UNROLL for (int row = 0; row < kRows; row += 16) a[row / 16] = load_fragment<false>(left, row, k);
+    UNROLL for (int column = 0; column < kColumns; column += 16) {
+      const Fragment b = load_fragment<false>(right, column, k);
+      UNROLL for (int row = 0; row < kRows; row += 16) {
+        mma(result, row, column, a[row / 16], b.squares[0], b.squares[2]);
+        mma(result, row, column + 8, a[row / 16], b.squares[1], b.squares[3]);
+      }
+    }
+  }
+  return result;
+}
+
+template <int kRows, int kColumns, int kSize>
+DEVICE Patch<kRows, kColumns> dot_products(Tile<float, kSize> left, Tile<float, kSize> right) {
+  Patch<kRows, kColumns> result{};
+#pragma unroll 2
+  for (int k = 0; k < kSize; k += 4) {
+    result.for_each([&](float& sum, int r, int c) {
+      const Pack<float> a = load(left.at(result.row(r), k));
+      const Pack<float> b = load(right.at(result.column(c), k));
+      UNROLL for (int i = 0; i < 4; ++i) sum = fmaf(a[i], b[i], sum);
+    });
+  }
+  return result;
+}
+
+// Adds to each row of `sum` the kDepth vectors of `tile`, weighted by that row of `weights`.
+template <int kRows, int kDepth, int kSize>
+DEVICE void add_weighted(Patch<kRows, kSize>& sum, const Patch<kRows, kDepth>& weights, Tile<Bf16, kSize> tile) {
+  UNROLL for (int k = 0; k < kDepth; k += 16) {
+    Fragment a[kRows / 16];
+    UNROLL for (int row = 0; row < kRows; row += 16) {
+      UNROLL for (int square = 0; square < 4; ++square) {
+        const float* pair = &weights.values[row / 8 + square % 2][k / kQuad + square / 2 * 2];
+        a[row / 16].squares[square] = bf16_pair(pair[0], pair[1]);
+      }
+    }
+    UNROLL for (int column = 0; column < kSize; column += 16) {
+      const Fragment b = load_fragment<true>(tile, k, column);
+      UNROLL for (int row = 0; row < kRows; row += 16) {
+        mma(sum, row, column, a[row / 16], b.squares[0], b.squares[1]);
+        mma(sum, row, column + 8, a[row / 16], b.squares[2], b.squares[3]);
+      }
+    }
+  }
+}
+
+template <int kRows, int kDepth, int kSize>
+DEVICE void add_weighted(Patch<kRows, kSize>& sum, const Patch<kRows, kDepth>& weights, Tile<float, kSize> tile) {
+  // Each lane of a quad in turn lends the others its weights.
+#pragma unroll 1
+  for (int lender = 0; lender < kQuad; ++lender) {
+    UNROLL for (int k = 0; k < weights.kOwnColumns; ++k) {
+      const auto weight =
+          Floats<kRows / 8>::from([&](int r) { return __shfl_sync(kAllLanes, weights.values[r][k], lender, kQuad); });
+      const int vector = k / 2 * 8 + lender * 2 + k % 2;
+      UNROLL for (int c = 0; c < sum.kOwnColumns; c += 2) {
+        const Pack<float, 2> pair = load<2>(tile.at(vector, sum.column(c)));
+        UNROLL for (int r = 0; r < sum.kOwnRows; ++r) {
+          sum.values[r][c] = fmaf(weight[r], pair[0], sum.values[r][c]);
+          sum.values[r][c + 1] = fmaf(weight[r], pair[1], sum.values[r][c + 1]);
+        }
+      }
+    }
+  }
+}
+
+}  // namespace trainer::cuda

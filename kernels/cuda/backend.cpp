@@ -1,0 +1,94 @@
+#include "kernels/cuda/backend.h"
+
+#include <stdexcept>
+#include <utility>
+
+#include "kernels/cuda/launchers.h"
+#include "kernels/cuda/matmul.h"
+#include "kernels/cuda/stream.h"
+
+namespace trainer::cuda {
+namespace {
+
+ScratchSize scratch_for(const Workload& workload) {
+  ScratchSize size = Matmul::kWorkspace;
+  for (const auto need :
+       {embedding_scratch, bias_scratch, norm_scratch, activation_scratch, rotary_scratch, attention_scratch}) {
+    size = either(size, need(workload));
+  }
+  return size;
+}
+
+class CudaBackend final : public Backend {
+ public:
+  CudaBackend(int device, DeviceInfo info) : info_(std::move(info)), stream_(device) {
+    // Only now, when the context and cuBLASLt have taken their share.
+    size_t free = 0;
+    size_t total = 0;
+    check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
+    info_.free_bytes = static_cast<int64_t>(free);
+  }
+
+  const DeviceInfo& info() const override { return info_; }
+
+  Buffer allocate(DType dtype, int64_t rows, int64_t cols) override {
+    stream_.select_device();
+    return allocate_on_device(dtype, rows, cols);
+  }
+
+  Buffer allocate_host(DType dtype, int64_t rows, int64_t cols) override {
+    stream_.select_device();
+    return allocate_pinned(dtype, rows, cols);
+  }
+
+  int64_t scratch_bytes(const Workload& workload) const override { return scratch_for(workload).bytes(); }
+  void reserve(const Workload& workload) override { queue().scratch(scratch_for(workload)); }
+
+  void copy(const Tensor& to, const Tensor& from) override {
+    if (to.bytes() != from.bytes()) throw std::logic_error("a copy between tensors of different sizes");
+    if (to.size() == 0) return;
+    check(cudaMemcpyAsync(to.address, from.address, to.bytes(), cudaMemcpyDefault, queue().handle()),
+          "cudaMemcpyAsync");
+  }
+
+  void zero(const Tensor& tensor) override { queue().zero(tensor); }
+  void synchronize() override { queue().synchronize(); }
+  void* stream() const override { return stream_.handle(); }
+
+  void embed(const Embed& op) override { cuda::embed(queue(), op); }
+  void embed_backward(const EmbedBackward& op) override { cuda::embed_backward(queue(), op); }
+  void linear(const Linear& op) override { matmul_.linear(queue(), op); }
+  void linear_backward(const LinearBackward& op) override { matmul_.linear_backward(queue(), op); }
+  void add_norm(const AddNorm& op) override { cuda::add_norm(queue(), op); }
+  void add_norm_backward(const AddNormBackward& op) override { cuda::add_norm_backward(queue(), op); }
+  void activate(const Activate& op) override { cuda::activate(queue(), op); }
+  void activate_backward(const ActivateBackward& op) override { cuda::activate_backward(queue(), op); }
+  void rotate(const Rotate& op) override { cuda::rotate(queue(), op); }
+  void rotate_backward(const RotateBackward& op) override { cuda::rotate_backward(queue(), op); }
+  void attention(const Attention& op) override { cuda::attention(queue(), op); }
+  void attention_backward(const AttentionBackward& op) override { cuda::attention_backward(queue(), op); }
+  void cross_entropy(const CrossEntropy& op) override { cuda::cross_entropy(queue(), op); }
+  void add_squares(const Tensor& sum, const Tensor& x) override { cuda::add_squares(queue(), sum, x); }
+  void update(const Update& op) override { cuda::update(queue(), op); }
+  void add_fixed_point(const AddFixedPoint& op) override { cuda::add_fixed_point(queue(), op); }
+  void convert(const Tensor& to, const Tensor& from) override { cuda::convert(queue(), to, from); }
+
+ private:
+  // CUDA's current device belongs to the thread, and this may not be the thread that opened the back end.
+  Stream& queue() {
+    stream_.select_device();
+    return stream_;
+  }
+
+  DeviceInfo info_;
+  Stream stream_;
+  Matmul matmul_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_backend(int device, DeviceInfo info) {
+  return std::make_unique<CudaBackend>(device, std::move(info));
+}
+
+}  // namespace trainer::cuda

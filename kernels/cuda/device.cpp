@@ -1,0 +1,97 @@
+// Finds the GPUs, picks this rank's and says what it is.
+#include <cuda_runtime_api.h>
+
+#include <string>
+#include <string_view>
+
+#include "base/error.h"
+#include "kernels/cuda/backend.h"
+#include "kernels/cuda/launchers.h"
+#include "kernels/devices.h"
+
+namespace trainer {
+namespace {
+
+constexpr int kAmpere = 8;
+
+// The maker's figures in TFLOP/s: dense, with fp32 accumulation, and for fp32 without tensor cores.
+struct PeakRates {
+  std::string_view name;  // as the driver gives it, in whole: slices and variants of a card have rates of their own
+  double bf16;
+  double fp32;
+};
+
+constexpr PeakRates kPeakRates[] = {
+    {"NVIDIA A100-SXM4-40GB", 312, 19.5},
+    {"NVIDIA A100-SXM4-80GB", 312, 19.5},
+    {"NVIDIA A100-PCIE-40GB", 312, 19.5},
+    {"NVIDIA A100 80GB PCIe", 312, 19.5},
+    {"NVIDIA A10", 125, 31.2},
+    {"NVIDIA A40", 149.7, 37.4},
+    {"NVIDIA H100 80GB HBM3", 989.4, 66.9},
+    {"NVIDIA H100 PCIe", 756, 51.2},
+    {"NVIDIA H200", 989.4, 66.9},
+    {"NVIDIA L4", 121, 30.3},
+    {"NVIDIA L40S", 362, 91.6},
+    {"NVIDIA GeForce RTX 3090", 71, 35.6},
+    {"NVIDIA GeForce RTX 4090", 165.2, 82.6},
+};
+
+DeviceInfo describe(const cudaDeviceProp& properties) {
+  DeviceInfo info{.kind = DeviceKind::kCuda,
+                  .name = properties.name,
+                  .instruction_set = properties.name,
+                  .width_multiple = cuda::kWidthMultiple,
+                  .head_sizes = {cuda::kHeadSizes.begin(), cuda::kHeadSizes.end()}};
+  for (const PeakRates& card : kPeakRates) {
+    if (card.name != info.name) continue;
+    info.peak_bf16_flops = card.bf16 * 1e12;
+    info.peak_fp32_flops = card.fp32 * 1e12;
+  }
+  return info;
+}
+
+std::string version_text(int version) { return fmt::format("{}.{}", version / 1000, version % 1000 / 10); }
+
+std::string why_no_gpu(cudaError_t status) {
+  if (status == cudaSuccess || status == cudaErrorNoDevice) return "the NVIDIA driver shows no GPU to this process";
+  // A missing driver and an old one have the same status; only the version tells them apart.
+  int driver = 0;
+  cudaDriverGetVersion(&driver);
+  if (status == cudaErrorStubLibrary || (status == cudaErrorInsufficientDriver && driver == 0)) {
+    return "no NVIDIA driver is installed";
+  }
+  if (status == cudaErrorInsufficientDriver) {
+    return fmt::format("the NVIDIA driver is too old: it supports CUDA {}, and this trainer was built with CUDA {}",
+                       version_text(driver), version_text(CUDART_VERSION));
+  }
+  return fmt::format("CUDA does not start: cudaGetDeviceCount: {}", cudaGetErrorString(status));
+}
+
+}  // namespace
+
+GpuCensus find_gpus() {
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaSuccess && count > 0) return {count};
+  return {0, why_no_gpu(status)};
+}
+
+std::unique_ptr<Backend> open_gpu(int local_rank) {
+  const GpuCensus gpus = find_gpus();
+  if (gpus.count == 0) throw InputError("device: {}", gpus.why_none);
+  const int device = gpus.count == 1 ? 0 : local_rank;
+  if (device < 0 || device >= gpus.count) {
+    throw InputError("device: local rank {} has no GPU, as only {} are visible; start at most one rank for each GPU",
+                     local_rank, gpus.count);
+  }
+  cudaDeviceProp properties{};
+  cuda::check(cudaGetDeviceProperties(&properties, device), "cudaGetDeviceProperties");
+  if (properties.major < kAmpere) {
+    throw InputError("device: GPU {} ({}) has compute capability {}.{}, and trainer needs Ampere ({}.0) or newer",
+                     device, std::string_view(properties.name), properties.major, properties.minor, kAmpere);
+  }
+  return cuda::make_backend(device, describe(properties));
+}
+
+}  // namespace trainer

@@ -1,0 +1,132 @@
+// A block takes a row of logits. It keeps as much of the row as fits in shared memory while it finds the softmax's
+// denominator, so that writing the gradient reads only the rest again.
+#include <math_constants.h>
+
+#include <algorithm>
+#include <cfloat>
+
+#include "kernels/cuda/reduce.cuh"
+
+namespace trainer::cuda {
+namespace {
+
+constexpr int kMostThreads = 1024;
+
+// Of the logits that a thread has seen.
+struct Tally {
+  float largest = -FLT_MAX;  // not infinite, so that a logit of minus infinity can be taken from it
+  float exponentials = 0;    // the sum of exp(logit - largest)
+  float sum = 0;
+
+  // Only the first `count` elements are logits.
+  template <class T, int N>
+  DEVICE void add(const Pack<T, N>& pack, int count) {
+    float raised = largest;
+    UNROLL for (int i = 0; i < N; ++i) raised = i < count ? fmaxf(raised, pack[i]) : raised;
+    raise_to(raised);
+    UNROLL for (int i = 0; i < N; ++i) {
+      if (i >= count) continue;
+      exponentials += exponential(pack[i] - largest);
+      sum += pack[i];
+    }
+  }
+
+  DEVICE void raise_to(float raised) {
+    exponentials *= exponential(largest - raised);
+    largest = raised;
+  }
+};
+
+// Calls `use(column, fetch(column))` for this thread's packs before column `end`.
+template <class T, class Fetch, class Use>
+DEVICE void for_own_packs(int end, Fetch fetch, Use use) {
+  for_batches(threadIdx.x * kPackSize<T>, end, blockDim.x * kPackSize<T>, fetch, use);
+}
+
+// The first `kept_columns` of the row stay in shared memory, each pack with the thread that loaded it.
+template <class T>
+__global__ void __launch_bounds__(kMostThreads) cross_entropy_kernel(const CrossEntropy op, int kept_columns) {
+  constexpr int kSize = kPackSize<T>;
+  __shared__ float target_logit;
+  // Last row first: what the head's product wrote last is still in the cache.
+  const int row = gridDim.x - 1 - blockIdx.x;
+  const int vocab = op.vocab;
+  const int target = int_at(op.targets, row);
+  T* logits = element<T>(op.logits, row, 0);
+  T* kept = dynamic_shared<T>();
+
+  if (op.gradient_scale > 0) {
+    // Packs that will get no gradient are never read either.
+    const int first = target == kNoTarget ? 0 : round_up(vocab, kSize);
+    for (int column = first + threadIdx.x * kSize; column < op.logits.cols; column += blockDim.x * kSize) {
+      store(logits + column, Pack<T>{});
+    }
+  }
+  if (target == kNoTarget) return;
+
+  Tally tally;
+  for_own_packs<T>(
+      vocab, [&](int column) { return load(logits + column); },
+      [&](int column, const Pack<T>& pack) {
+        if (column < kept_columns) store(kept + column, pack);
+        if (column + kSize <= vocab) {
+          tally.add(pack, kSize);
+        } else {
+          tally.add(pack, vocab - column);
+        }
+        if (column == target / kSize * kSize) {
+          UNROLL for (int i = 0; i < kSize; ++i) {
+            if (column + i == target) target_logit = pack[i];
+          }
+        }
+      });
+  __syncthreads();
+  Team team;
+  tally.raise_to(team.max(tally.largest));
+  const Floats<2> totals = team.reduce<2>({tally.exponentials, tally.sum}, Sum{});
+
+  float loss = logf(totals[0]) + (tally.largest - target_logit);
+  if (op.smoothing > 0) loss += op.smoothing * (target_logit - totals[1] / vocab);
+  if (threadIdx.x == 0) add_exactly(element<int64_t>(op.loss, 0), loss);
+  if (!(op.gradient_scale > 0)) return;
+
+  const float scale = isfinite(loss) ? op.gradient_scale : CUDART_NAN_F;
+  const float per_exponential = scale / totals[0];
+  const float for_each = scale * op.smoothing / vocab;
+  const float for_target = scale * (1 - op.smoothing);
+  for_own_packs<T>(
+      vocab, [&](int column) { return column < kept_columns ? load(kept + column) : load(logits + column); },
+      [&](int column, const Pack<T>& pack) {
+        auto gradient = Floats<kSize>::from(
+            [&](int i) { return exponential(pack[i] - tally.largest) * per_exponential - for_each; });
+        if (column == target / kSize * kSize || column + kSize > vocab) {
+          UNROLL for (int i = 0; i < kSize; ++i) {
+            if (column + i == target) gradient[i] -= for_target;
+            if (column + i >= vocab) gradient[i] = 0;
+          }
+        }
+        store(logits + column, gradient);
+      });
+}
+
+// A row that leaves room for a second block on the multiprocessor takes half of the threads, so that one block can
+// compute while the other waits. The row alone decides, because the order of its sums follows from this.
+int64_t threads_for(int64_t row_bytes) {
+  constexpr int64_t kHalfOfSharedMemory = 112 * 1024;
+  if (row_bytes > kHalfOfSharedMemory) return kMostThreads;
+  return std::min<int64_t>(round_up(ceil_div(row_bytes, kBatch * kPackBytes), kWarp), kMostThreads / 2);
+}
+
+}  // namespace
+
+void cross_entropy(Stream& stream, const CrossEntropy& op) {
+  with_element_type(op.logits, {}, [&]<class T>(T) {
+    const int64_t row_bytes = round_up(op.vocab, kPackSize<T>) * sizeof(T);
+    const int64_t room = stream.shared_limit() - kMostStaticSharedBytes;
+    const int64_t kept_bytes = op.gradient_scale > 0 ? std::min(row_bytes, room) : 0;
+    stream.launch("cross_entropy", cross_entropy_kernel<T>,
+                  {dim3(op.logits.rows), dim3(threads_for(row_bytes)), kept_bytes}, op, kept_bytes / sizeof(T));
+  });
+}
+
+}  // namespace trainer::cuda

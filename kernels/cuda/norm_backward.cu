@@ -1,0 +1,139 @@
+// With n the normalised row and g = d_out * weight, the gradient is scale * (g - mean(g) - n * mean(g * n)); RMS norm
+// lacks the term mean(g). One pass gives it and the three column sums, so long as a team of threads spans a row.
+// Wider rows are cut into strips, and a pass before that one finds their two means.
+#include "kernels/cuda/columns.cuh"
+#include "kernels/cuda/dropout.cuh"
+
+namespace trainer::cuda {
+namespace {
+
+constexpr int kMostThreads = 768;
+constexpr int kUsualThreads = 256;
+
+enum Total { kWeight, kBias, kBranchBias, kTotals };
+
+// One pack of a row.
+template <class T>
+struct Piece {
+  Pack<T> sum;
+  Pack<T> d_out;
+  Pack<float, 2> moments;
+
+  static DEVICE Piece fetch(const AddNormBackward& op, int row, int column) {
+    return {load(element<T>(op.sum, row, column)), load(element<T>(op.d_out, row, column)),
+            load<2>(element<float>(op.moments, 2 * int64_t{row}))};
+  }
+
+  DEVICE float scale() const { return moments[1]; }
+  DEVICE float normalised(int i) const { return (sum[i] - moments[0]) * scale(); }
+
+  // Its share of the sums of g and of g * n.
+  DEVICE Floats<2> row_sums(const Pack<T>& weight) const {
+    Floats<2> sums{};
+    UNROLL for (int i = 0; i < kPackSize<T>; ++i) {
+      const float g = d_out[i] * weight[i];
+      sums += Floats<2>{g, g * normalised(i)};
+    }
+    return sums;
+  }
+};
+
+template <class T>
+__global__ void __launch_bounds__(kUsualThreads) norm_row_sums_kernel(const AddNormBackward op, float* row_sums) {
+  const int row = blockIdx.x;
+  Floats<2> sums{};
+  for (int column = threadIdx.x * kPackSize<T>; column < op.sum.cols; column += kUsualThreads * kPackSize<T>) {
+    sums += Piece<T>::fetch(op, row, column).row_sums(load(element<T>(op.weight, column)));
+  }
+  sums = Team().reduce(sums, Sum{});
+  if (threadIdx.x == 0) store(row_sums + 2 * int64_t{row}, sums);
+}
+
+// `row_sums` is null unless the rows are cut into strips.
+template <class T>
+__global__ void __launch_bounds__(kMostThreads)
+    add_norm_backward_kernel(const AddNormBackward op, const Mask mask, const float* row_sums,
+                             const ColumnSums<kTotals> totals) {
+  constexpr int kSize = kPackSize<T>;
+  const int rows = op.sum.rows;
+  const int column = own_column<T>();
+  const bool has_column = column < op.sum.cols;
+  const float per_column = 1.0F / static_cast<int>(op.sum.cols);
+  const Pack<T> weight = has_column ? load(element<T>(op.weight, column)) : Pack<T>{};
+  const auto fetch = [&](int row) { return has_column && row < rows ? Piece<T>::fetch(op, row, column) : Piece<T>{}; };
+
+  Team team;
+  Floats<kSize> sums[kTotals] = {};
+  Piece<T> next = fetch(first_own_row());
+  // All teams go round as often as the first, for the barrier.
+  for (int row = first_own_row(); row - static_cast<int>(threadIdx.y) < rows; row += own_row_spacing()) {
+    const bool has_piece = has_column && row < rows;
+    const Piece<T> piece = next;
+    const Pack<T> earlier = has_piece && op.add_to_stream ? load(element<T>(op.d_stream, row, column)) : Pack<T>{};
+    next = fetch(row + own_row_spacing());
+
+    Floats<2> whole_row{};
+    if (row_sums == nullptr) {
+      whole_row = team.reduce(piece.row_sums(weight), Sum{});
+    } else if (has_piece) {
+      whole_row += load<2>(row_sums + 2 * int64_t{row});
+    }
+    if (!has_piece) continue;
+
+    const float mean_g = op.kind == NormKind::kLayer ? whole_row[0] * per_column : 0;
+    const float mean_gn = whole_row[1] * per_column;
+    Pack<T> gradient = Pack<T>::of(Floats<kSize>::from([&](int i) {
+      sums[kWeight][i] += piece.d_out[i] * piece.normalised(i);
+      sums[kBias][i] += piece.d_out[i];
+      return earlier[i] + piece.scale() * (piece.d_out[i] * weight[i] - mean_g - piece.normalised(i) * mean_gn);
+    }));
+    store(element<T>(op.d_stream, row, column), gradient);
+    if (present(op.d_branch)) {
+      gradient = Pack<T>::of(mask.apply(gradient, row, column));
+      store(element<T>(op.d_branch, row, column), gradient);
+    }
+    sums[kBranchBias] += gradient;
+  }
+  totals.finish(sums);
+}
+
+ColumnGrid grid_for(DType dtype, int64_t rows, int64_t width) {
+  // Few enough to be on a large GPU all at once, as each ends by writing three whole rows of sums.
+  constexpr int64_t kMostRowBlocks = 384;
+  const int64_t spanning = round_up(std::max<int64_t>(width / pack_size(dtype), 1), kWarp);
+  const int64_t threads = spanning <= kMostThreads ? spanning : kUsualThreads;
+  return {dtype, rows, width, dim3(threads, std::max<int64_t>(kUsualThreads / threads, 1)), kMostRowBlocks};
+}
+
+// The column sums' vectors, and then the row sums.
+ScratchSize scratch_for(const ColumnGrid& grid, int64_t rows) {
+  ScratchSize size = grid.scratch(kTotals);
+  size.floats += 2 * rows;
+  return size;
+}
+
+}  // namespace
+
+void add_norm_backward(Stream& stream, const AddNormBackward& op) {
+  const ColumnGrid grid = grid_for(op.sum.dtype, op.sum.rows, op.sum.cols);
+  const Scratch scratch = stream.scratch(scratch_for(grid, op.sum.rows));
+  const ColumnSums<kTotals> totals{{op.d_weight.data<float>(), op.d_bias.data<float>(), op.d_branch_bias.data<float>()},
+                                   op.sum.cols,
+                                   op.accumulate,
+                                   scratch};
+  with_element_type(op.sum, {op.d_stream, op.d_branch, op.d_out, op.weight}, [&]<class T>(T) {
+    float* row_sums = nullptr;
+    if (grid.grid.x > 1) {
+      row_sums = scratch.floats + grid.scratch(kTotals).floats;
+      stream.launch("norm_row_sums", norm_row_sums_kernel<T>, {dim3(op.sum.rows), kUsualThreads}, op, row_sums);
+    }
+    stream.launch("add_norm_backward", add_norm_backward_kernel<T>, grid.shape(kTotals), op, Mask(op.dropout), row_sums,
+                  totals);
+  });
+}
+
+ScratchSize norm_scratch(const Workload& workload) {
+  return scratch_for(grid_for(workload.dtype, workload.tokens, workload.width), workload.tokens);
+}
+
+}  // namespace trainer::cuda

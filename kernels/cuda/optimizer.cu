@@ -1,0 +1,172 @@
+// The operations on flat vectors: the gradient's norm, the update, and changes of number format.
+#include <cmath>
+
+#include "kernels/cuda/reduce.cuh"
+
+namespace trainer::cuda {
+namespace {
+
+// Every kernel here gives each block kNormBlock elements.
+constexpr int kThreads = 256;
+
+LaunchShape shape_for(const Tensor& vector) { return {dim3(ceil_div(vector.size(), kNormBlock)), kThreads}; }
+
+// Calls `use(index, fetch(index))` for this thread's runs of N elements.
+template <int N, class Fetch, class Use>
+DEVICE void for_own_elements(int64_t size, Fetch fetch, Use use) {
+  const int64_t start = blockIdx.x * kNormBlock;
+  for_batches(
+      threadIdx.x * N, min(size - start, kNormBlock), kThreads * N, [&](int i) { return fetch(start + i); },
+      [&](int i, const auto& fetched) { use(start + i, fetched); });
+}
+
+__global__ void __launch_bounds__(kThreads) add_squares_kernel(int64_t* sum, const float* x, int64_t size) {
+  float squares = 0;
+  for_own_elements<4>(
+      size, [&](int64_t index) { return load(x + index); },
+      [&](int64_t, const Pack<float>& pack) {
+        UNROLL for (int i = 0; i < 4; ++i) squares = fmaf(pack[i], pack[i], squares);
+      });
+  squares = Team().sum(squares);
+  if (threadIdx.x == 0) add_exactly(sum, squares);
+}
+
+// What the gradient counts for after clipping; NaN if the update must not happen.
+DEVICE float clip_factor(const Update& op) {
+  __shared__ int64_t slots[exact_sum::kSlots];
+  __shared__ float factor;
+  if (threadIdx.x < exact_sum::kSlots) slots[threadIdx.x] = *element<int64_t>(op.squared_norm, threadIdx.x);
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    const float norm = sqrt(exact_sum::value_of(slots));
+    factor = !isfinite(norm) ? NAN : op.clip_norm > 0 ? fminf(1, op.clip_norm / (norm + 1e-6F)) : 1;
+  }
+  __syncthreads();
+  return factor;
+}
+
+// What AdamW's step has in common for all elements.
+struct AdamConstants {
+  float decay;       // 1 - lr * weight_decay
+  float step_size;   // lr / correction1
+  float correction;  // 1 / sqrt(correction2)
+};
+
+DEVICE void adamw_step(const Update& op, const AdamConstants& adam, float gradient, float& weight, float& first,
+                       float& second) {
+  first += (gradient - first) * (1 - op.beta1);
+  second = op.beta2 * second + (1 - op.beta2) * gradient * gradient;
+  weight = weight * adam.decay - adam.step_size * (first / (sqrtf(second) * adam.correction + op.eps));
+}
+
+DEVICE void sgd_step(const Update& op, float gradient, float& weight, float& momentum) {
+  gradient += op.weight_decay * weight;
+  if (present(op.first_moment)) {
+    momentum = op.beta1 * momentum + gradient;
+    gradient = op.nesterov ? gradient + op.beta1 * momentum : momentum;
+  }
+  weight -= op.lr * gradient;
+}
+
+template <UpdateRule kRule>
+__global__ void __launch_bounds__(kThreads) update_kernel(const Update op, int64_t size, const AdamConstants adam) {
+  constexpr bool kSteps = kRule != UpdateRule::kNone;
+  const float clip = kSteps ? clip_factor(op) : 1;
+  if (isnan(clip)) return;
+
+  const int64_t end = min(size, (blockIdx.x + 1) * kNormBlock);
+  // Five loads at once are enough. And with one copy of the arithmetic, no element can be rounded unlike another.
+#pragma unroll 1
+  for (int64_t index = blockIdx.x * kNormBlock + 4 * threadIdx.x; index < end; index += 4 * kThreads) {
+    const auto read = [&](const Tensor& vector, bool used) {
+      const Pack<float> pack = used && present(vector) ? load(element<float>(vector, index)) : Pack<float>{};
+      return Floats<4>::from([&](int i) { return pack[i]; });
+    };
+    const auto write = [&](const Tensor& vector, bool used, const Floats<4>& values) {
+      if (used && present(vector)) store(element<float>(vector, index), values);
+    };
+    Floats<4> weights = read(op.weights, true);
+    const Floats<4> gradient = read(op.gradient, kSteps);
+    Floats<4> first = read(op.first_moment, kSteps);
+    Floats<4> second = read(op.second_moment, kRule == UpdateRule::kAdamW);
+    Floats<4> average = read(op.average, true);
+    UNROLL for (int i = 0; i < 4; ++i) {
+      if (kRule == UpdateRule::kAdamW) adamw_step(op, adam, gradient[i] * clip, weights[i], first[i], second[i]);
+      if (kRule == UpdateRule::kSgd) sgd_step(op, gradient[i] * clip, weights[i], first[i]);
+      average[i] += (weights[i] - average[i]) * op.average_rate;
+    }
+    write(op.weights, kSteps, weights);
+    write(op.first_moment, kSteps, first);
+    write(op.second_moment, kRule == UpdateRule::kAdamW, second);
+    write(op.average, true, average);
+    if (present(op.rounded)) store(element<Bf16>(op.rounded, index), weights);
+  }
+}
+
+DEVICE longlong2& fixed_pair(int64_t* vector, int64_t index) { return *reinterpret_cast<longlong2*>(vector + index); }
+
+__global__ void __launch_bounds__(kThreads) add_fixed_point_kernel(const AddFixedPoint op, int64_t size) {
+  struct Fetched {
+    Pack<float, 2> x;
+    longlong2 total;
+  };
+  int64_t* totals = element<int64_t>(op.total, 0);
+  bool out_of_range = false;
+  const auto to_fixed = [&](float x) {
+    const bool in_range = fabsf(x) < op.limit;
+    out_of_range |= !in_range;
+    return in_range ? __float2ll_rn(x * kFixedPointScale) : 0;
+  };
+  for_own_elements<2>(
+      size,
+      [&](int64_t index) {
+        return Fetched{load<2>(element<float>(op.x, index)), op.accumulate ? fixed_pair(totals, index) : longlong2{}};
+      },
+      [&](int64_t index, const Fetched& in) {
+        fixed_pair(totals, index) = {in.total.x + to_fixed(in.x[0]), in.total.y + to_fixed(in.x[1])};
+      });
+  if (__syncthreads_or(out_of_range) != 0 && threadIdx.x == 0) add_exactly(element<int64_t>(op.squared_norm, 0), NAN);
+}
+
+__global__ void __launch_bounds__(kThreads) from_fixed_point_kernel(float* to, int64_t* from, int64_t size) {
+  for_own_elements<2>(
+      size, [&](int64_t index) { return fixed_pair(from, index); },
+      [&](int64_t index, const longlong2& pair) {
+        constexpr float kUnit = 1 / kFixedPointScale;
+        store(to + index, Floats<2>{__ll2float_rn(pair.x) * kUnit, __ll2float_rn(pair.y) * kUnit});
+      });
+}
+
+__global__ void __launch_bounds__(kThreads) to_bf16_kernel(Bf16* to, const float* from, int64_t size) {
+  for_own_elements<4>(
+      size, [&](int64_t index) { return load(from + index); },
+      [&](int64_t index, const Pack<float>& pack) { store(to + index, Pack<Bf16, 4>::of(pack)); });
+}
+
+}  // namespace
+
+void add_squares(Stream& stream, const Tensor& sum, const Tensor& x) {
+  stream.launch("add_squares", add_squares_kernel, shape_for(x), sum.data<int64_t>(), x.data<float>(), x.size());
+}
+
+void update(Stream& stream, const Update& op) {
+  const auto kernel = op.rule == UpdateRule::kAdamW ? update_kernel<UpdateRule::kAdamW>
+                      : op.rule == UpdateRule::kSgd ? update_kernel<UpdateRule::kSgd>
+                                                    : update_kernel<UpdateRule::kNone>;
+  stream.launch("update", kernel, shape_for(op.weights), op, op.weights.size(),
+                {1 - op.lr * op.weight_decay, op.lr / op.correction1, 1 / std::sqrt(op.correction2)});
+}
+
+void add_fixed_point(Stream& stream, const AddFixedPoint& op) {
+  stream.launch("add_fixed_point", add_fixed_point_kernel, shape_for(op.x), op, op.x.size());
+}
+
+void convert(Stream& stream, const Tensor& to, const Tensor& from) {
+  if (from.dtype == DType::kI64) {
+    stream.launch("convert", from_fixed_point_kernel, shape_for(to), to.data<float>(), from.data<int64_t>(), to.size());
+  } else {
+    stream.launch("convert", to_bf16_kernel, shape_for(to), to.data<Bf16>(), from.data<float>(), to.size());
+  }
+}
+
+}  // namespace trainer::cuda

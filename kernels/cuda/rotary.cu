@@ -1,0 +1,190 @@
+// A warp takes a token at a time, and its teams of a few lanes take a head each. A lane holds one pack from each half
+// of the head, so both elements of every pair.
+#include <bit>
+
+#include "kernels/cuda/columns.cuh"
+
+namespace trainer::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kWarps = kThreads / kWarp;
+constexpr int kLargestHead = 4 * kWarp;  // a warp loads its angles with one instruction
+
+// The gradients of the two weights, half by half.
+enum Total { kQueryLow, kQueryHigh, kKeyLow, kKeyHigh, kTotals };
+
+// A lane's elements of a head; zeros in a lane that has none.
+template <class T>
+struct Halves {
+  static constexpr int kSize = kPackSize<T>;
+  Floats<kSize> low;
+  Floats<kSize> high;
+
+  DEVICE Halves operator*(const Halves& other) const {
+    return {Floats<kSize>::from([&](int i) { return low[i] * other.low[i]; }),
+            Floats<kSize>::from([&](int i) { return high[i] * other.high[i]; })};
+  }
+
+  DEVICE Halves operator*(float factor) const {
+    return {Floats<kSize>::from([&](int i) { return low[i] * factor; }),
+            Floats<kSize>::from([&](int i) { return high[i] * factor; })};
+  }
+
+  DEVICE void operator+=(const Halves& other) {
+    low += other.low;
+    high += other.high;
+  }
+
+  // `angles` has cosines and sines for its halves. A `direction` of -1 turns back.
+  DEVICE Halves turned(const Halves& angles, float direction) const {
+    return {Floats<kSize>::from([&](int i) { return low[i] * angles.low[i] - direction * high[i] * angles.high[i]; }),
+            Floats<kSize>::from([&](int i) { return high[i] * angles.low[i] + direction * low[i] * angles.high[i]; })};
+  }
+};
+
+// This lane's place in one head of one token. Lanes without work go through the motions, for the shuffles.
+template <class T>
+struct Place {
+  int token;
+  int head;
+  int size;
+  bool has_work;
+
+  DEVICE Halves<T> read(const Tensor& matrix) const { return read_at(element<T>(matrix, token, head * size)); }
+  DEVICE Halves<T> read_weight(const Tensor& weight) const { return read_at(element<T>(weight, 0)); }
+
+  DEVICE void write(const Tensor& matrix, const Halves<T>& halves) const {
+    if (!has_work) return;
+    T* low = element<T>(matrix, token, head * size + own_column<T>());
+    store(low, halves.low);
+    store(low + size / 2, halves.high);
+  }
+
+  DEVICE float head_mean(const Halves<T>& halves) const {
+    float sum = 0;
+    UNROLL for (int i = 0; i < kPackSize<T>; ++i) sum += halves.low[i] + halves.high[i];
+    return across_lanes(sum, Sum{}, blockDim.x) / size;
+  }
+
+  DEVICE float norm_scale(const Halves<T>& x, float eps) const { return rsqrtf(head_mean(x * x) + eps); }
+
+ private:
+  DEVICE Halves<T> read_at(const T* start) const {
+    const Pack<T> low = has_work ? load(start + own_column<T>()) : Pack<T>{};
+    const Pack<T> high = has_work ? load(start + own_column<T>() + size / 2) : Pack<T>{};
+    return {Floats<kPackSize<T>>::from([&](int i) { return low[i]; }),
+            Floats<kPackSize<T>>::from([&](int i) { return high[i]; })};
+  }
+};
+
+// Calls `visit(place, angles)` for every query and key head of this warp's tokens.
+template <class T, class Op, class Visit>
+DEVICE void for_own_heads(const Op& op, Visit visit) {
+  __shared__ __align__(kPackBytes) float staged[kWarps][kLargestHead];
+  const int lane = thread_in_block() % kWarp;
+  const int warp = thread_in_block() / kWarp;
+  const int size = op.heads.size;
+  const int heads = op.heads.query + op.heads.key_value;
+  const int teams = kWarp / blockDim.x;
+  const bool has_column = own_column<T>() < size / 2;
+
+  for (int token = blockIdx.y * kWarps + warp; token < op.rows.positions.rows; token += gridDim.y * kWarps) {
+    // The angles are fp32 whatever T is, so a lane's own are too far apart to load from global memory without waste.
+    const float* row = element<float>(op.angles, int_at(op.rows.positions, token), 0);
+    __syncwarp();
+    if (4 * lane < size) store(&staged[warp][4 * lane], load(row + 4 * lane));
+    __syncwarp();
+    Halves<T> angles{};
+    UNROLL for (int i = 0; i < kPackSize<T>; ++i) {
+      angles.low[i] = has_column ? staged[warp][own_column<T>() + i] : 0;
+      angles.high[i] = has_column ? staged[warp][own_column<T>() + i + size / 2] : 0;
+    }
+    for (int first = 0; first < heads; first += teams) {
+      const int head = first + threadIdx.y % teams;
+      visit(Place<T>{token, head, size, has_column && head < heads}, angles);
+    }
+  }
+}
+
+template <class Op>
+DEVICE Tensor weight_for(const Op& op, int head) {
+  return {head < op.heads.query ? op.q_weight.address : op.k_weight.address};
+}
+
+template <class T, bool kNormed>
+__global__ void __launch_bounds__(kThreads) rotate_kernel(const Rotate op) {
+  for_own_heads<T>(op, [&](const Place<T>& place, const Halves<T>& angles) {
+    Halves<T> x = place.read(op.qkv);
+    if constexpr (kNormed) {
+      place.write(op.unnormed, x);
+      x = x * place.norm_scale(x, op.eps) * place.read_weight(weight_for(op, place.head));
+    }
+    place.write(op.qkv, x.turned(angles, 1));
+  });
+}
+
+template <class T, bool kNormed>
+__global__ void __launch_bounds__(kThreads)
+    rotate_backward_kernel(const RotateBackward op, const ColumnSums<kTotals> totals) {
+  Halves<T> d_q_weight{};
+  Halves<T> d_k_weight{};
+  for_own_heads<T>(op, [&](const Place<T>& place, const Halves<T>& angles) {
+    Halves<T> gradient = place.read(op.d_qkv).turned(angles, -1);
+    if constexpr (kNormed) {
+      const Halves<T> x = place.read(op.unnormed);
+      const float scale = place.norm_scale(x, op.eps);
+      const Halves<T> normalised = x * scale;
+      if (place.head < op.heads.query) {
+        d_q_weight += gradient * normalised;
+      } else if (place.has_work) {
+        d_k_weight += gradient * normalised;
+      }
+      gradient = gradient * place.read_weight(weight_for(op, place.head));
+      gradient += normalised * -place.head_mean(gradient * normalised);
+      gradient = gradient * scale;
+    }
+    place.write(op.d_qkv, gradient);
+  });
+  if constexpr (kNormed) totals.finish({d_q_weight.low, d_q_weight.high, d_k_weight.low, d_k_weight.high});
+}
+
+ColumnGrid grid_for(DType dtype, int64_t tokens, int64_t head_size) {
+  constexpr int64_t kMostBlocks = 2048;
+  const unsigned lanes = std::bit_ceil<uint64_t>(std::min<int64_t>(head_size / 2 / pack_size(dtype), kWarp));
+  return {dtype, tokens, head_size / 2, dim3(lanes, kThreads / lanes), kMostBlocks};
+}
+
+ColumnGrid checked_grid_for(const Tensor& qkv, const Heads& heads) {
+  if (heads.size > kLargestHead || heads.size % (2 * kWidthMultiple) != 0) {
+    unsupported("rotary embedding for heads of size", heads.size);
+  }
+  return grid_for(qkv.dtype, qkv.rows, heads.size);
+}
+
+}  // namespace
+
+void rotate(Stream& stream, const Rotate& op) {
+  const ColumnGrid grid = checked_grid_for(op.qkv, op.heads);
+  with_element_type(op.qkv, {op.q_weight, op.k_weight, op.unnormed}, [&]<class T>(T) {
+    stream.launch("rotate", op.q_weight ? rotate_kernel<T, true> : rotate_kernel<T, false>, grid.shape(), op);
+  });
+}
+
+void rotate_backward(Stream& stream, const RotateBackward& op) {
+  const ColumnGrid grid = checked_grid_for(op.d_qkv, op.heads);
+  with_element_type(op.d_qkv, {op.q_weight, op.k_weight, op.unnormed}, [&]<class T>(T) {
+    if (!op.q_weight) return stream.launch("rotate_backward", rotate_backward_kernel<T, false>, grid.shape(), op, {});
+    const int64_t half = op.heads.size / 2;
+    float* d_q = op.d_q_weight.data<float>();
+    float* d_k = op.d_k_weight.data<float>();
+    stream.launch("rotate_backward", rotate_backward_kernel<T, true>, grid.shape(kTotals), op,
+                  {{d_q, d_q + half, d_k, d_k + half}, half, op.accumulate, stream.scratch(grid.scratch(kTotals))});
+  });
+}
+
+ScratchSize rotary_scratch(const Workload& workload) {
+  return grid_for(workload.dtype, workload.tokens, workload.heads.size).scratch(kTotals);
+}
+
+}  // namespace trainer::cuda

@@ -1,0 +1,77 @@
+#include "kernels/cuda/stream.h"
+
+#include "base/error.h"
+
+namespace trainer::cuda {
+namespace {
+
+// Static and dynamic shared memory together may pass 48 KiB only on request.
+constexpr int64_t kSharedBytesWithoutAsking = 48 * 1024 - kMostStaticSharedBytes;
+
+Buffer allocate_with(cudaError_t (*acquire)(void**, size_t), const char* call, Buffer::Release release, Tensor tensor) {
+  // An empty tensor still needs an address, or it would count as absent.
+  const cudaError_t status = acquire(&tensor.address, std::max<int64_t>(tensor.bytes(), 1));
+  if (status != cudaSuccess) {
+    cudaGetLastError();  // or the next library to look would take this failure for its own
+    throw Error("{} of {} bytes: {}", call, tensor.bytes(), cudaGetErrorString(status));
+  }
+  return {tensor, release};
+}
+
+}  // namespace
+
+void check(cudaError_t status, const char* call) {
+  if (status != cudaSuccess) throw Error("{}: {} ({})", call, cudaGetErrorString(status), cudaGetErrorName(status));
+}
+
+void unsupported(const char* what, int64_t value) { throw Error("the CUDA back end has no {} {}", what, value); }
+
+Buffer allocate_on_device(DType dtype, int64_t rows, int64_t cols) {
+  return allocate_with(cudaMalloc, "cudaMalloc", [](void* memory) { cudaFree(memory); }, {nullptr, dtype, rows, cols});
+}
+
+Buffer allocate_pinned(DType dtype, int64_t rows, int64_t cols) {
+  const auto release = [](void* memory) { cudaFreeHost(memory); };
+  return allocate_with(cudaMallocHost, "cudaMallocHost", release, {nullptr, dtype, rows, cols});
+}
+
+Stream::Stream(int device) : device_(device) {
+  select_device();
+  check(cudaDeviceGetAttribute(&shared_limit_, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+        "cudaDeviceGetAttribute");
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "cudaStreamCreateWithFlags");
+  handle_.reset(stream);
+}
+
+void Stream::select_device() const { check(cudaSetDevice(device_), "cudaSetDevice"); }
+
+void Stream::zero(const Tensor& tensor) {
+  if (tensor.size() > 0) check(cudaMemsetAsync(tensor.address, 0, tensor.bytes(), handle()), "cudaMemsetAsync");
+}
+
+void Stream::synchronize() { check(cudaStreamSynchronize(handle()), "cudaStreamSynchronize"); }
+
+Scratch Stream::scratch(const ScratchSize& size) {
+  grow(floats_, DType::kF32, size.floats);
+  if (grow(tickets_, DType::kI32, size.tickets)) zero(tickets_.tensor());
+  return {floats_.tensor().data<float>(), static_cast<uint32_t*>(tickets_.tensor().address)};
+}
+
+bool Stream::grow(Buffer& buffer, DType dtype, int64_t count) {
+  if (count <= buffer.tensor().size()) return false;
+  if (buffer.tensor()) synchronize();  // queued work may still use it
+  buffer = {};
+  buffer = allocate_on_device(dtype, count, 1);
+  return true;
+}
+
+void Stream::launch_untyped(const char* name, const void* kernel, const LaunchShape& shape, void** arguments) {
+  if (shape.grid.x == 0) return;
+  if (shape.shared_bytes > kSharedBytesWithoutAsking) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared_bytes), name);
+  }
+  check(cudaLaunchKernel(kernel, shape.grid, shape.block, arguments, shape.shared_bytes, handle()), name);
+}
+
+}  // namespace trainer::cuda
