@@ -95,7 +95,7 @@ bool use(Instruction& instruction, Formula) {
 // A NaN loses to a number, and -0 is below +0.
 template <class T>
 T smaller(T a, T b) {
-  return (b != b) | (a < b) | ((a == b) & (std::copysign(T{1}, a) < 0)) ? a : b;
+  return std::isnan(b) | (a < b) | ((a == b) & (std::copysign(T{1}, a) < 0)) ? a : b;
 }
 
 bool select_exact(Opcode& opcode, Instruction& in) {

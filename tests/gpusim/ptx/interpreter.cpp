@@ -122,7 +122,9 @@ LaneMask runnable_lanes(const Warp& warp) { return warp.alive & ~warp.at_collect
 
 // Runs until every lane has ended, waits, or has yielded.
 void run_warp(Warp& warp, const Instruction* code) {
-  for (LaneMask yielded = 0; const LaneMask runnable = runnable_lanes(warp) & ~yielded;) {
+  for (LaneMask yielded = 0;;) {
+    const LaneMask runnable = runnable_lanes(warp) & ~yielded;
+    if (!runnable) return;
     std::array<uint32_t, kLanes> places;
     uint32_t lowest = kNowhere, others = kNowhere;
     LaneMask lanes = 0;
