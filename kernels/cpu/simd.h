@@ -68,27 +68,31 @@ HWY_INLINE HWY_FLATTEN void for_vectors(int64_t count, const Body& body) {
   if (first < count) body(PartVector{first, static_cast<size_t>(count - first)});
 }
 
-// Combines term(at) over the vectors of [0, count), lane by lane. Four chains hide the latency of `combine`, and each
-// gathers less rounding error than one would.
+// Combines term(at) over the vectors of [0, count), lane by lane. Four chains hide the latency of `combine`. They are
+// kept short, because a long sum drops the small terms, such as those of a large vocabulary's unlikely tokens.
 template <class Combine, class Term>
 HWY_INLINE HWY_FLATTEN Floats fold(int64_t count, Floats neutral, const Combine& combine, const Term& term) {
-  Floats a = neutral;
-  Floats b = neutral;
-  Floats c = neutral;
-  Floats d = neutral;
+  constexpr int64_t kStride = 4 * kLanes;
+  constexpr int kChainLength = 64;
+  Floats total = neutral;
   int64_t first = 0;
-  for (; first + 4 * kLanes <= count; first += 4 * kLanes) {
-    a = combine(a, term(WholeVector{first}));
-    b = combine(b, term(WholeVector{first + kLanes}));
-    c = combine(c, term(WholeVector{first + 2 * kLanes}));
-    d = combine(d, term(WholeVector{first + 3 * kLanes}));
+  while (first + kStride <= count) {
+    Floats a = neutral;
+    Floats b = neutral;
+    Floats c = neutral;
+    Floats d = neutral;
+    for (int link = 0; link < kChainLength && first + kStride <= count; ++link, first += kStride) {
+      a = combine(a, term(WholeVector{first}));
+      b = combine(b, term(WholeVector{first + kLanes}));
+      c = combine(c, term(WholeVector{first + 2 * kLanes}));
+      d = combine(d, term(WholeVector{first + 3 * kLanes}));
+    }
+    total = combine(total, combine(combine(a, b), combine(c, d)));
   }
-  for (; first + kLanes <= count; first += kLanes) a = combine(a, term(WholeVector{first}));
-  if (first < count) {
-    const PartVector at{first, static_cast<size_t>(count - first)};
-    b = combine(b, at.pad(term(at), neutral));
-  }
-  return combine(combine(a, b), combine(c, d));
+  for (; first + kLanes <= count; first += kLanes) total = combine(total, term(WholeVector{first}));
+  if (first == count) return total;
+  const PartVector at{first, static_cast<size_t>(count - first)};
+  return combine(total, at.pad(term(at), neutral));
 }
 
 template <class Term>
