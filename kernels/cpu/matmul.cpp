@@ -1,21 +1,29 @@
 // Linear layers. Each product is cut into blocks of its result, by shape alone, and one thread computes each block.
 #include <algorithm>
 
+#include "kernels/cpu/dispatch.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/matmul.cpp"
+#include <hwy/foreach_target.h>
+
 #include "kernels/cpu/gemm.h"
 #include "kernels/cpu/kernels.h"
-#include "kernels/cpu/reduction.h"
+#include "kernels/cpu/simd.h"
 
-namespace trainer::cpu {
+HWY_BEFORE_NAMESPACE();
+namespace trainer::cpu::HWY_NAMESPACE {
 namespace {
 
 class Blocks {
  public:
-  // The library packs both factors anew for every block, so blocks are kept few and near to square. Their number is a
-  // power of two, as the number of threads tends to be.
+  // The library packs both factors anew for every block, which costs a few percent at a side of 256 and more below
+  // it. So blocks are near to square, and small only where there would otherwise be too few to share out.
   explicit Blocks(const Gemm& whole) : whole_(whole), rows_(whole.rows), columns_(whole.columns) {
-    while (worth_halving()) {
-      int64_t& side = rows_ >= columns_ ? rows_ : columns_;
-      side = round_up(ceil_div(side, 2), kLineFloats);
+    for (int64_t down = 1, across = 1; worth_halving();) {
+      (rows_ >= columns_ ? down : across) *= 2;
+      rows_ = std::min(whole.rows, round_up(ceil_div(whole.rows, down), kRowMultiple));
+      columns_ = std::min(whole.columns, round_up(ceil_div(whole.columns, across), kColumnMultiple));
     }
   }
 
@@ -35,11 +43,16 @@ class Blocks {
   }
 
  private:
+  // Whole register tiles of the libraries' kernels.
+  static constexpr int64_t kRowMultiple = 8;
+  static constexpr int64_t kColumnMultiple = 48;
+
   int64_t across() const { return ceil_div(whole_.columns, columns_); }
 
   bool worth_halving() const {
-    const int64_t side = std::max(rows_, columns_);
-    return side >= 768 || (count() < 8 && side >= 256) || (count() < 2 && side >= 64);
+    // The fewer the blocks, the smaller they may get.
+    const int64_t longest_side = count() < 2 ? 96 : count() < 8 ? 256 : count() < 16 ? 512 : 1024;
+    return std::max(rows_, columns_) > longest_side;
   }
 
   Gemm whole_;
@@ -54,34 +67,47 @@ Blocks product(const Tensor& out, Factor left, Factor right, int64_t depth, bool
   return Blocks({out.data<float>(), out.cols, left, right, out.rows, out.cols, depth, accumulate});
 }
 
-}  // namespace
-
 void linear(const Team& team, const Linear& op) {
-  const float* bias = op.bias.data<float>();
-  const Blocks blocks = product(op.out, as_is(op.x), transposed(op.weight), op.x.cols, bias != nullptr);
-  team.for_tasks(blocks.count(), [&](int64_t index, int) {
+  const Blocks blocks = product(op.out, as_is(op.x), transposed(op.weight), op.x.cols, false);
+  team.for_tasks(blocks.count(), [&](int64_t index, int) HWY_ATTR {
     const Gemm block = blocks[index];
-    for (int64_t row = 0; bias != nullptr && row < block.rows; ++row) {
-      std::copy_n(bias + blocks.first_column(index), block.columns, block.out + row * block.out_stride);
-    }
     gemm(block);
+    if (!op.bias) return;
+    const float* bias = op.bias.data<float>() + blocks.first_column(index);
+    // From the end, which is what the cache still holds.
+    for (int64_t row = block.rows - 1; row >= 0; --row) add_to(block.out + row * block.out_stride, bias, block.columns);
   });
+}
+
+void sum_bias_gradient(const LinearBackward& op, int64_t first, int64_t count) {
+  float* total = op.d_bias.data<float>() + first;
+  if (!op.accumulate) std::fill_n(total, count, 0.0F);
+  for (int64_t token = 0; token < op.d_out.rows; ++token) add_to(total, row_of(op.d_out, token) + first, count);
 }
 
 // The three gradients share one round of tasks, so that each fills the gaps that the others leave.
 void linear_backward(const Team& team, const LinearBackward& op) {
   constexpr int64_t kBiasColumns = 256;
-  const int64_t tokens = op.d_out.rows;
   const int64_t outputs = op.d_out.cols;
   const Blocks d_x = product(op.d_x, as_is(op.d_out), as_is(op.weight), outputs, false);
-  const Blocks d_weight = product(op.d_weight, transposed(op.d_out), as_is(op.x), tokens, op.accumulate);
+  const Blocks d_weight = product(op.d_weight, transposed(op.d_out), as_is(op.x), op.x.rows, op.accumulate);
   const int64_t products = d_x.count() + d_weight.count();
-  team.for_tasks(products + (op.d_bias ? ceil_div(outputs, kBiasColumns) : 0), [&](int64_t task, int) {
+  team.for_tasks(products + (op.d_bias ? ceil_div(outputs, kBiasColumns) : 0), [&](int64_t task, int) HWY_ATTR {
     if (task < products) return gemm(task < d_x.count() ? d_x[task] : d_weight[task - d_x.count()]);
     const int64_t first = (task - products) * kBiasColumns;
-    sum_rows(op.d_bias.data<float>() + first, op.accumulate, op.d_out.data<float>() + first, tokens,
-             std::min(kBiasColumns, outputs - first), outputs);
+    sum_bias_gradient(op, first, std::min(kBiasColumns, outputs - first));
   });
 }
 
+}  // namespace
+}  // namespace trainer::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace trainer::cpu {
+
+TRAINER_DISPATCH(linear, Linear)
+TRAINER_DISPATCH(linear_backward, LinearBackward)
+
 }  // namespace trainer::cpu
+#endif
