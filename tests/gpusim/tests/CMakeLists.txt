@@ -4,12 +4,16 @@ endif()
 enable_language(CUDA)
 set(CMAKE_CUDA_FLAGS "")
 set(CMAKE_CUDA_FLAGS_${build_type} "")
+# CMake before 3.25.2 does not know that nvcc has C++20.
+set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+set(CMAKE_CUDA_STANDARD 20)
 
 # An ordinary CUDA program, linked against the real libraries.
 add_executable(gpusim_tests main.cpp instructions.cu kernel_faults.cu matmul.cpp runtime.cu)
 set_target_properties(gpusim_tests PROPERTIES CUDA_ARCHITECTURES 80-virtual CUDA_RUNTIME_LIBRARY Shared)
 target_compile_options(gpusim_tests PRIVATE
-  $<$<COMPILE_LANGUAGE:CUDA>:-std=c++20 --extended-lambda> $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>)
+  $<$<COMPILE_LANGUAGE:CUDA>:--extended-lambda> $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>)
 target_link_libraries(gpusim_tests PRIVATE CUDA::cudart CUDA::cublasLt Threads::Threads)
 target_link_options(gpusim_tests PRIVATE LINKER:--enable-new-dtags)
 if(TARGET gpusim_nccl)
