@@ -3,7 +3,9 @@
 
 #include <fmt/core.h>
 
+#include <cstdio>
 #include <stdexcept>
+#include <string_view>
 #include <utility>
 
 namespace trainer {
@@ -28,5 +30,8 @@ class InputError : public Error {
 inline int exit_status(const std::exception& error) {
   return dynamic_cast<const InputError*>(&error) != nullptr ? kExitBadInput : kExitFailure;
 }
+
+// Tells the user something that is no error. Only rank 0 should.
+inline void note(std::string_view text) { std::fputs(fmt::format("note: {}\n", text).c_str(), stderr); }
 
 }  // namespace trainer

@@ -1,0 +1,127 @@
+#include "base/files.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <system_error>
+#include <utility>
+
+#include "base/error.h"
+
+namespace trainer {
+namespace {
+
+std::string last_error() { return std::generic_category().message(errno); }
+
+[[noreturn]] void fail_to_read(const fs::path& path) {
+  throw InputError("cannot read {}: {}", path.string(), last_error());
+}
+
+}  // namespace
+
+std::string read_file(const fs::path& path) {
+  // Read to the end rather than by size, so that a pipe works too.
+  const File file = File::open(path);
+  std::string text;
+  std::array<char, 1 << 16> block;
+  while (const ssize_t count = ::read(file.descriptor(), block.data(), block.size())) {
+    if (count < 0 && errno != EINTR) fail_to_read(path);
+    if (count > 0) text.append(block.data(), count);
+  }
+  return text;
+}
+
+void read_part(const fs::path& path, int64_t offset, std::span<char> bytes) {
+  const File file = File::open(path);
+  while (!bytes.empty()) {
+    const ssize_t count = ::pread(file.descriptor(), bytes.data(), bytes.size(), offset);
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) fail_to_read(path);
+    if (count == 0) throw InputError("{} has become shorter since the run began", path.string());
+    bytes = bytes.subspan(count);
+    offset += count;
+  }
+}
+
+std::string_view without_byte_order_mark(std::string_view text, const std::string& origin) {
+  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff") || text.starts_with({"\0\0\xfe\xff", 4})) {
+    throw InputError("{} is UTF-16 or UTF-32 text; save it as UTF-8", origin);
+  }
+  return text.starts_with("\xef\xbb\xbf") ? text.substr(3) : text;
+}
+
+MappedFile::MappedFile(const fs::path& path) {
+  const File file = File::open(path);
+  const auto size = static_cast<size_t>(file.size());
+  if (size == 0) return;
+  void* address = ::mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.descriptor(), 0);
+  if (address == MAP_FAILED) fail_to_read(path);
+  memory_ = {static_cast<char*>(address), Unmap{size}};
+}
+
+void MappedFile::Unmap::operator()(char* address) const { ::munmap(address, size); }
+
+File File::open(const fs::path& path) {
+  const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  if (descriptor < 0) fail_to_read(path);
+  return {path, descriptor};
+}
+
+File File::for_writing(const fs::path& path, int flags) {
+  File file(path, -1);
+  file.descriptor_ = ::open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | flags, 0666);
+  if (file.descriptor_ < 0) file.fail_to_write();
+  return file;
+}
+
+File File::create(const fs::path& path) { return for_writing(path, O_TRUNC); }
+File File::append_to(const fs::path& path) { return for_writing(path, O_APPEND); }
+
+File::File(File&& other) noexcept : path_(std::move(other.path_)), descriptor_(std::exchange(other.descriptor_, -1)) {}
+
+File::~File() {
+  if (descriptor_ >= 0) ::close(descriptor_);
+}
+
+void File::fail_to_write() const { throw Error("cannot write {}: {}", path_.string(), last_error()); }
+
+int64_t File::size() const {
+  struct stat status {};
+  if (::fstat(descriptor_, &status) != 0) fail_to_read(path_);
+  return status.st_size;
+}
+
+void File::write(std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t count = ::write(descriptor_, bytes.data(), bytes.size());
+    if (count < 0 && errno != EINTR) fail_to_write();
+    if (count > 0) bytes.remove_prefix(count);
+  }
+}
+
+void File::truncate(int64_t size) {
+  if (::ftruncate(descriptor_, size) != 0) fail_to_write();
+}
+
+void File::sync() {
+  // Some file systems cannot sync a folder, and say so with EINVAL.
+  if (::fsync(descriptor_) != 0 && errno != EINVAL) fail_to_write();
+}
+
+bool File::try_lock() {
+  // A file system without locks, as some cluster mounts are, must not keep a run from starting.
+  return ::flock(descriptor_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
+}
+
+void write_file(const fs::path& path, std::string_view bytes) {
+  File file = File::create(path);
+  file.write(bytes);
+  file.sync();
+}
+
+}  // namespace trainer

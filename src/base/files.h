@@ -1,0 +1,68 @@
+// Reading and writing files with every call checked. Failing to read is bad input; failing to write is a failure.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace trainer {
+
+namespace fs = std::filesystem;
+
+std::string read_file(const fs::path& path);
+// Fills `bytes` from `offset` on; the file must reach that far.
+void read_part(const fs::path& path, int64_t offset, std::span<char> bytes);
+
+// Takes a UTF-8 byte-order mark off the start of a file's text, and refuses UTF-16 and UTF-32 by name.
+std::string_view without_byte_order_mark(std::string_view text, const std::string& origin);
+
+class MappedFile {
+ public:
+  explicit MappedFile(const fs::path& path);
+
+  std::string_view bytes() const { return {memory_.get(), memory_.get_deleter().size}; }
+
+ private:
+  struct Unmap {
+    size_t size;
+    void operator()(char* address) const;
+  };
+  std::unique_ptr<char, Unmap> memory_{nullptr, Unmap{0}};
+};
+
+// An open file or folder.
+class File {
+ public:
+  static File open(const fs::path& path);
+  static File create(const fs::path& path);
+  static File append_to(const fs::path& path);
+
+  File(File&& other) noexcept;
+  File& operator=(File&&) = delete;
+  ~File();
+
+  int descriptor() const { return descriptor_; }
+  int64_t size() const;
+  void write(std::string_view bytes);
+  void truncate(int64_t size);
+  // Returns once the contents, or a folder's entries, are on the disk.
+  void sync();
+  // False if another process holds the lock. It lasts until the file is closed or the process ends.
+  bool try_lock();
+
+ private:
+  File(fs::path path, int descriptor) : path_(std::move(path)), descriptor_(descriptor) {}
+  static File for_writing(const fs::path& path, int flags);
+  [[noreturn]] void fail_to_write() const;
+
+  fs::path path_;
+  int descriptor_;
+};
+
+// Writes a whole file and waits for the disk.
+void write_file(const fs::path& path, std::string_view bytes);
+
+}  // namespace trainer

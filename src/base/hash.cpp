@@ -1,0 +1,38 @@
+#include "base/hash.h"
+
+#include <fmt/core.h>
+#include <xxhash.h>
+
+#include <new>
+
+namespace trainer {
+
+Hasher::Hasher() : state_(XXH3_createState()) {
+  if (!state_) throw std::bad_alloc();
+  XXH3_64bits_reset(state_.get());
+}
+
+void Hasher::Free::operator()(XXH3_state_s* state) const { XXH3_freeState(state); }
+
+Hasher& Hasher::add(std::string_view bytes) {
+  XXH3_64bits_update(state_.get(), bytes.data(), bytes.size());
+  return *this;
+}
+
+Hasher& Hasher::add(int64_t number) { return add({reinterpret_cast<const char*>(&number), sizeof number}); }
+
+Hasher& Hasher::add_sample_of(std::string_view bytes) {
+  constexpr size_t kWholeUpTo = 32 << 20;
+  constexpr size_t kParts = 64;
+  constexpr size_t kPartBytes = 4096;
+  add(static_cast<int64_t>(bytes.size()));
+  if (bytes.size() <= kWholeUpTo) return add(bytes);
+  for (size_t part = 0; part <= kParts; ++part) {
+    add(bytes.substr((bytes.size() - kPartBytes) * part / kParts, kPartBytes));
+  }
+  return *this;
+}
+
+std::string Hasher::digest() const { return fmt::format("{:016x}", XXH3_64bits_digest(state_.get())); }
+
+}  // namespace trainer

@@ -1,0 +1,31 @@
+// XXH3, for checksums of files and fingerprints of data.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+
+struct XXH3_state_s;
+
+namespace trainer {
+
+class Hasher {
+ public:
+  Hasher();
+
+  Hasher& add(std::string_view bytes);
+  Hasher& add(int64_t number);
+  // Adds the length and, of more than a few megabytes, only evenly spaced parts: a huge file must open at once.
+  Hasher& add_sample_of(std::string_view bytes);
+  // Sixteen hexadecimal digits, as `xxhsum -H3` prints them.
+  std::string digest() const;
+
+ private:
+  struct Free {
+    void operator()(XXH3_state_s* state) const;
+  };
+  std::unique_ptr<XXH3_state_s, Free> state_;
+};
+
+}  // namespace trainer

@@ -1,0 +1,96 @@
+#include "base/json.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <set>
+#include <vector>
+
+#include "base/error.h"
+
+namespace trainer {
+namespace {
+
+constexpr int kDeepestNesting = 64;
+
+// Follows the parser, which on its own would let the last of two equal keys win.
+class KeyChecker {
+ public:
+  explicit KeyChecker(const std::string& origin) : origin_(origin) {}
+
+  bool operator()(int depth, Json::parse_event_t event, const Json& parsed) {
+    if (depth > kDeepestNesting) throw InputError("{}: nested more than {} deep", origin_, kDeepestNesting);
+    if (event == Json::parse_event_t::object_start) open_.emplace_back();
+    if (event == Json::parse_event_t::object_end) open_.pop_back();
+    if (event == Json::parse_event_t::key) {
+      open_.back().current = parsed.get<std::string>();
+      if (!open_.back().seen.insert(open_.back().current).second) {
+        throw InputError("{}: the key {} is given twice", origin_, path());
+      }
+    }
+    return true;
+  }
+
+ private:
+  struct Object {
+    std::set<std::string> seen;
+    std::string current;
+  };
+
+  std::string path() const {
+    std::string result;
+    for (const Object& object : open_) result += (result.empty() ? "" : ".") + object.current;
+    return result;
+  }
+
+  const std::string& origin_;
+  std::vector<Object> open_;
+};
+
+std::string_view hint_at(std::string_view before, char found) {
+  const size_t last = before.find_last_not_of(" \t\r\n");
+  const bool after_comma = last != std::string_view::npos && before[last] == ',';
+  if (after_comma && (found == '}' || found == ']')) return " (JSON allows no comma after the last entry)";
+  if (found == '\'' || found == '\xe2') return " (JSON needs plain double quotes)";
+  return "";
+}
+
+}  // namespace
+
+Json parse_json(std::string_view text, const std::string& origin) {
+  text = without_byte_order_mark(text, origin);
+  try {
+    return Json::parse(text, KeyChecker(origin), /*allow_exceptions=*/true, /*ignore_comments=*/true);
+  } catch (const Json::parse_error& error) {
+    const std::string_view before = text.substr(0, std::max<size_t>(error.byte, 1) - 1);
+    const size_t column = before.size() - (before.rfind('\n') + 1) + 1;
+    throw InputError("{}: line {}, column {}: {}{}", origin, std::ranges::count(before, '\n') + 1, column,
+                     plain_reason(error), hint_at(before, before.size() < text.size() ? text[before.size()] : ' '));
+  } catch (const Json::exception& error) {
+    throw InputError("{}: {}", origin, plain_reason(error));
+  }
+}
+
+Json read_json(const fs::path& path) { return parse_json(read_file(path), path.string()); }
+
+std::string to_text(const Json& value, int indent) {
+  return value.dump(indent, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
+}
+
+std::string quote(const Json& value) {
+  constexpr size_t kLongest = 80;
+  const std::string text = to_text(value);
+  return text.size() <= kLongest ? text : text.substr(0, kLongest) + "...";
+}
+
+std::string plain_reason(const std::exception& error) {
+  std::string_view reason = error.what();
+  for (const std::string_view preamble_end : {"] ", " - "}) {
+    if (const size_t at = reason.find(preamble_end); at != std::string_view::npos) {
+      reason.remove_prefix(at + preamble_end.size());
+    }
+  }
+  // What follows quotes the input, which may be long or not text at all.
+  return std::string(reason.substr(0, reason.find("; last read")));
+}
+
+}  // namespace trainer

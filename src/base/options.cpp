@@ -1,0 +1,262 @@
+#include "base/options.h"
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "base/text.h"
+
+namespace trainer {
+namespace {
+
+template <class T>
+Json to_value(const T& value) {
+  return value;
+}
+
+template <>
+Json to_value(const Length& length) {
+  if (length.unit == Length::Unit::kSteps) return static_cast<int64_t>(length.amount);
+  constexpr std::string_view kUnits[] = {"step", "ep", "sp", "tok", "dur"};
+  return fmt::format("{}{}", length.amount, kUnits[static_cast<int>(length.unit)]);
+}
+
+// 1e3 is a fine way to write a whole number.
+bool is_whole(const Json& value) {
+  if (value.is_number_unsigned()) return value.get<uint64_t>() <= INT64_MAX;
+  if (!value.is_number_float()) return value.is_number();
+  return value.get<double>() == std::floor(value.get<double>()) && std::abs(value.get<double>()) <= 0x1p53;
+}
+
+// What other trainers call our keys.
+std::string_view our_name_for(std::string_view key) {
+  static constexpr std::pair<std::string_view, std::string_view> kSynonyms[] = {
+      {"learning_rate", "lr"},    {"epochs", "duration"},    {"steps", "duration"},     {"max_steps", "duration"},
+      {"batch_size", "global"},   {"block_size", "seq_len"}, {"max_length", "seq_len"}, {"hidden_size", "width"},
+      {"n_embd", "width"},        {"n_layer", "layers"},     {"n_head", "heads"},       {"max_grad_norm", "clip_norm"},
+      {"grad_clip", "clip_norm"}, {"scheduler", "schedule"}, {"dtype", "precision"},    {"ema", "polyak"}};
+  for (const auto& [theirs, ours] : kSynonyms) {
+    if (key == theirs) return ours;
+  }
+  return key;
+}
+
+}  // namespace
+
+bool Range::contains(double value) const {
+  return (includes_low ? value >= low : value > low) && (includes_high ? value <= high : value < high);
+}
+
+std::string Range::describe() const {
+  std::vector<std::string> bounds;
+  if (std::isfinite(low)) bounds.push_back(fmt::format("{} {}", includes_low ? "at least" : "above", low));
+  if (std::isfinite(high)) bounds.push_back(fmt::format("{} {}", includes_high ? "at most" : "below", high));
+  return joined(bounds, " and ");
+}
+
+Section::Section(ConfigReader& reader, const Json& given, std::string path, std::string pointer)
+    : reader_(&reader), given_(&given), path_(std::move(path)), pointer_(std::move(pointer)) {}
+
+std::string Section::path_of(std::string_view key) const {
+  return fmt::format("{}{}{}", path_, path_.empty() ? "" : ".", key);
+}
+
+bool Section::has(std::string_view key) const {
+  const auto found = given_->find(std::string(key));
+  return found != given_->end() && !found->is_null();
+}
+
+void Section::refuse(std::string_view key, std::string_view why) const {
+  throw InputError("{}: {}", path_of(key), why);
+}
+
+std::optional<Json> Section::take(std::string_view key, const std::optional<Json>& fallback, std::string_view meaning) {
+  reader_->declarations_.push_back({path_of(key), fallback ? to_text(*fallback) : "", std::string(meaning)});
+  const auto found = given_->find(std::string(key));
+  std::optional<Json> value = fallback;
+  if (found != given_->end()) value.emplace(*found);
+  // A missing value is marked as "discarded", which no parsed value is.
+  (*reader_->resolved_)[Json::json_pointer(pointer_)][std::string(key)] =
+      value ? *value : Json(Json::value_t::discarded);
+  return value;
+}
+
+template <class T>
+T Section::convert(std::string_view key, const Json& value, Range range) const {
+  const auto expect = [&](bool holds, std::string_view what) {
+    if (!holds) refuse(key, fmt::format("must be {}, not {}", what, quote(value)));
+  };
+  if constexpr (std::is_same_v<T, bool>) {
+    expect(value.is_boolean(), "true or false");
+    return value.get<bool>();
+  } else if constexpr (std::is_same_v<T, std::string>) {
+    expect(value.is_string() && !value.get<std::string>().empty(), "a string with something in it");
+    return value.get<std::string>();
+  } else if constexpr (std::is_same_v<T, Length>) {
+    const auto length = Length::parse(value.is_string() ? value.get<std::string>() : to_text(value));
+    expect(length.has_value(), R"(a number of steps, or a length such as "3ep", "20000sp", "1e9tok" or "0.05dur")");
+    expect(range.contains(length->amount), range.describe());
+    return *length;
+  } else if constexpr (std::is_same_v<T, std::vector<double>>) {
+    expect(value.is_array(), "a list of numbers");
+    T numbers;
+    for (const Json& element : value) numbers.push_back(convert<double>(key, element, range));
+    return numbers;
+  } else {
+    expect(std::is_integral_v<T> ? is_whole(value) : value.is_number(),
+           std::is_integral_v<T> ? "a whole number" : "a number");
+    expect(range.contains(value.get<double>()), range.describe());
+    return value.get<T>();
+  }
+}
+
+template <class T>
+T Section::get(std::string_view key, const T& fallback, std::string_view meaning, Range range) {
+  return convert<T>(key, *take(key, to_value(fallback), meaning), range);
+}
+
+template <class T>
+std::optional<T> Section::nullable(std::string_view key, std::string_view meaning, Range range,
+                                   const std::optional<T>& fallback) {
+  const Json value = *take(key, fallback ? to_value(*fallback) : Json(), meaning);
+  if (value.is_null()) return std::nullopt;
+  return convert<T>(key, value, range);
+}
+
+template <class T>
+T Section::required(std::string_view key, std::string_view meaning, Range range) {
+  const std::optional<Json> value = take(key, std::nullopt, meaning);
+  return value ? convert<T>(key, *value, range) : T{};
+}
+
+#define TRAINER_OPTION_TYPE(T)                                                                                        \
+  template T Section::get<T>(std::string_view, const T&, std::string_view, Range);                                    \
+  template std::optional<T> Section::nullable<T>(std::string_view, std::string_view, Range, const std::optional<T>&); \
+  template T Section::required<T>(std::string_view, std::string_view, Range)
+TRAINER_OPTION_TYPE(bool);
+TRAINER_OPTION_TYPE(int64_t);
+TRAINER_OPTION_TYPE(double);
+TRAINER_OPTION_TYPE(std::string);
+TRAINER_OPTION_TYPE(Length);
+TRAINER_OPTION_TYPE(std::vector<double>);
+#undef TRAINER_OPTION_TYPE
+
+std::string Section::choice(std::string_view key, std::string_view fallback, const std::vector<std::string>& choices,
+                            std::string_view meaning) {
+  const std::string described = fmt::format("{} One of `{}`.", meaning, joined(choices, "`, `"));
+  std::string value =
+      fallback.empty() ? required<std::string>(key, described) : get(key, std::string(fallback), described);
+  if (value.empty() || std::ranges::count(choices, value) > 0) return value;
+  const auto nearest = nearest_word(value, choices);
+  refuse(key, fmt::format("must be one of {}, not {}{}", joined(choices), quote(value),
+                          nearest ? fmt::format("; did you mean \"{}\"?", *nearest) : ""));
+}
+
+Json Section::any(std::string_view key, std::string_view fallback, std::string_view meaning) {
+  std::optional<Json> parsed;
+  if (!fallback.empty()) parsed.emplace(Json::parse(fallback));
+  return take(key, parsed, meaning).value_or(Json());
+}
+
+Section Section::child(const Json& given, std::string path, std::string pointer) {
+  if (!given.is_object()) throw InputError("{}: must be an object, {{...}}, not {}", path, quote(given));
+  (*reader_->resolved_)[Json::json_pointer(pointer)] = Json::object();
+  return {*reader_, given, std::move(path), std::move(pointer)};
+}
+
+Section Section::section(std::string_view key) {
+  static const Json kEmpty = Json::object();
+  return child(has(key) ? given_->at(std::string(key)) : kEmpty, path_of(key), fmt::format("{}/{}", pointer_, key));
+}
+
+std::optional<Section> Section::nullable_section(std::string_view key, std::string_view meaning) {
+  if (take(key, Json(), meaning)->is_null()) return std::nullopt;
+  return section(key);
+}
+
+std::vector<Section> Section::list(std::string_view key, std::string_view meaning) {
+  const Json entries = *take(key, Json::array(), meaning);
+  if (!entries.is_array()) refuse(key, fmt::format("must be a list, [...], not {}", quote(entries)));
+  std::vector<Section> sections;
+  for (size_t i = 0; i < entries.size(); ++i) {
+    sections.push_back(child(given_->at(std::string(key))[i], fmt::format("{}[{}]", path_of(key), i),
+                             fmt::format("{}/{}/{}", pointer_, key, i)));
+  }
+  return sections;
+}
+
+ConfigReader::ConfigReader(Json given)
+    : given_(std::make_unique<Json>(std::move(given))), resolved_(std::make_unique<Json>(Json::object())) {}
+
+ConfigReader::~ConfigReader() = default;
+
+Section ConfigReader::root() { return {*this, *given_, "", ""}; }
+
+Json ConfigReader::finish() const {
+  refuse_unknown_keys(*given_, *resolved_, "");
+  for (const Declaration& declaration : declarations_) {
+    std::string pointer = "/" + declaration.key;
+    std::erase(pointer, ']');
+    std::ranges::replace_if(
+        pointer, [](char c) { return c == '.' || c == '['; }, '/');
+    if (resolved_->at(Json::json_pointer(pointer)).is_discarded()) {
+      throw InputError("{} is missing. {}", declaration.key, declaration.meaning);
+    }
+  }
+  return *resolved_;
+}
+
+void ConfigReader::refuse_unknown_keys(const Json& given, const Json& resolved, const std::string& path) const {
+  if (given.is_array()) {
+    for (size_t i = 0; i < given.size(); ++i)
+      refuse_unknown_keys(given[i], resolved[i], fmt::format("{}[{}]", path, i));
+  } else if (given.is_object()) {
+    const std::string prefix = path.empty() ? "" : path + ".";
+    for (const auto& [key, value] : given.items()) {
+      if (!resolved.contains(key)) refuse_unknown_key(key, resolved, prefix);
+      refuse_unknown_keys(value, resolved[key], prefix + key);
+    }
+  }
+}
+
+void ConfigReader::refuse_unknown_key(const std::string& key, const Json& known, const std::string& prefix) const {
+  const std::string wanted(our_name_for(key));
+  std::vector<std::string> siblings;
+  for (const auto& item : known.items()) siblings.push_back(item.key());
+
+  std::optional<std::string> suggestion = nearest_word(wanted, siblings);
+  if (suggestion) suggestion = prefix + *suggestion;
+  // The very name in another section is a better guess than a similar one in this.
+  const auto elsewhere = std::ranges::find_if(declarations_, [&](const Declaration& declaration) {
+    return declaration.key == wanted || declaration.key.ends_with("." + wanted);
+  });
+  if (!known.contains(wanted) && elsewhere != declarations_.end() && wanted != "type") suggestion = elsewhere->key;
+
+  const bool typed = known.contains("type") && known["type"].is_string();
+  throw InputError("{}{}: unknown key{}; {}", prefix, key, typed ? " for the type " + quote(known["type"]) : "",
+                   suggestion ? fmt::format("did you mean {}?", *suggestion) : "the keys here are " + joined(siblings));
+}
+
+void apply_override(Json& config, const std::string& assignment) {
+  const size_t equals = assignment.find('=');
+  if (equals == std::string::npos) throw InputError("--set {}: expected KEY=VALUE", assignment);
+  Json* target = &config;
+  for (const std::string& key : split(assignment.substr(0, equals), '.')) {
+    size_t index = 0;
+    const bool is_index =
+        !key.empty() && std::from_chars(key.data(), key.data() + key.size(), index).ptr == key.data() + key.size();
+    if (target->is_array() && is_index && index < target->size()) {
+      target = &(*target)[index];
+    } else if (!key.empty() && (target->is_object() || target->is_null())) {
+      target = &(*target)[key];
+    } else {
+      throw InputError("--set {}: {} has no part \"{}\"", assignment, quote(*target), key);
+    }
+  }
+  const std::string text = assignment.substr(equals + 1);
+  *target = Json::accept(text) ? parse_json(text, "--set " + assignment.substr(0, equals)) : Json(text);
+}
+
+}  // namespace trainer

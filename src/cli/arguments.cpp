@@ -1,0 +1,92 @@
+#include "cli/arguments.h"
+
+#include <CLI/CLI.hpp>
+
+#include "base/files.h"
+#include "base/text.h"
+
+namespace trainer {
+namespace {
+
+const std::vector<std::string> kCommands = {"train", "plan", "eval"};
+
+CLI::App* add_command(CLI::App& app, const std::string& name, const std::string& purpose, Arguments& arguments) {
+  CLI::App* command = app.add_subcommand(name, purpose);
+  command->add_option("CONFIG", arguments.config, "The run's JSON file")->required()->type_name("");
+  command->add_option("--set", arguments.overrides, "Override a key; VALUE is JSON, else a string. Repeatable")
+      ->type_name("KEY=VALUE")
+      ->allow_extra_args(false);
+  command
+      ->add_option("--nproc", arguments.nproc,
+                   "Ranks on this machine; by default one per GPU, else one. Ignored under a launcher")
+      ->type_name("N")
+      ->check(CLI::Range(1, 1 << 20).description(""));
+  command->add_flag("--json", arguments.json, "Print one JSON record a line instead of the table");
+  return command;
+}
+
+// CLI11 wants them last first. A config on its own means `train`.
+std::vector<std::string> reversed_words(int argc, char** argv) {
+  std::vector<std::string> words(argv + 1, argv + argc);
+  if (words.empty()) throw InputError("no config is given; see trainer --help");
+  const std::string first = words.front();
+  const bool asks = first == "-h" || first == "--help" || first == "--version";
+  if (!asks && std::ranges::find_first_of(words, kCommands) == words.end()) {
+    if (first.find_first_of("./") == std::string::npos && !first.starts_with('-') && !fs::exists(first)) {
+      const auto nearest = nearest_word(first, kCommands);
+      throw InputError("{} is neither a command nor a file; {}", first,
+                       nearest ? fmt::format("did you mean {}?", *nearest) : "the commands are " + joined(kCommands));
+    }
+    words.insert(words.begin(), "train");
+  }
+  return {words.rbegin(), words.rend()};
+}
+
+}  // namespace
+
+std::variant<Invocation, std::string> parse_command_line(int argc, char** argv) {
+  Invocation invocation;
+  Arguments& arguments = invocation.arguments;
+  std::optional<std::string> time_limit;
+
+  CLI::App app("Trains transformers. A run is defined by its config, not by how it was launched.", "trainer");
+  app.set_version_flag("--version", "trainer " TRAINER_VERSION);
+  app.require_subcommand(1);
+  app.get_formatter()->column_width(28);
+  CLI::App* train = add_command(app, "train", "Train, or go on from the newest checkpoint", arguments);
+  train->add_option("--stop-after", arguments.stop_after, "Save and leave after this step")
+      ->type_name("N")
+      ->check(CLI::Range(int64_t{1}, INT64_MAX).description(""));
+  train->add_option("--time-limit", time_limit, "Save and leave after this long, such as 3h50m")->type_name("TIME");
+  train->add_option("--allow-change", arguments.allowed_changes, "Go on although this key has changed. Repeatable")
+      ->type_name("KEY")
+      ->allow_extra_args(false);
+  const CLI::App* plan =
+      add_command(app, "plan", "Show the full config, the steps and the memory; train nothing", arguments);
+  const CLI::App* eval = add_command(app, "eval", "Evaluate model.from on data.eval", arguments);
+
+  try {
+    app.parse(reversed_words(argc, argv));
+  } catch (const CLI::CallForVersion& version) {
+    return std::string(version.what()) + "\n";
+  } catch (const CLI::CallForHelp&) {
+    const bool general = app.get_subcommands().empty();
+    return app.help() +
+           (general ? "`trainer CONFIG` is short for `trainer train CONFIG`. Each command has its own --help.\n" : "");
+  } catch (const CLI::ParseError& error) {
+    throw InputError("{}; see trainer --help", error.what());
+  }
+
+  if (time_limit) {
+    constexpr double kTenYears = 3.2e8;
+    const std::optional<double> seconds = parse_seconds(*time_limit);
+    if (!seconds) throw InputError("--time-limit: expected a time such as 3h50m, 20m or 90s, not {}", *time_limit);
+    arguments.deadline = std::chrono::steady_clock::now() +
+                         std::chrono::milliseconds(std::llround(1000 * std::min(*seconds, kTenYears)));
+  }
+  using Command = Invocation::Command;
+  invocation.command = plan->parsed() ? Command::kPlan : eval->parsed() ? Command::kEval : Command::kTrain;
+  return invocation;
+}
+
+}  // namespace trainer

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <chrono>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/error.h"
+#include "comm/job.h"
+
+namespace trainer {
+
+struct Config;
+
+struct Arguments {
+  std::string config;
+  std::vector<std::string> overrides;
+  std::optional<int> nproc;
+  bool json = false;
+
+  std::optional<int64_t> stop_after;
+  std::optional<std::chrono::steady_clock::time_point> deadline;
+  std::vector<std::string> allowed_changes;
+};
+
+// Each is one rank's part, and returns the exit status.
+int train_command(Config config, const Arguments& arguments, Job& job);
+int eval_command(Config config, const Arguments& arguments, Job& job);
+int plan_command(Config config, const Arguments& arguments, Job& job);
+
+// Ends the whole job if `work` throws. It does so before unwinding the caller, whose destructors might wait for ranks
+// that will never come.
+template <class Work>
+int or_fail(Job& job, const Work& work) {
+  try {
+    return work();
+  } catch (const std::bad_alloc&) {
+    job.fail(kExitFailure, "out of memory");
+  } catch (const std::exception& error) {
+    job.fail(exit_status(error), error.what());
+  }
+}
+
+}  // namespace trainer

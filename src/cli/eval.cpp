@@ -1,0 +1,20 @@
+#include "cli/commands.h"
+#include "train/evaluation.h"
+#include "train/rank.h"
+
+namespace trainer {
+
+int eval_command(Config config, const Arguments& arguments, Job& job) {
+  Rank rank(std::move(config), Task::kEvaluate, arguments.json, job);
+  return or_fail(job, [&] {
+    Engine& engine = rank.build_engine();
+    engine.start_afresh();
+    rank.announce(0);
+    const int signal = evaluate(engine, 0, rank.log());
+    rank.log().end(0, signal != 0 ? "signal" : "finished");
+    job.finish();
+    return signal != 0 ? 128 + signal : 0;
+  });
+}
+
+}  // namespace trainer

@@ -1,0 +1,67 @@
+#include <nlohmann/json.hpp>
+
+#include "base/text.h"
+#include "cli/commands.h"
+#include "train/loop.h"
+#include "train/rank.h"
+#include "train/resume.h"
+
+namespace trainer {
+namespace {
+
+constexpr size_t kMostSpansInTrace = 500'000;  // over all ranks; about 40 MB
+
+void check_allowed_changes(const Config& config, const std::vector<std::string>& keys) {
+  for (const std::string& key : keys) {
+    const Json* part = config.resolved.get();
+    for (const std::string& name : split(key, '.')) {
+      if (!part->contains(name)) throw InputError("--allow-change {}: the config has no such key", key);
+      part = &part->at(name);
+    }
+  }
+}
+
+void write_trace(const Spans& spans, const fs::path& output, Job& job) {
+  std::vector<std::string> events = job.all_gather(spans.trace_events(job.rank()));
+  if (job.rank() == 0) write_file(output / "trace.json", Spans::trace_file(std::move(events)));
+}
+
+int train(Rank& rank, const Arguments& arguments, Job& job) {
+  const Config& config = rank.recipe().config;
+  const auto identity = std::make_shared<const Json>(lasting_identity(rank.recipe(), rank.layout(), rank.device()));
+  const std::optional<File> lock = claim_output(config.output, job);
+  const std::optional<Manifest> checkpoint = find_checkpoint(config.output, *identity, arguments.allowed_changes, job);
+  Progress progress = checkpoint ? checkpoint->progress : Progress{};
+
+  Engine& engine = rank.build_engine();
+  checkpoint ? load_checkpoint(*checkpoint, engine) : engine.start_afresh();
+  job.all_gather("");  // the history is cut only once every rank is ready to go on
+  const bool evaluated = rank.log().keep_history(config.output / "metrics.jsonl", progress.clock.step);
+  progress.evaluation_owed &= job.all_gather(evaluated ? "evaluated" : "").front().empty();
+  if (job.rank() == 0 && progress.clock.step >= rank.recipe().timeline->total_steps() && !progress.evaluation_owed) {
+    note(fmt::format("the run in {} has already finished; to train on, raise duration and add --allow-change duration",
+                     config.output.string()));
+  }
+  rank.announce(progress.clock.step);
+
+  StopConditions stop{arguments.stop_after, arguments.deadline};
+  if (job.rank() == 0) stop.file = config.output / "STOP";
+  Spans spans(config.trace ? kMostSpansInTrace / job.size() : 0);
+  CheckpointWriter checkpoints(engine, identity, job, rank.log());
+  Loop loop(engine, progress, stop, checkpoints, spans, rank.log());
+  const int status = or_fail(job, [&] { return loop.run(); });
+  if (stop.file) fs::remove(*stop.file);  // obeyed, so it must not stop the next launch too
+  if (config.trace) write_trace(spans, config.output, job);
+  job.finish();
+  return status;
+}
+
+}  // namespace
+
+int train_command(Config config, const Arguments& arguments, Job& job) {
+  check_allowed_changes(config, arguments.allowed_changes);
+  Rank rank(std::move(config), Task::kTrain, arguments.json, job);
+  return or_fail(job, [&] { return train(rank, arguments, job); });
+}
+
+}  // namespace trainer

@@ -1,0 +1,93 @@
+#include "data/listing.h"
+
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <set>
+
+#include "base/error.h"
+
+namespace trainer {
+namespace {
+
+bool has_wildcard(const std::string& text) { return text.find_first_of("*?[") != std::string::npos; }
+
+std::vector<fs::path> matching_entries(const fs::path& folder, const std::string& pattern) {
+  std::vector<fs::path> entries;
+  const fs::path listed = folder.empty() ? "." : folder;
+  if (!fs::is_directory(listed)) return entries;
+  for (const fs::directory_entry& entry : fs::directory_iterator(listed)) {
+    const fs::path name = entry.path().filename();
+    if (::fnmatch(pattern.c_str(), name.c_str(), FNM_PERIOD) == 0) entries.push_back(folder / name);
+  }
+  return entries;
+}
+
+class Lister {
+ public:
+  std::set<std::string> files;
+
+  // Follows the pattern's remaining parts from `path`.
+  void match(const fs::path& path, fs::path::const_iterator part, const fs::path::const_iterator& end) {
+    if (part == end) return add(path);
+    const auto next = std::next(part);
+    if (!has_wildcard(part->string())) return match(path / *part, next, end);
+    const bool any_depth = *part == "**";
+    if (any_depth) match(path, next, end);
+    for (const fs::path& entry : matching_entries(path, part->string())) {
+      if (!any_depth) {
+        match(entry, next, end);
+      } else if (fs::is_directory(entry)) {
+        inside(entry, [&] { match(entry, part, end); });
+      }
+    }
+  }
+
+  void add(const fs::path& path) {
+    if (fs::is_regular_file(path)) {
+      files.insert(path.string());
+    } else if (path.empty() || fs::is_directory(path)) {
+      inside(path, [&] {
+        for (const fs::path& entry : matching_entries(path, "*")) add(entry);
+      });
+    } else if (fs::is_symlink(path) && !fs::exists(path)) {
+      throw InputError("{} is a link to nothing", path.string());
+    }
+  }
+
+ private:
+  // Links to folders are followed, but not one that leads back to where it lies.
+  template <class Visit>
+  void inside(const fs::path& folder, const Visit& visit) {
+    const auto [place, is_new] = open_.insert(fs::canonical(folder.empty() ? "." : folder));
+    if (!is_new) return;
+    visit();
+    open_.erase(place);
+  }
+
+  std::set<fs::path> open_;
+};
+
+}  // namespace
+
+std::vector<fs::path> list_files(const std::string& pattern) {
+  if (pattern.find("://") != std::string::npos) throw InputError("{}: data must be local, not a URL", pattern);
+  const fs::path path = pattern;
+  Lister lister;
+  try {
+    if (fs::exists(path)) {
+      lister.add(path);
+      if (lister.files.empty()) throw InputError("{} is not a file, nor a folder with files in it", pattern);
+    } else if (has_wildcard(pattern)) {
+      lister.match({}, path.begin(), path.end());
+      if (lister.files.empty()) throw InputError("no file matches {}", pattern);
+    } else {
+      throw InputError("{} does not exist", pattern);
+    }
+  } catch (const fs::filesystem_error& error) {
+    throw InputError("cannot read {}: {}", error.path1().string(), error.code().message());
+  }
+  return {lister.files.begin(), lister.files.end()};
+}
+
+}  // namespace trainer

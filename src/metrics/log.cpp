@@ -1,0 +1,117 @@
+#include "metrics/log.h"
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <nlohmann/json.hpp>
+
+namespace trainer {
+namespace {
+
+bool stdout_is_terminal() {
+  const char* kind = std::getenv("TERM");
+  return ::isatty(STDOUT_FILENO) != 0 && (kind == nullptr || std::string_view(kind) != "dumb");
+}
+
+// A closed pipe is no reason to lose a run, so errors are not checked here.
+void print(const std::string& text) {
+  std::fwrite(text.data(), 1, text.size(), stdout);
+  std::fflush(stdout);
+}
+
+Json number_or_null(std::optional<double> value) { return value && std::isfinite(*value) ? Json(*value) : Json(); }
+
+Json end_record(int64_t step, std::string_view reason) {
+  return {{"event", "end"}, {"step", step}, {"reason", reason}};
+}
+
+}  // namespace
+
+Log::Log(const Settings& settings)
+    : settings_(settings),
+      table_({settings.polyak, settings.peak_tokens_per_s.has_value(), settings.hash}, stdout_is_terminal()) {}
+
+bool Log::keep_history(const fs::path& path, int64_t resumed_step) {
+  return !settings_.silent && history_.emplace(path, resumed_step).has_evaluation();
+}
+
+void Log::sync() {
+  if (history_) history_->sync();
+}
+
+void Log::introduce(const std::string& text) {
+  if (!settings_.silent && !settings_.json) print(text);
+}
+
+void Log::start(const StartRecord& record) {
+  Json fields = {{"event", "start"},        {"world_size", record.world_size}, {"replicas", record.world_size},
+                 {"device", record.device}, {"precision", record.precision},   {"parameters", record.parameters}};
+  if (record.total_steps) fields["total_steps"] = *record.total_steps;
+  fields["step"] = record.step;
+  emit(fields);
+}
+
+void Log::step(const Clock& clock, const Totals& totals, const StepFacts& facts) {
+  Json fields = {{"event", "step"},
+                 {"step", clock.step},
+                 {"updates", clock.updates},
+                 {"samples", clock.counts.samples},
+                 {"tokens", clock.counts.tokens},
+                 {"targets", clock.counts.targets},
+                 {"epoch", facts.epoch},
+                 {"loss", number_or_null(totals.loss())}};
+  if (facts.has_polyak_loss) fields["loss_polyak"] = number_or_null(totals.polyak_loss());
+  fields["lr"] = facts.lr;
+  if (facts.has_gradient) fields["grad_norm"] = number_or_null(totals.gradient_norms().back());
+  const double tokens_per_s = static_cast<double>(totals.counts().tokens) / facts.seconds;
+  fields["step_s"] = facts.seconds;
+  fields["tokens_per_s"] = tokens_per_s;
+  if (settings_.peak_tokens_per_s) fields["mfu"] = tokens_per_s / *settings_.peak_tokens_per_s;
+  if (clock.skipped > 0) fields["skipped"] = clock.skipped;
+  if (settings_.hash) fields["weights_hash"] = fmt::format("{:016x}", totals.weights_hash());
+  emit(fields);
+}
+
+void Log::eval(int64_t step, const std::string& name, const Totals& totals, bool has_polyak_loss) {
+  Json fields = {{"event", "eval"}, {"step", step}};
+  if (!name.empty()) fields["name"] = name;
+  fields["loss"] = number_or_null(totals.loss());
+  if (has_polyak_loss) fields["loss_polyak"] = number_or_null(totals.polyak_loss());
+  fields["samples"] = totals.counts().samples;
+  fields["targets"] = totals.counts().targets;
+  emit(fields);
+}
+
+void Log::checkpoint(int64_t step, const fs::path& path) {
+  emit({{"event", "checkpoint"}, {"step", step}, {"path", path.string()}});
+}
+
+void Log::end(int64_t step, std::string_view reason) { emit(end_record(step, reason)); }
+
+void Log::fail() noexcept {
+  // The main thread may be stuck in a write to a full pipe.
+  const std::unique_lock lock(mutex_, std::chrono::seconds(1));
+  try {
+    if (lock && running_) write(end_record(last_step_, "error"));
+  } catch (const std::exception&) {
+    // The disk may be what failed, and that error is already on its way.
+  }
+}
+
+void Log::emit(const Json& record) {
+  if (settings_.silent) return;
+  const std::lock_guard lock(mutex_);
+  write(record);
+}
+
+void Log::write(const Json& record) {
+  running_ = record["event"] != "end";
+  last_step_ = std::max(last_step_, record["step"].get<int64_t>());
+  const std::string line = to_text(record);
+  print(settings_.json ? line + "\n" : table_.render(record));
+  if (history_) history_->append(line);
+}
+
+}  // namespace trainer

@@ -1,0 +1,69 @@
+// Everything that a run reports. It takes only reduced totals, so one rank's own number cannot be printed.
+#pragma once
+
+#include <mutex>
+
+#include "metrics/clock.h"
+#include "metrics/history.h"
+#include "metrics/table.h"
+
+namespace trainer {
+
+struct StartRecord {
+  int world_size = 1;
+  std::string device;
+  std::string precision;
+  int64_t parameters = 0;
+  std::optional<int64_t> total_steps;
+  int64_t step = 0;
+};
+
+// What a step's record holds beside its totals.
+struct StepFacts {
+  double epoch = 0;
+  double lr = 0;
+  double seconds = 0;
+  bool has_polyak_loss = false;
+  bool has_gradient = false;  // whether its last update had any target
+};
+
+class Log {
+ public:
+  struct Settings {
+    bool silent = false;  // on every rank but the first
+    bool json = false;
+    bool polyak = false;
+    bool hash = false;
+    std::optional<double> peak_tokens_per_s;  // at the job's peak rate of arithmetic
+  };
+
+  explicit Log(const Settings& settings);
+
+  // From here on records also go to the file. Returns History::has_evaluation, on the rank that writes it.
+  bool keep_history(const fs::path& path, int64_t resumed_step);
+  // Returns once all records so far are on the disk.
+  void sync();
+
+  // Shown only above the table.
+  void introduce(const std::string& text);
+  void start(const StartRecord& record);
+  void step(const Clock& clock, const Totals& totals, const StepFacts& facts);
+  void eval(int64_t step, const std::string& name, const Totals& totals, bool has_polyak_loss);
+  void checkpoint(int64_t step, const fs::path& path);
+  void end(int64_t step, std::string_view reason);
+  // The `end` record of a failed job. Any thread may call it, and it never blocks for long or throws.
+  void fail() noexcept;
+
+ private:
+  void emit(const Json& record);
+  void write(const Json& record);
+
+  Settings settings_;
+  Table table_;
+  std::optional<History> history_;
+  bool running_ = false;
+  int64_t last_step_ = 0;
+  std::timed_mutex mutex_;
+};
+
+}  // namespace trainer

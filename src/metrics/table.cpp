@@ -1,0 +1,103 @@
+#include "metrics/table.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "base/text.h"
+
+namespace trainer {
+namespace {
+
+constexpr int64_t kRowsPerHeader = 40;
+constexpr int64_t kRowsInTimeEstimate = 50;
+constexpr int kBarCells = 30;
+
+// Blank where the field does not apply, and a dash where it has no value.
+std::string cell(const Json& record, const char* key, fmt::format_string<double> format, double scale = 1) {
+  if (!record.contains(key)) return "";
+  return record[key].is_number() ? fmt::format(format, scale * record[key].get<double>()) : "-";
+}
+
+std::string eval_line(const Json& record) {
+  std::string line = "eval";
+  // As JSON, so that control characters in a name cannot reach the terminal.
+  if (record.contains("name")) line += " " + to_text(record["name"]);
+  line += ": loss " + cell(record, "loss", "{:.4f}");
+  if (record.contains("loss_polyak")) line += ", polyak " + cell(record, "loss_polyak", "{:.4f}");
+  return fmt::format("{} ({}, {})\n", line, counted(record["samples"], "sample"), counted(record["targets"], "target"));
+}
+
+std::string end_line(const Json& record) {
+  const std::string step = with_commas(record["step"]);
+  if (record["reason"] == "finished") return fmt::format("finished at step {}\n", step);
+  if (record["reason"] == "error") return fmt::format("failed after step {}\n", step);
+  return fmt::format("stopped at step {}; run it again to go on\n", step);
+}
+
+}  // namespace
+
+std::string Table::render(const Json& record) {
+  std::string text = bar_shown_ ? "\r\x1b[K" : "";
+  const std::string event = record["event"];
+  if (event == "start") {
+    step_ = record["step"];
+    total_steps_ = record.value("total_steps", int64_t{0});
+    if (step_ > 0) text += fmt::format("resuming after step {}\n", with_commas(step_));
+  } else if (event == "step") {
+    if (on_terminal_ ? rows_ % kRowsPerHeader == 0 : rows_ == 0) text += header();
+    text += step_row(record);
+  } else if (event == "eval") {
+    text += eval_line(record);
+  } else if (event == "checkpoint") {
+    text += fmt::format("saved {}\n", record["path"].get<std::string>());
+  } else if (event == "end") {
+    text += end_line(record);
+  }
+  bar_shown_ = on_terminal_ && event != "end" && step_ < total_steps_;
+  return bar_shown_ ? text + progress_bar() : text;
+}
+
+std::string Table::header() const {
+  const size_t digits = std::to_string(total_steps_).size();
+  std::string line = fmt::format("{:>{}} {:>8}", "step", std::max<size_t>(4, 2 * digits + 1), "loss");
+  if (columns_.polyak) line += fmt::format(" {:>8}", "polyak");
+  line += fmt::format(" {:>9} {:>8} {:>10}", "lr", "norm", "tokens/s");
+  if (columns_.mfu) line += fmt::format(" {:>6}", "MFU");
+  line += fmt::format(" {:>7}", "left");
+  if (columns_.hash) line += "  weights";
+  return on_terminal_ ? fmt::format("\x1b[1m{}\x1b[0m\n", line) : line + "\n";
+}
+
+std::string Table::step_row(const Json& record) {
+  step_ = record["step"];
+  // The first step also touches all memory for the first time, so the second replaces it in the estimate.
+  const auto weight = static_cast<double>(std::clamp<int64_t>(rows_++, 1, kRowsInTimeEstimate));
+  mean_step_s_ += (record["step_s"].get<double>() - mean_step_s_) / weight;
+
+  const size_t digits = std::to_string(total_steps_).size();
+  std::string line = fmt::format("{:>{}} {:>8}", fmt::format("{}/{}", step_, total_steps_),
+                                 std::max<size_t>(4, 2 * digits + 1), cell(record, "loss", "{:.4f}"));
+  if (columns_.polyak) line += fmt::format(" {:>8}", cell(record, "loss_polyak", "{:.4f}"));
+  line += fmt::format(" {:>9} {:>8} {:>10}", cell(record, "lr", "{:.2e}"), cell(record, "grad_norm", "{:.3f}"),
+                      with_commas(std::llround(record["tokens_per_s"].get<double>())));
+  if (columns_.mfu) line += fmt::format(" {:>6}", cell(record, "mfu", "{:.1f}%", 100));
+  line += fmt::format(" {:>7}", time_left());
+  if (columns_.hash) line += "  " + record["weights_hash"].get<std::string>();
+  if (record.contains("skipped")) line += fmt::format("  {} skipped so far", counted(record["skipped"], "update"));
+  return line + "\n";
+}
+
+std::string Table::time_left() const {
+  return format_seconds(mean_step_s_ * static_cast<double>(total_steps_ - step_));
+}
+
+std::string Table::progress_bar() const {
+  const double done = static_cast<double>(step_) / static_cast<double>(total_steps_);
+  const auto filled = static_cast<int>(done * kBarCells);
+  return fmt::format("[{:=<{}}{:<{}}] {:3d}%{}", "", filled, ">", kBarCells - filled, static_cast<int>(100 * done),
+                     rows_ > 0 ? fmt::format(", {} left ", time_left()) : " ");
+}
+
+}  // namespace trainer

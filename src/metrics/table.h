@@ -1,0 +1,39 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "base/json.h"
+
+namespace trainer {
+
+// Turns records into lines for people. On a terminal a progress bar stays below them; a log gets plain lines.
+class Table {
+ public:
+  struct Columns {
+    bool polyak = false;
+    bool mfu = false;
+    bool hash = false;
+  };
+
+  Table(Columns columns, bool on_terminal) : columns_(columns), on_terminal_(on_terminal) {}
+
+  // The text to print for a record.
+  std::string render(const Json& record);
+
+ private:
+  std::string header() const;
+  std::string step_row(const Json& record);
+  std::string progress_bar() const;
+  std::string time_left() const;
+
+  Columns columns_;
+  bool on_terminal_;
+  bool bar_shown_ = false;
+  int64_t rows_ = 0;
+  int64_t step_ = 0;
+  int64_t total_steps_ = 0;
+  double mean_step_s_ = 0;
+};
+
+}  // namespace trainer

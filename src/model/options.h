@@ -1,0 +1,37 @@
+// The `model` section of the config.
+#pragma once
+
+#include "base/options.h"
+#include "model/architecture.h"
+
+namespace trainer {
+
+struct ModelOptions {
+  std::optional<fs::path> from;
+  double dropout = 0;
+
+  // Of a new model.
+  std::string type;
+  int64_t layers = 0;
+  int64_t width = 0;
+  int64_t heads = 0;
+  std::optional<int64_t> kv_heads;
+  std::optional<int64_t> ffn_width;
+  std::optional<int64_t> vocab;
+  std::optional<int64_t> context;
+  std::optional<bool> tie_embeddings;
+  double rope_theta = 0;
+};
+
+ModelOptions read_model_options(Section model);
+
+// What a new model takes from the data where the config is silent.
+struct DataShape {
+  int64_t seq_len = 0;
+  std::optional<int64_t> vocab;
+  std::optional<int32_t> end_token;
+};
+
+Architecture choose_architecture(const ModelOptions& options, const DataShape& data);
+
+}  // namespace trainer

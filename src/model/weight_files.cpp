@@ -1,0 +1,181 @@
+#include "model/weight_files.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "base/error.h"
+#include "base/hash.h"
+#include "base/json.h"
+
+namespace trainer {
+namespace {
+
+// A file is written by one rank, so smaller files share the work of saving out more evenly.
+constexpr int64_t kElementsPerFile = int64_t{1} << 28;
+
+std::string single_name(const std::string& stem) { return stem + ".safetensors"; }
+std::string index_name(const std::string& stem) { return stem + ".safetensors.index.json"; }
+
+std::map<std::string, SavedTensor> list_tensors(const fs::path& folder, const std::string& stem) {
+  if (fs::exists(folder / single_name(stem))) return list_safetensors(folder / single_name(stem));
+  const fs::path index_path = folder / index_name(stem);
+  if (!fs::exists(index_path)) {
+    throw InputError("{} has no {}; weights in any other format must be converted first", folder.string(),
+                     single_name(stem));
+  }
+  const Json index = read_json(index_path);
+  if (!index.contains("weight_map")) throw InputError("{}: weight_map is missing", index_path.string());
+  std::set<fs::path> shards;
+  for (const Json& name : index["weight_map"]) {
+    if (!name.is_string() || fs::path(name.get<std::string>()).has_parent_path()) {
+      throw InputError("{}: {} is not a file in the same folder", index_path.string(), quote(name));
+    }
+    shards.insert(folder / name.get<std::string>());
+  }
+  std::map<std::string, SavedTensor> tensors;
+  for (const fs::path& shard : shards) {
+    auto more = list_safetensors(shard);
+    tensors.merge(more);
+    if (!more.empty()) throw InputError("{}: {} is in another shard too", shard.string(), quote(more.begin()->first));
+  }
+  return tensors;
+}
+
+// Older versions of transformers saved these constants among the weights.
+bool is_constant(std::string_view name) {
+  return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") || name.ends_with("rotary_emb.inv_freq");
+}
+
+bool is_embedding(const Piece& piece) {
+  return piece.name.ends_with(".wte.weight") || piece.name.ends_with(".embed_tokens.weight");
+}
+
+bool same_bytes(const SavedTensor& a, const SavedTensor& b) {
+  return MappedFile(a.path).bytes().substr(a.offset, a.bytes) == MappedFile(b.path).bytes().substr(b.offset, b.bytes);
+}
+
+std::vector<float> transposed(std::span<const float> values, int64_t rows, int64_t cols) {
+  constexpr int64_t kBand = 16;  // a cache line of the result
+  std::vector<float> result(values.size());
+  for (int64_t band = 0; band < rows; band += kBand) {
+    for (int64_t col = 0; col < cols; ++col) {
+      for (int64_t row = band; row < std::min(band + kBand, rows); ++row)
+        result[col * rows + row] = values[row * cols + col];
+    }
+  }
+  return result;
+}
+
+}  // namespace
+
+bool WeightReader::exists(const fs::path& folder, const std::string& stem) {
+  return fs::exists(folder / single_name(stem)) || fs::exists(folder / index_name(stem));
+}
+
+WeightReader::WeightReader(const fs::path& folder, const std::string& stem, const ParameterTable& table) {
+  constexpr const char* kHead = "lm_head.weight";
+  std::map<std::string, SavedTensor> unclaimed = list_tensors(folder, stem);
+  const bool tied = std::ranges::count(table.pieces(), kHead, &Piece::name) == 0;
+
+  for (const Piece& piece : table.pieces()) {
+    auto found = unclaimed.extract(piece.name);
+    // A model saved without its head lacks the first part of each name.
+    if (!found) found = unclaimed.extract(piece.name.substr(piece.name.find('.') + 1));
+    if (tied && is_embedding(piece)) {
+      auto head = unclaimed.extract(kHead);
+      if (found && head && !same_bytes(found.mapped(), head.mapped())) {
+        throw InputError("{}: tie_word_embeddings is on, yet {} differs from {}", folder.string(), kHead, piece.name);
+      }
+      if (!found) found = std::move(head);
+    }
+    if (!found) throw InputError("{}: the tensor {} is missing", folder.string(), piece.name);
+    if (const std::string why = found.mapped().mismatch(piece.saved_shape()); !why.empty()) {
+      throw InputError("{}: {} {}", found.mapped().path.string(), piece.name, why);
+    }
+    tensors_[piece.name] = std::move(found.mapped());
+  }
+  for (const auto& [name, tensor] : unclaimed) {
+    if (!is_constant(name)) throw InputError("{}: the model has no use for {}", tensor.path.string(), quote(name));
+  }
+}
+
+void WeightReader::operator()(const Piece& piece, int64_t first, std::span<float> values) const {
+  const SavedTensor& saved = tensors_.at(piece.name);
+  if (piece.form != Piece::Form::kTransposed) return saved.read(first, values);
+  std::vector<float> whole(piece.slot.size());
+  saved.read(0, whole);
+  whole = transposed(whole, piece.slot.cols, piece.slot.rows);
+  std::copy_n(whole.begin() + first, values.size(), values.begin());
+}
+
+std::string fingerprint_of_model(const fs::path& folder) {
+  Hasher hasher;
+  hasher.add(read_file(folder / "config.json"));
+  for (const auto& [name, tensor] : list_tensors(folder, kModelStem)) {
+    std::string start(std::min<int64_t>(tensor.bytes, 4096), '\0');
+    read_part(tensor.path, tensor.offset, start);
+    hasher.add(name).add(start);
+  }
+  return hasher.digest();
+}
+
+int64_t WeightFile::elements() const {
+  int64_t total = 0;
+  for (const Piece* piece : pieces) total += piece->slot.size();
+  return total;
+}
+
+std::vector<WeightFile> plan_weight_files(const std::string& stem, const ParameterTable& table) {
+  std::vector<WeightFile> files;
+  int64_t room = 0;
+  for (const Piece& piece : table.pieces()) {
+    if (piece.slot.size() > room) {
+      files.emplace_back();
+      room = kElementsPerFile;
+    }
+    files.back().pieces.push_back(&piece);
+    room -= piece.slot.size();
+  }
+  for (size_t i = 0; i < files.size(); ++i) {
+    files[i].name = single_name(files.size() == 1 ? stem : fmt::format("{}-{:05}-of-{:05}", stem, i + 1, files.size()));
+  }
+  return files;
+}
+
+std::pair<std::string, std::string> weight_index(const std::string& stem, const std::vector<WeightFile>& files) {
+  Json places = Json::object();
+  int64_t elements = 0;
+  for (const WeightFile& file : files) {
+    for (const Piece* piece : file.pieces) places[piece->name] = file.name;
+    elements += file.elements();
+  }
+  const Json index = {{"metadata", {{"total_size", elements * sizeof(float)}}}, {"weight_map", places}};
+  return {index_name(stem), to_text(index, 2) + "\n"};
+}
+
+std::string write_weight_file(const fs::path& folder, const WeightFile& file,
+                              const std::function<std::span<const float>(const Piece&)>& values_of) {
+  File out = File::create(folder / file.name);
+  Hasher checksum;
+  const auto write = [&](auto values) {
+    const std::string_view bytes(reinterpret_cast<const char*>(values.data()), values.size_bytes());
+    checksum.add(bytes);
+    out.write(bytes);
+  };
+  std::vector<std::pair<std::string, std::vector<int64_t>>> entries;
+  for (const Piece* piece : file.pieces) entries.emplace_back(piece->name, piece->saved_shape());
+  write(std::span<const char>(safetensors_header(entries)));
+  for (const Piece* piece : file.pieces) {
+    const std::span<const float> values = values_of(*piece);
+    if (piece->form == Piece::Form::kTransposed) {
+      write(std::span<const float>(transposed(values, piece->slot.rows, piece->slot.cols)));
+    } else {
+      write(values);
+    }
+  }
+  out.sync();
+  return checksum.digest();
+}
+
+}  // namespace trainer

@@ -1,0 +1,46 @@
+// A value for each parameter, in Hugging Face's arrangement: STEM.safetensors, or numbered shards and an index.
+#pragma once
+
+#include <functional>
+
+#include "model/parameters.h"
+#include "model/safetensors.h"
+
+namespace trainer {
+
+inline constexpr const char* kModelStem = "model";
+
+class WeightReader {
+ public:
+  // Checks that the files hold each of the table's pieces in its shape, and nothing that the model would not use.
+  WeightReader(const fs::path& folder, const std::string& stem, const ParameterTable& table);
+
+  static bool exists(const fs::path& folder, const std::string& stem);
+
+  // Elements `first` onwards of a piece, as the table lays it out.
+  void operator()(const Piece& piece, int64_t first, std::span<float> values) const;
+
+ private:
+  std::map<std::string, SavedTensor> tensors_;  // by the pieces' names
+};
+
+// Tells a model's folder from one with other settings or weights, without reading all of a large one.
+std::string fingerprint_of_model(const fs::path& folder);
+
+// One file of a set. How pieces are grouped follows from the model alone.
+struct WeightFile {
+  std::string name;
+  std::vector<const Piece*> pieces;
+
+  int64_t elements() const;
+};
+
+std::vector<WeightFile> plan_weight_files(const std::string& stem, const ParameterTable& table);
+// The name and text of the index, which a set of several files needs.
+std::pair<std::string, std::string> weight_index(const std::string& stem, const std::vector<WeightFile>& files);
+
+// Writes the file to disk and returns its checksum. `values_of` is asked for one piece after another.
+std::string write_weight_file(const fs::path& folder, const WeightFile& file,
+                              const std::function<std::span<const float>(const Piece&)>& values_of);
+
+}  // namespace trainer

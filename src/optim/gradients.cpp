@@ -1,0 +1,77 @@
+#include "optim/gradients.h"
+
+namespace trainer {
+
+Gradients::Gradients(const Shards& shards, bool exact, int64_t most_micro_batches, Backend& backend, Memory& memory)
+    : shards_(shards), backend_(backend), flat_(memory.take(Use::kGradients, DType::kF32, shards.table().size())) {
+  if (exact && most_micro_batches > 1) fixed_point_ = memory.take(Use::kGradients, DType::kI64, shards.table().size());
+  sink_.gradients = flat_;
+  sink_.finished = [this](int bucket) { on_finished(shards_.table().buckets()[bucket]); };
+}
+
+void Gradients::begin(int64_t targets, int64_t micro_batches, int64_t mine, const Tensor& squared_norm) {
+  sink_.scale = static_cast<float>(1 / static_cast<double>(targets));
+  squared_norm_ = squared_norm;
+  mine_ = mine;
+  started_ = 0;
+  // A lone gradient is only ever added to zeros, which is exact as it is.
+  in_fixed_point_ = fixed_point_ && micro_batches > 1;
+  largest_term_ = 0x1p62F / kFixedPointScale / static_cast<float>(micro_batches);  // so that no sum can wrap
+  if (!gaps_are_zero_) {
+    for (const Slot& gap : shards_.table().gaps()) backend_.zero(gap.in(flat_));
+  }
+  // A reduce-scatter promises nothing about the parts that go to others.
+  gaps_are_zero_ = !shards_.split();
+}
+
+const GradientSink& Gradients::next_sink() {
+  sink_.accumulate = ++started_ > 1 && !in_fixed_point_;
+  return sink_;
+}
+
+void Gradients::on_finished(const Bucket& bucket) {
+  if (in_fixed_point_) {
+    backend_.add_fixed_point({.total = fixed_point_.elements(bucket.first, bucket.size),
+                              .x = flat_.elements(bucket.first, bucket.size),
+                              .limit = largest_term_,
+                              .squared_norm = squared_norm_,
+                              .accumulate = started_ > 1});
+  }
+  if (started_ == mine_) reduce(bucket);
+}
+
+void Gradients::reduce(const Bucket& bucket) {
+  const Tensor terms = summed().elements(bucket.first, bucket.size);
+  Communicator& replicas = *shards_.replicas().communicator;
+  shards_.split() ? replicas.reduce_scatter(terms) : replicas.all_reduce(terms);
+}
+
+Tensor Gradients::finish() {
+  Communicator& replicas = *shards_.replicas().communicator;
+  if (mine_ == 0) {
+    backend_.zero(summed());
+    for (const Bucket& bucket : shards_.table().buckets()) reduce(bucket);
+  }
+  replicas.join();
+  if (in_fixed_point_) {
+    for (const Slice& slice : shards_.owned()) {
+      backend_.convert(flat_.elements(slice.first, slice.size), fixed_point_.elements(slice.first, slice.size));
+    }
+  }
+  if (shards_.replicas().count == 1) {
+    backend_.add_squares(squared_norm_, flat_);
+  } else {
+    for (const Slice& part : shards_.parts())
+      backend_.add_squares(squared_norm_, flat_.elements(part.first, part.size));
+    replicas.all_reduce(squared_norm_);
+    replicas.join();
+  }
+  return flat_;
+}
+
+Tensor Gradients::lend() {
+  gaps_are_zero_ = false;
+  return flat_;
+}
+
+}  // namespace trainer

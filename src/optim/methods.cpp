@@ -1,0 +1,75 @@
+#include "optim/methods.h"
+
+#include <cmath>
+
+namespace trainer {
+namespace {
+
+// By repeated squaring: the last bit of std::pow differs between machines, and would make their runs drift apart.
+double power(double base, int64_t exponent) {
+  double result = 1;
+  for (; exponent > 0; exponent /= 2, base *= base) {
+    if (exponent % 2 != 0) result *= base;
+  }
+  return result;
+}
+
+Method read_adamw(Section& optimizer) {
+  const auto betas =
+      optimizer.get<std::vector<double>>("betas", {0.9, 0.95}, "AdamW: the decay of its two moments.", kZeroToBelowOne);
+  if (betas.size() != 2) optimizer.refuse("betas", "must be two numbers");
+  // Padding has no gradient, so without an epsilon it would become 0 / 0.
+  const double eps = optimizer.get("eps", 1e-8, "AdamW: added to the root of the second moment.", {.low = 1e-30});
+  return {{"exp_avg", "exp_avg_sq"}, [=](Update& update, int64_t count) {
+            update.rule = UpdateRule::kAdamW;
+            update.beta1 = static_cast<float>(betas[0]);
+            update.beta2 = static_cast<float>(betas[1]);
+            update.eps = static_cast<float>(eps);
+            // From the betas as the kernel has them, so that the corrections undo exactly its bias.
+            update.correction1 = static_cast<float>(1 - power(update.beta1, count));
+            update.correction2 = static_cast<float>(1 - power(update.beta2, count));
+          }};
+}
+
+Method read_sgd(Section& optimizer) {
+  const double momentum = optimizer.get("momentum", 0.0, "SGD: the decay of its momentum.", kZeroToBelowOne);
+  const bool nesterov = optimizer.get("nesterov", false, "SGD: whether the momentum is Nesterov's.");
+  if (nesterov && momentum == 0) optimizer.refuse("nesterov", "needs an optimizer.momentum above 0");
+  Method method{{}, [=](Update& update, int64_t /*count*/) {
+                  update.rule = UpdateRule::kSgd;
+                  update.beta1 = static_cast<float>(momentum);
+                  update.nesterov = nesterov;
+                }};
+  if (momentum > 0) method.moments = {"momentum_buffer"};
+  return method;
+}
+
+struct MethodType {
+  std::string_view name;
+  Method (*read)(Section&);
+};
+
+constexpr MethodType kMethods[] = {{"adamw", read_adamw}, {"sgd", read_sgd}};
+
+}  // namespace
+
+OptimizerOptions read_optimizer_options(Section optimizer) {
+  OptimizerOptions options;
+  const MethodType& type = optimizer.type(kMethods, "adamw", "As in PyTorch.");
+  options.lr = optimizer.get("lr", 3e-4, "The learning rate, at the schedule's peak.", kNotNegative);
+  options.method = type.read(optimizer);
+  options.weight_decay = optimizer.get("weight_decay", 0.1, "On tensors of two or more dimensions only.", kNotNegative);
+  options.clip_norm =
+      optimizer.nullable<double>("clip_norm", "The longest gradient; null for no clipping.", kPositive, 1.0);
+  options.skip_non_finite =
+      optimizer.choice("non_finite", "stop", {"stop", "skip"},
+                       "What a loss or gradient that is not finite does to its update.") == "skip";
+  return options;
+}
+
+PolyakOptions read_polyak_options(Section polyak) {
+  return {polyak.get("decay", 0.999, "How much less each earlier update counts; 1 gives the plain mean.", kZeroToOne),
+          polyak.get<int64_t>("loss_every", 10, "Steps between measurements of `loss_polyak`.", kPositive)};
+}
+
+}  // namespace trainer

@@ -1,0 +1,62 @@
+#include "optim/state.h"
+
+#include <algorithm>
+
+namespace trainer {
+
+State::State(const Shards& shards, Backend& backend, Memory& memory, Use use, bool whole)
+    : shards_(shards),
+      backend_(backend),
+      whole_(whole || !shards.split()),
+      values_(memory.take(use, DType::kF32, whole_ ? shards.table().size() : shards.owned_size())) {}
+
+void State::load(const PieceSource& source) {
+  clear();  // padding must be zero, and stays so
+  std::vector<float> staging;
+  for (const Piece& piece : shards_.table().pieces()) {
+    for (const Slice& slice : shards_.owned()) {
+      const int64_t first = std::max(piece.slot.offset, slice.first);
+      const int64_t count = std::min(piece.slot.offset + piece.slot.size(), slice.first + slice.size) - first;
+      if (count <= 0) continue;
+      staging.resize(count);
+      source(piece, first - piece.slot.offset, staging);
+      backend_.copy((*this)[slice].elements(first - slice.first, count), host_tensor(staging.data(), count));
+      backend_.synchronize();
+    }
+  }
+}
+
+void State::copy_from(const State& other) {
+  for (const Slice& slice : shards_.owned()) backend_.copy((*this)[slice], other[slice]);
+}
+
+void State::gather_into(const Tensor& flat) const {
+  for (const Slice& slice : shards_.owned()) {
+    const Tensor place = flat.elements(slice.first, slice.size);
+    if (flat.dtype != DType::kF32) {
+      backend_.convert(place, (*this)[slice]);
+    } else if (flat.address != values_.address) {
+      backend_.copy(place, (*this)[slice]);
+    }
+  }
+  shards_.gather(flat);
+}
+
+Tensor State::gathered(DType dtype, const std::function<Tensor()>& spare) const {
+  if (whole_ && dtype == DType::kF32) return values_;
+  const Tensor flat{spare().address, dtype, shards_.table().size()};
+  gather_into(flat);
+  return flat;
+}
+
+Weights::Weights(const Shards& shards, DType dtype, Backend& backend, Memory& memory)
+    : dtype_(dtype),
+      master_(shards, backend, memory, dtype == DType::kF32 ? Use::kWeights : Use::kOptimizer, dtype == DType::kF32),
+      flat_(dtype == DType::kF32 ? master_.values() : memory.take(Use::kWeights, dtype, shards.table().size())) {}
+
+void Weights::load(const PieceSource& source) {
+  master_.load(source);
+  master_.gather_into(flat_);
+}
+
+}  // namespace trainer

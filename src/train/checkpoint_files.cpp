@@ -1,0 +1,111 @@
+#include "train/checkpoint_files.h"
+
+#include <algorithm>
+#include <charconv>
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "base/hash.h"
+
+namespace trainer {
+namespace {
+
+constexpr std::string_view kFolderPrefix = "step-";
+
+std::string checksum_of(const Json& fields) { return Hasher().add(to_text(fields)).digest(); }
+
+}  // namespace
+
+std::vector<SavedState> plan_saved_states(const Shards& shards, const Weights& weights, Optimizer& optimizer) {
+  std::vector<SavedState> states = {{&weights.master(), "", kModelStem}};
+  for (size_t i = 0; i < optimizer.moments().size(); ++i) {
+    states.push_back({&optimizer.moments()[i], kOptimizerFolder, optimizer.moment_names()[i]});
+  }
+  if (optimizer.average()) states.push_back({&*optimizer.average(), kPolyakFolder, kModelStem});
+
+  std::vector<int64_t> load(shards.replicas().count);
+  for (SavedState& saved : states) {
+    saved.files = plan_weight_files(saved.stem, shards.table());
+    for (const WeightFile& file : saved.files) {
+      const auto idlest = std::ranges::min_element(load);
+      *idlest += file.elements();
+      saved.writers.push_back(static_cast<int>(idlest - load.begin()));
+    }
+  }
+  return states;
+}
+
+int64_t elements_written_by(int replica, const std::vector<SavedState>& states) {
+  int64_t total = 0;
+  for (const SavedState& saved : states) {
+    for (size_t i = 0; i < saved.files.size(); ++i)
+      total += saved.writers[i] == replica ? saved.files[i].elements() : 0;
+  }
+  return total;
+}
+
+std::string Manifest::to_text() const {
+  const Clock& clock = progress.clock;
+  Json fields = {{"format_version", kFormatVersion},
+                 {"step", clock.step},
+                 {"updates", clock.updates},
+                 {"skipped", clock.skipped},
+                 {"samples", clock.counts.samples},
+                 {"tokens", clock.counts.tokens},
+                 {"targets", clock.counts.targets},
+                 {"optimizer_steps", progress.counters.changes},
+                 {"polyak_weight", progress.counters.average_weight},
+                 {"evaluation_owed", progress.evaluation_owed},
+                 {"config", *identity},
+                 {"files", checksums}};
+  const std::string checksum = checksum_of(fields);
+  fields["checksum"] = checksum;
+  return trainer::to_text(fields, 2) + "\n";
+}
+
+std::optional<Manifest> Manifest::read(const fs::path& checkpoint) {
+  if (!fs::exists(checkpoint / kFileName)) return std::nullopt;
+  Json fields = Json::parse(read_file(checkpoint / kFileName), nullptr, /*allow_exceptions=*/false);
+  if (!fields.contains("checksum")) return std::nullopt;
+  const Json checksum = fields["checksum"];
+  fields.erase("checksum");
+  if (checksum != checksum_of(fields)) return std::nullopt;
+  if (fields["format_version"] != kFormatVersion) {
+    throw InputError("{} has format version {}, and this trainer reads only up to {}; use a newer one",
+                     checkpoint.string(), quote(fields["format_version"]), kFormatVersion);
+  }
+  const Clock clock{
+      fields["step"], fields["updates"], fields["skipped"], {fields["samples"], fields["tokens"], fields["targets"]}};
+  return Manifest{{clock, {fields["optimizer_steps"], fields["polyak_weight"]}, fields["evaluation_owed"]},
+                  std::make_shared<Json>(fields["config"]),
+                  fields["files"]};
+}
+
+fs::path checkpoint_path(const fs::path& output, int64_t step) {
+  return output / fmt::format("{}{}", kFolderPrefix, step);
+}
+
+std::vector<int64_t> list_checkpoints(const fs::path& output) {
+  std::vector<int64_t> steps;
+  for (const fs::directory_entry& entry : fs::directory_iterator(output)) {
+    const std::string name = entry.path().filename();
+    int64_t step = 0;
+    if (name.starts_with(kFolderPrefix)) std::from_chars(&name[kFolderPrefix.size()], name.data() + name.size(), step);
+    if (step > 0 && checkpoint_path(output, step).filename() == name) steps.push_back(step);
+  }
+  std::ranges::sort(steps, std::greater());
+  return steps;
+}
+
+void link_latest(const fs::path& output, int64_t step) {
+  const fs::path link = output / "latest";
+  const fs::path fresh = output / ".latest";
+  // Copying a run without keeping links turns this one into a folder, which no link can replace.
+  if (fs::is_directory(fs::symlink_status(link))) fs::rename(link, output / fmt::format("latest-before-step-{}", step));
+  fs::remove(fresh);
+  fs::create_directory_symlink(checkpoint_path(output, step).filename(), fresh);
+  fs::rename(fresh, link);
+  File::open(output).sync();
+}
+
+}  // namespace trainer

@@ -1,0 +1,54 @@
+// What lies in a checkpoint's folder. Nothing in it depends on the layout that wrote it.
+#pragma once
+
+#include <map>
+
+#include "base/json.h"
+#include "metrics/clock.h"
+#include "model/weight_files.h"
+#include "optim/optimizer.h"
+
+namespace trainer {
+
+// One value for each parameter, as a set of files. Each file has one writer.
+struct SavedState {
+  const State* state = nullptr;
+  fs::path folder;  // within the checkpoint
+  std::string stem;
+  std::vector<WeightFile> files;
+  std::vector<int> writers;
+};
+
+inline constexpr const char* kOptimizerFolder = "optimizer";
+inline constexpr const char* kPolyakFolder = "polyak";
+
+std::vector<SavedState> plan_saved_states(const Shards& shards, const Weights& weights, Optimizer& optimizer);
+int64_t elements_written_by(int replica, const std::vector<SavedState>& states);
+
+struct Progress {
+  Clock clock;
+  Optimizer::Counters counters;
+  bool evaluation_owed = false;  // a signal cut this step's evaluation short
+};
+
+// run.json: the run's own state, and a checksum of every other file and of itself.
+struct Manifest {
+  static constexpr int kFormatVersion = 1;
+  static constexpr const char* kFileName = "run.json";
+
+  Progress progress;
+  std::shared_ptr<const Json> identity;
+  std::map<std::string, std::string> checksums;  // by path within the checkpoint
+
+  std::string to_text() const;
+  // Nothing if it is missing or damaged. Throws InputError if a later release wrote it.
+  static std::optional<Manifest> read(const fs::path& checkpoint);
+};
+
+fs::path checkpoint_path(const fs::path& output, int64_t step);
+// The steps that have a folder, newest first.
+std::vector<int64_t> list_checkpoints(const fs::path& output);
+// Points OUTPUT/latest at a step, atomically.
+void link_latest(const fs::path& output, int64_t step);
+
+}  // namespace trainer

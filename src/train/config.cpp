@@ -1,0 +1,104 @@
+#include "train/config.h"
+
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+
+namespace trainer {
+namespace {
+
+BatchOptions read_batch_options(Section batch) {
+  BatchOptions options;
+  options.global = batch.required<int64_t>("global", "Samples in a step, over all ranks.", kSize);
+  options.mini = batch.nullable<int64_t>("mini", "Samples in an update; by default the whole step.", kSize)
+                     .value_or(options.global);
+  const Json micro = batch.any("micro", R"("auto")",
+                               "The most samples in one forward and backward pass. `auto` fits memory and leaves no "
+                               "replica idle.");
+  if (micro == "auto") return options;
+  if (!micro.is_number() || micro != micro.get<int64_t>() || !kSize.contains(micro.get<double>())) {
+    batch.refuse("micro",
+                 fmt::format("must be \"auto\" or a whole number, {}, not {}", kSize.describe(), quote(micro)));
+  }
+  options.micro = micro.get<int64_t>();
+  return options;
+}
+
+void read_parallel_options(Section parallel, Config& config) {
+  if (parallel.get<int64_t>("tensor", 1, "Ranks in a replica. Only 1 is supported.") != 1) {
+    parallel.refuse("tensor", "splitting a model over ranks is not supported; it must be 1");
+  }
+  if (parallel.get("sequence", false, "Whether a replica splits the tokens. Only false is supported.")) {
+    parallel.refuse("sequence", "splitting a sequence over ranks is not supported; it must be false");
+  }
+  config.shard_optimizer =
+      parallel.choice("shard", "optimizer", {"none", "optimizer"},
+                      "`optimizer` shares master weights, moments and the average out over the replicas.") ==
+      "optimizer";
+}
+
+void read_reporting_options(Section& root, Config& config) {
+  Section eval = root.section("eval");
+  config.eval_every = eval.nullable<Length>("every", "A length. The last step is always evaluated.", kPositive);
+  config.eval_samples =
+      eval.nullable<int64_t>("samples", "Evaluates only this many from the start of each set.", kPositive);
+  Section checkpoint = root.section("checkpoint");
+  config.checkpoint_every = checkpoint.nullable<Length>("every", "A length. The last step is always saved.", kPositive);
+  config.checkpoints_kept = checkpoint.get<int64_t>("keep", 2, "How many of the newest checkpoints stay.", kPositive);
+  Section log = root.section("log");
+  config.log_every =
+      log.get("every", Length{1}, "The length between `step` records. The last step always has one.", kPositive);
+  config.trace = log.get("trace", false, "Whether to write `trace.json`.");
+}
+
+void check_across_sections(const Config& config) {
+  if (config.batch.mini > config.batch.global) {
+    throw InputError("batch.mini: {} is more than batch.global, {}", config.batch.mini, config.batch.global);
+  }
+  if (config.batch.global * config.data.seq_len > INT32_MAX) {
+    throw InputError("batch.global: with data.seq_len, a step would have 2^31 tokens or more");
+  }
+  if (config.exact && !config.batch.micro) {
+    throw InputError("batch.micro: must be a number when exact is on, since \"auto\" follows the machine");
+  }
+}
+
+}  // namespace
+
+Config read_config(ConfigReader& reader, const std::string& name) {
+  Section root = reader.root();
+  Config config;
+  config.output = root.get("output", "runs/" + name, "The run's folder. `NAME` is the config file's stem.");
+  config.duration = root.get("duration", Length{1, Length::Unit::kEpochs}, "The length of the run.", kPositive);
+  config.seed = root.get<int64_t>("seed", 0, "For initial weights, sample order and dropout.", kNotNegative);
+  config.device = root.choice("device", "auto", {"auto", "cpu", "cuda"}, "`auto` takes GPUs if there are any.");
+  config.precision = root.choice("precision", "auto", {"auto", "fp32", "bf16"},
+                                 "`fp32` uses no TF32. `bf16` needs a GPU, where it is the default, and keeps master "
+                                 "weights and gradients in fp32.");
+  config.exact = root.get("exact", false, "The same bits for any number of ranks or threads.");
+  config.model = read_model_options(root.section("model"));
+  config.data = read_data_options(root.section("data"));
+  config.batch = read_batch_options(root.section("batch"));
+  config.optimizer = read_optimizer_options(root.section("optimizer"));
+  config.schedule = read_schedule_options(root.section("schedule"), config.optimizer.lr);
+  if (auto polyak = root.nullable_section("polyak", "An object turns the running average of the weights on.")) {
+    config.polyak = read_polyak_options(*polyak);
+  }
+  read_parallel_options(root.section("parallel"), config);
+  config.algorithms = read_algorithms(root.list("algorithms", "Objects with a `type`, applied in order."));
+  root.section("objective").choice("type", "cross_entropy", {"cross_entropy"}, "What is minimised.");
+  read_reporting_options(root, config);
+  config.resolved = std::make_shared<Json>(reader.finish());
+  check_across_sections(config);
+  return config;
+}
+
+Config load_config(const fs::path& path, const std::vector<std::string>& overrides) {
+  Json given = read_json(path);
+  if (!given.is_object()) throw InputError("{}: a config is one JSON object, {{...}}", path.string());
+  for (const std::string& assignment : overrides) apply_override(given, assignment);
+  ConfigReader reader(std::move(given));
+  return read_config(reader, path.stem().string());
+}
+
+}  // namespace trainer

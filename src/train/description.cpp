@@ -1,0 +1,49 @@
+#include "train/description.h"
+
+#include <fmt/core.h>
+
+#include "base/text.h"
+
+namespace trainer {
+namespace {
+
+std::string describe_model(const Recipe& recipe) {
+  const Architecture& model = recipe.model;
+  const auto& from = recipe.config.model.from;
+  return fmt::format("{}{}: {}, width {}, {}{}, vocabulary {}; {}", model.family, from ? " from " + from->string() : "",
+                     counted(model.layers, "layer"), model.width, counted(model.heads.query, "head"),
+                     model.heads.key_value == model.heads.query ? "" : fmt::format(" on {}", model.heads.key_value),
+                     with_commas(model.vocab), counted(count_parameters(model), "parameter"));
+}
+
+std::string describe_data(const Recipe& recipe) {
+  int64_t eval_samples = 0;
+  for (const EvalSet& set : recipe.corpus.eval) eval_samples += set.samples.size();
+  std::vector<std::string> parts;
+  if (recipe.task == Task::kTrain) parts.push_back(counted(recipe.corpus.train.size(), "sample") + " to train on");
+  if (eval_samples > 0) parts.push_back(counted(eval_samples, "sample") + " to evaluate on");
+  return fmt::format("{}; up to {} each", joined(parts), counted(recipe.config.data.seq_len, "token"));
+}
+
+std::string describe_steps(const Recipe& recipe, const Layout& layout) {
+  const BatchOptions& batch = recipe.config.batch;
+  const Timeline& timeline = *recipe.timeline;
+  return fmt::format("{} of {} ({:.4g} epochs){}, in micro-batches of {}", with_commas(timeline.total_steps()),
+                     counted(batch.global, "sample"), timeline.epochs_in(timeline.total_steps()),
+                     batch.mini == batch.global ? "" : fmt::format(", with an update every {}", batch.mini),
+                     layout.micro);
+}
+
+}  // namespace
+
+std::string describe_run(const Recipe& recipe, const Layout& layout, const DeviceInfo& device,
+                         const std::string& launcher, int threads) {
+  std::string text = fmt::format("model   {}\ndata    {}\n", describe_model(recipe), describe_data(recipe));
+  if (recipe.timeline) text += fmt::format("steps   {}\n", describe_steps(recipe, layout));
+  return text + fmt::format("ranks   {}{} on {}{}, {}\n", layout.replicas.count,
+                            launcher == "none" ? "" : " (" + launcher + ")", device.name,
+                            device.kind == DeviceKind::kCpu ? fmt::format(", {} each", counted(threads, "thread")) : "",
+                            layout.precision());
+}
+
+}  // namespace trainer

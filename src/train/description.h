@@ -1,0 +1,14 @@
+// A run in a few lines, as `train` begins and as `plan` shows it.
+#pragma once
+
+#include "train/engine.h"
+
+namespace trainer {
+
+// As the config spells it.
+inline std::string device_name(const DeviceInfo& device) { return device.kind == DeviceKind::kCpu ? "cpu" : "cuda"; }
+
+std::string describe_run(const Recipe& recipe, const Layout& layout, const DeviceInfo& device,
+                         const std::string& launcher, int threads);
+
+}  // namespace trainer

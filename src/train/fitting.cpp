@@ -1,0 +1,103 @@
+#include "train/fitting.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/text.h"
+#include "kernels/devices.h"
+
+namespace trainer {
+namespace {
+
+// Libraries, collectives and the data take memory that no plan can list.
+int64_t usable(int64_t free_bytes, const Backend& backend) {
+  const int64_t for_libraries =
+      backend.info().kind == DeviceKind::kCuda ? std::min<int64_t>(1 << 30, free_bytes / 8) : 0;
+  return free_bytes - free_bytes / 20 - for_libraries;
+}
+
+// Longer micro-batches are no faster, and on a CPU they fall out of the caches.
+int64_t most_useful_tokens(const Backend& backend) { return backend.info().kind == DeviceKind::kCpu ? 2048 : 131072; }
+
+// The largest micro-batch up to `limit` that fits; 0 if none does.
+int64_t largest_that_fits(const Recipe& recipe, Layout layout, Backend& backend, int64_t free_bytes, int64_t limit) {
+  int64_t fits = 0;
+  for (layout.micro = limit; fits < limit; layout.micro = (fits + limit + 1) / 2) {
+    if (plan_memory(recipe, layout, backend).total() <= usable(free_bytes, backend)) {
+      fits = layout.micro;
+    } else {
+      limit = layout.micro - 1;
+    }
+  }
+  return fits;
+}
+
+}  // namespace
+
+bool runs_on_gpu(const Config& config) {
+  if (config.device == "cpu") return false;
+  const GpuCensus gpus = find_gpus();
+  if (gpus.count == 0 && config.device == "cuda")
+    throw InputError("device: \"cuda\" needs a GPU, but {}", gpus.why_none);
+  return gpus.count > 0;
+}
+
+DType choose_precision(const Recipe& recipe, const DeviceInfo& device) {
+  const Architecture& model = recipe.model;
+  const auto key = [&](const char* own) { return recipe.config.model.from ? "model.from" : own; };
+  for (const auto& [name, width] : {std::pair{"model.width", model.width}, {"model.ffn_width", model.ffn_width}}) {
+    if (width % device.width_multiple != 0) {
+      throw InputError("{}: on {}, widths must be multiples of {}, not {}", key(name), device.name,
+                       device.width_multiple, width);
+    }
+  }
+  if (!device.head_sizes.empty() && std::ranges::count(device.head_sizes, model.heads.size) == 0) {
+    std::vector<std::string> sizes;
+    sizes.reserve(device.head_sizes.size());
+    for (const int64_t size : device.head_sizes) sizes.push_back(std::to_string(size));
+    throw InputError("{}: on {}, a head's size must be one of {}, not {}", key("model.heads"), device.name,
+                     joined(sizes), model.heads.size);
+  }
+  if (device.kind == DeviceKind::kCuda) return recipe.config.precision == "fp32" ? DType::kF32 : DType::kBf16;
+  if (recipe.config.precision == "bf16") throw InputError("precision: \"bf16\" needs a GPU; the CPU computes in fp32");
+  return DType::kF32;
+}
+
+MemoryPlan plan_memory(const Recipe& recipe, const Layout& layout, Backend& backend) {
+  const Layout first{{.index = 0, .count = layout.replicas.count}, layout.dtype, layout.micro};
+  return Engine(recipe, first, backend, Memory::Mode::kCountOnly).memory.plan();
+}
+
+int64_t choose_micro_batch(const Recipe& recipe, Layout layout, Backend& backend, int64_t free_bytes) {
+  const BatchOptions& batch = recipe.config.batch;
+  if (batch.micro) return std::min(*batch.micro, batch.mini);
+  const int replicas = layout.replicas.count;
+  const int64_t even_share = ceil_div(batch.mini, replicas);
+  const int64_t limit = std::clamp<int64_t>(most_useful_tokens(backend) / recipe.config.data.seq_len, 1, even_share);
+  const int64_t largest = std::max<int64_t>(1, largest_that_fits(recipe, layout, backend, free_bytes, limit));
+  // Start from equal micro-batches, and go down until all replicas have work and the busiest has little extra.
+  Cut cut{batch.global, batch.mini, ceil_div(even_share, ceil_div(even_share, largest))};
+  while (cut.micro > 1 && (cut.share(batch.mini, replicas - 1, replicas) == 0 ||
+                           cut.share(batch.mini, 0, replicas) > even_share + even_share / 20)) {
+    --cut.micro;
+  }
+  return cut.micro;
+}
+
+void require_fit(const Recipe& recipe, const Layout& layout, Backend& backend, int64_t free_bytes) {
+  const MemoryPlan plan = plan_memory(recipe, layout, backend);
+  if (plan.total() <= usable(free_bytes, backend)) return;
+  std::vector<std::string> parts;
+  for (size_t use = 0; use < kUseNames.size(); ++use) {
+    if (plan.bytes[use] * 50 > plan.total())
+      parts.push_back(fmt::format("{} {}", kUseNames[use], format_bytes(plan.bytes[use])));
+  }
+  const int64_t fits = largest_that_fits(recipe, layout, backend, free_bytes, layout.micro);
+  throw InputError("batch.micro: {} a rank needs {} ({}), and {} can be used on {}; {}",
+                   layout.micro == 1 ? "even at 1," : fmt::format("at {},", layout.micro), format_bytes(plan.total()),
+                   joined(parts), format_bytes(usable(free_bytes, backend)), backend.info().name,
+                   fits > 0 ? fmt::format("{} would fit", fits)
+                            : "try a shorter data.seq_len, a smaller model, or more devices to share the optimizer");
+}
+
+}  // namespace trainer

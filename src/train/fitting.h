@@ -1,0 +1,23 @@
+// Fits a recipe to the machine: device, precision and micro-batch size.
+#pragma once
+
+#include "train/engine.h"
+
+namespace trainer {
+
+// Whether the config asks for GPUs, or leaves it open and there are some. Throws if it asks and there are none.
+bool runs_on_gpu(const Config& config);
+
+// Throws InputError, naming the key, if the back end cannot run the model at that precision.
+DType choose_precision(const Recipe& recipe, const DeviceInfo& device);
+
+// What the first replica needs. No other needs more than a file or two of a checkpoint beyond that.
+MemoryPlan plan_memory(const Recipe& recipe, const Layout& layout, Backend& backend);
+
+// The config's own number, or the best one for `free_bytes` a rank. It is 1 if even that does not fit.
+int64_t choose_micro_batch(const Recipe& recipe, Layout layout, Backend& backend, int64_t free_bytes);
+
+// Throws InputError, with what to do about it, if the layout needs more than `free_bytes`.
+void require_fit(const Recipe& recipe, const Layout& layout, Backend& backend, int64_t free_bytes);
+
+}  // namespace trainer

@@ -1,0 +1,83 @@
+#include "train/rank.h"
+
+#include <omp.h>
+
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "base/text.h"
+#include "kernels/devices.h"
+#include "train/description.h"
+#include "train/fitting.h"
+
+namespace trainer {
+
+std::unique_ptr<Backend> open_backend(const Config& config, int local_rank, int threads) {
+  omp_set_num_threads(threads);  // for drawing initial weights, on either back end
+  return runs_on_gpu(config) ? open_gpu(local_rank) : open_cpu(threads);
+}
+
+int64_t free_bytes_per_rank(const DeviceInfo& device, int ranks_on_host) {
+  return device.kind == DeviceKind::kCpu ? device.free_bytes / ranks_on_host : device.free_bytes;
+}
+
+Rank::Rank(Config config, Task task, bool json, Job& job)
+    : job_(job),
+      recipe_(std::move(config), task),
+      backend_(open_backend(recipe_.config, job.local_rank(), job.threads())) {
+  layout_ = {{job.rank(), job.size()}, choose_precision(recipe_, device())};
+  agree_on_run();
+  layout_.micro = choose_micro_batch(recipe_, layout_, *backend_, free_bytes_);
+  require_fit(recipe_, layout_, *backend_, free_bytes_);
+
+  Log::Settings settings{.silent = job.rank() != 0,
+                         .json = json,
+                         .polyak = recipe_.config.polyak.has_value(),
+                         .hash = recipe_.config.exact};
+  if (const auto peak = layout_.dtype == DType::kF32 ? device().peak_fp32_flops : device().peak_bf16_flops) {
+    settings.peak_tokens_per_s = *peak * job.size() / recipe_.model.flops_per_token(recipe_.config.data.seq_len);
+  }
+  log_.emplace(settings);
+  job.on_failure([this] { log_->fail(); });
+  if (job.rank() == 0) std::ranges::for_each(recipe_.notes, note);
+}
+
+Rank::~Rank() { job_.on_failure({}); }
+
+void Rank::agree_on_run() {
+  Json mine = {{"run", recipe_.identity()}, {"free_bytes", free_bytes_per_rank(device(), job_.local_size())}};
+  // These are compared by what they turned out to be. A model may lie at another path on another node.
+  mine["run"]["device"] = recipe_.config.exact ? device().instruction_set : device_name(device());
+  mine["run"]["model"]["from"] = recipe_.config.model.from ? fingerprint_of_model(*recipe_.config.model.from) : "";
+
+  const std::vector<std::string> all = job_.all_gather(to_text(mine));
+  const Json first = Json::parse(all.front());
+  free_bytes_ = first["free_bytes"];
+  for (size_t rank = 1; rank < all.size(); ++rank) {
+    const Json other = Json::parse(all[rank]);
+    if (const auto keys = differing_keys(first["run"], other["run"]); !keys.empty()) {
+      throw InputError("rank {} and rank 0 differ in {}; all ranks must have the same config, data and kind of device",
+                       rank, joined(keys));
+    }
+    free_bytes_ = std::min(free_bytes_, other["free_bytes"].get<int64_t>());
+  }
+}
+
+Engine& Rank::build_engine() {
+  communicator_ = job_.communicator(*backend_);
+  layout_.replicas.communicator = communicator_.get();
+  engine_.emplace(recipe_, layout_, *backend_, Memory::Mode::kAllocate).model.prepare();
+  return *engine_;
+}
+
+void Rank::announce(int64_t step) {
+  log_->introduce(describe_run(recipe_, layout_, device(), job_.launcher(), job_.threads()) + "\n");
+  log_->start({.world_size = job_.size(),
+               .device = device_name(device()),
+               .precision = layout_.precision(),
+               .parameters = count_parameters(recipe_.model),
+               .total_steps = recipe_.timeline ? std::optional(recipe_.timeline->total_steps()) : std::nullopt,
+               .step = step});
+}
+
+}  // namespace trainer

@@ -1,0 +1,46 @@
+// One rank's part in a command, from the config to the exit status.
+#pragma once
+
+#include "comm/job.h"
+#include "metrics/log.h"
+#include "train/engine.h"
+
+namespace trainer {
+
+std::unique_ptr<Backend> open_backend(const Config& config, int local_rank, int threads);
+
+// The memory that each of `ranks_on_host` ranks may count on.
+int64_t free_bytes_per_rank(const DeviceInfo& device, int ranks_on_host);
+
+// Building one is collective: the ranks check that they mean the same run, and agree on a layout that fits them all.
+class Rank {
+ public:
+  Rank(Config config, Task task, bool json, Job& job);
+  Rank(const Rank&) = delete;
+  Rank& operator=(const Rank&) = delete;
+  ~Rank();
+
+  const Recipe& recipe() const { return recipe_; }
+  const Layout& layout() const { return layout_; }
+  const DeviceInfo& device() const { return backend_->info(); }
+  Log& log() { return *log_; }
+
+  // Connects the ranks and takes all memory. Collective.
+  Engine& build_engine();
+  // Logs the `start` record.
+  void announce(int64_t step);
+
+ private:
+  void agree_on_run();
+
+  Job& job_;
+  Recipe recipe_;
+  std::unique_ptr<Backend> backend_;
+  Layout layout_;
+  int64_t free_bytes_ = 0;
+  std::optional<Log> log_;
+  std::optional<Engine> engine_;
+  std::unique_ptr<Communicator> communicator_;  // last, so that it ends before the memory that it works on
+};
+
+}  // namespace trainer

@@ -1,0 +1,31 @@
+// What a run computes. It follows from the config and the files that the config names, and from nothing else.
+#pragma once
+
+#include "data/tokenizer.h"
+#include "train/config.h"
+
+namespace trainer {
+
+enum class Task : uint8_t { kTrain, kEvaluate };
+
+struct Recipe {
+  Recipe(Config given, Task task);
+
+  // The settings that make this run the one it is, as a config whose data is fingerprints instead of paths.
+  Json identity() const;
+
+  Config config;
+  Task task;
+  std::vector<std::string> notes;  // for the user, about the data
+  Tokenizer tokenizer;
+  Architecture model;
+  Corpus corpus;
+  std::optional<Timeline> timeline;  // this and the schedule are for training only
+  Schedule schedule;
+};
+
+// The keys, such as "batch.global", whose values differ. A key that only one side has does not count: either a
+// `type` beside it differs too, or a later release has added it.
+std::vector<std::string> differing_keys(const Json& one, const Json& other);
+
+}  // namespace trainer

@@ -1,0 +1,168 @@
+#include "train/resume.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <thread>
+
+#include "base/error.h"
+#include "base/hash.h"
+#include "base/text.h"
+#include "train/checkpoint_writer.h"
+
+namespace trainer {
+namespace {
+
+// Waits a moment: the ranks of a launch that was just killed may not be quite gone.
+File lock_output(const fs::path& output) {
+  constexpr int kTries = 40;
+  std::error_code error;
+  fs::create_directories(output, error);
+  if (error) throw InputError("output: cannot make the folder {}: {}", output.string(), error.message());
+  File lock = File::append_to(output / ".lock");
+  for (int tries = 1; !lock.try_lock(); ++tries) {
+    if (tries == kTries) throw InputError("output: another job is using {}", output.string());
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+  }
+  return lock;
+}
+
+bool matches(const fs::path& path, const std::string& checksum) {
+  if (!fs::exists(path)) return false;
+  constexpr int64_t kBlock = 1 << 20;
+  Hasher hasher;
+  std::string block;
+  for (int64_t at = 0, size = File::open(path).size(); at < size; at += kBlock) {
+    block.resize(std::min(kBlock, size - at));
+    read_part(path, at, block);
+    hasher.add(block);
+  }
+  return hasher.digest() == checksum;
+}
+
+// The name of a file that is not as it was written, or nothing. The ranks share the reading.
+std::string find_damage(const fs::path& checkpoint, const std::optional<Manifest>& manifest, Job& job) {
+  std::string mine = manifest ? "" : Manifest::kFileName;
+  if (manifest) {
+    int turn = 0;
+    for (const auto& [name, checksum] : manifest->checksums) {
+      const bool my_turn = name.ends_with(".safetensors") ? turn++ % job.size() == job.rank() : job.rank() == 0;
+      if (my_turn && mine.empty() && !matches(checkpoint / name, checksum)) mine = name;
+    }
+  }
+  return std::ranges::max(job.all_gather(mine));
+}
+
+Json::json_pointer pointer_to(std::string key) {
+  std::ranges::replace(key, '.', '/');
+  return Json::json_pointer("/" + key);
+}
+
+void refuse_another_run(const fs::path& checkpoint, const Json& then, const Json& now,
+                        const std::vector<std::string>& allowed) {
+  std::vector<std::string> changes;
+  std::string flags;
+  for (const std::string& key : differing_keys(then, now)) {
+    const auto covers = [&](const std::string& given) { return key == given || key.starts_with(given + "."); };
+    if (std::ranges::any_of(allowed, covers)) continue;
+    changes.push_back(key == "data.train" ? "data.train holds other samples, or data.eval holds out another part"
+                                          : fmt::format("{} was {} and is now {}", key, quote(then[pointer_to(key)]),
+                                                        quote(now[pointer_to(key)])));
+    flags += " --allow-change " + key;
+  }
+  if (changes.empty()) return;
+  throw InputError("{} is of another run: {}. Choose another output, or go on from it with{}", checkpoint.string(),
+                   joined(changes, "; "), flags);
+}
+
+// Kept for whoever wants to look, but out of the way of the save that will take its name.
+void move_aside(const fs::path& checkpoint, const std::string& damaged_file) {
+  fs::path aside = checkpoint.string() + ".damaged";
+  for (int number = 2; fs::exists(aside); ++number) aside = fmt::format("{}.damaged-{}", checkpoint.string(), number);
+  fs::rename(checkpoint, aside);
+  note(fmt::format("passing over {}: its {} is missing or damaged. It is now {}", checkpoint.string(), damaged_file,
+                   aside.filename().string()));
+}
+
+}  // namespace
+
+std::optional<File> claim_output(const fs::path& output, Job& job) {
+  std::optional<File> lock;
+  if (job.rank() == 0) {
+    lock.emplace(lock_output(output));
+    CheckpointWriter::remove_leftovers(output);
+  }
+  job.all_gather("");
+  // A network file system may take a moment to show a new folder.
+  for (int tries = 0; !fs::exists(output / ".lock"); ++tries) {
+    if (tries == 600) throw InputError("output: this rank cannot see {}; all ranks must share it", output.string());
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  }
+  return lock;
+}
+
+Json lasting_identity(const Recipe& recipe, const Layout& layout, const DeviceInfo& device) {
+  Json identity = recipe.identity();
+  for (const char* key : {"output", "device", "precision", "parallel", "eval", "checkpoint", "log"})
+    identity.erase(key);
+  identity["batch"].erase("micro");
+  identity["model"].erase("recompute");
+  identity["data"].erase("eval");
+  if (recipe.config.exact) {
+    identity["device"] = device.instruction_set;
+    identity["precision"] = layout.precision();
+    identity["parallel"]["tensor"] = recipe.config.resolved->at("parallel").at("tensor");
+    identity["batch"]["micro"] = layout.micro;
+  }
+  return identity;
+}
+
+std::optional<Manifest> find_checkpoint(const fs::path& output, const Json& identity,
+                                        const std::vector<std::string>& allowed, Job& job) {
+  const std::string listed = job.all_gather(job.rank() == 0 ? to_text(list_checkpoints(output)) : "").front();
+  std::vector<std::pair<fs::path, std::string>> damaged;
+  for (const int64_t step : Json::parse(listed)) {
+    const fs::path checkpoint = checkpoint_path(output, step);
+    std::optional<Manifest> manifest = Manifest::read(checkpoint);
+    if (manifest && manifest->progress.clock.step != step) manifest.reset();
+    if (manifest) refuse_another_run(checkpoint, *manifest->identity, identity, allowed);
+    if (std::string file = find_damage(checkpoint, manifest, job); !file.empty()) {
+      damaged.emplace_back(checkpoint, std::move(file));
+      continue;
+    }
+    if (job.rank() == 0) {
+      for (const auto& [folder, file] : damaged) move_aside(folder, file);
+      link_latest(output, step);
+    }
+    return manifest;
+  }
+  if (damaged.empty()) return std::nullopt;
+  throw InputError(
+      "output: no checkpoint is whole; in {}, {} is missing or damaged. To start afresh, choose another "
+      "output or remove them",
+      damaged[0].first.string(), damaged[0].second);
+}
+
+void load_checkpoint(const Manifest& manifest, Engine& engine) {
+  const fs::path checkpoint = checkpoint_path(engine.recipe.config.output, manifest.progress.clock.step);
+  const ParameterTable& table = engine.parameters.table;
+  Optimizer& optimizer = *engine.optimizer;
+  engine.weights.load(WeightReader(checkpoint, kModelStem, table));
+  optimizer.reset();
+
+  // After an allowed change of optimizer or average, what the checkpoint lacks starts afresh.
+  const auto load = [&](State& state, const char* folder, const std::string& stem) {
+    const bool saved = WeightReader::exists(checkpoint / folder, stem);
+    if (saved) state.load(WeightReader(checkpoint / folder, stem, table));
+    return saved;
+  };
+  bool all_moments = true;
+  for (size_t i = 0; i < optimizer.moments().size(); ++i) {
+    all_moments &= load(optimizer.moments()[i], kOptimizerFolder, optimizer.moment_names()[i]);
+  }
+  if (all_moments) optimizer.counters().changes = manifest.progress.counters.changes;
+  if (optimizer.average() && load(*optimizer.average(), kPolyakFolder, kModelStem)) {
+    optimizer.counters().average_weight = manifest.progress.counters.average_weight;
+  }
+}
+
+}  // namespace trainer
