@@ -31,8 +31,9 @@ struct Tiling {
   using Scores = Patch<kPerWarp, kStep>;
   using Result = Patch<kPerWarp, kSize>;
 
-  // Where this warp's tokens start among the block's.
-  static DEVICE int warp_offset() { return threadIdx.x / kWarp * kPerWarp; }
+  // Where this warp's tokens start among the block's. The shuffle shows the compiler that all lanes agree, which spares
+  // every branch on it the code for a divided warp.
+  static DEVICE int warp_offset() { return __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0) * kPerWarp; }
 
   // Tokens stream as two vectors each, into one of two buffers. Those come first in shared memory.
   static DEVICE Tile streaming(int item, int vector) { return shared().from((item % 2 * 2 + vector) * kFetched); }

@@ -101,19 +101,24 @@ __global__ void __launch_bounds__(S::kThreads, S::kLeastBlocks)
   S::fetch_owned(0, job.vectors<S>(op.qkv, key_slot(op.heads, job.head)), first_key);
   S::fetch_owned(1, job.vectors<S>(op.qkv, value_slot(op.heads, job.head)), first_key);
 
-  const int group = group_size(op.heads);
-  const int items_per_head = (job.length - first_key - 1) / S::kFetched + 1;
-  const auto first_query = [&](int item) { return first_key + item % items_per_head * S::kFetched; };
+  // Moves on to the next item's first query, and says whether that begins another head.
+  const auto advance = [&](int& query) {
+    const bool wraps = query + S::kFetched >= job.length;
+    query = wraps ? first_key : query + S::kFetched;
+    return wraps;
+  };
   const auto statistics_of = [](int item) { return shared_statistics<S>() + item % 2 * S::kFetched; };
+  const int group = group_size(op.heads);
+  int next_head = job.head * group;
+  int next_query = first_key;
   const auto fetch = [&](int item) {
-    const int head = job.head * group + item / items_per_head;
-    S::fetch_streaming(item, job.vectors<S>(op.qkv, head), job.vectors<S>(op.d_out, head), first_query(item));
+    S::fetch_streaming(item, job.vectors<S>(op.qkv, next_head), job.vectors<S>(op.d_out, next_head), next_query);
     if (threadIdx.x < S::kFetched) {
-      const int query = first_query(item) + threadIdx.x;
-      const bool exists = query < job.length;
-      start_copy<sizeof(Statistics)>(statistics_of(item) + threadIdx.x,
-                                     statistics + job.first_statistic(op.qkv, head) + (exists ? query : 0), exists);
+      const int query = next_query + threadIdx.x;
+      const Statistics* source = statistics + job.first_statistic(op.qkv, next_head) + min(query, job.length - 1);
+      start_copy<sizeof(Statistics)>(statistics_of(item) + threadIdx.x, source, query < job.length);
     }
+    if (advance(next_query)) ++next_head;
   };
   fetch(0);
 
@@ -124,10 +129,12 @@ __global__ void __launch_bounds__(S::kThreads, S::kLeastBlocks)
   typename S::Result d_keys{};
   typename S::Result d_values{};
 
+  const int items_per_head = (job.length - first_key - 1) / S::kFetched + 1;
+  int first_query = first_key;
   pipeline(group * items_per_head, fetch, [&](int item) {
 #pragma unroll 1
     for (int offset = 0; offset < S::kFetched; offset += S::kStep) {
-      const int query = first_query(item) + offset;
+      const int query = first_query + offset;
       if (query + S::kStep <= key || query >= job.length) continue;
       const Tile queries = S::streaming(item, 0).from(offset);
       const Tile d_out = S::streaming(item, 1).from(offset);
@@ -146,6 +153,7 @@ __global__ void __launch_bounds__(S::kThreads, S::kLeastBlocks)
       });
       add_weighted(d_keys, d_scores, queries);
     }
+    advance(first_query);
   });
 
   d_keys.for_each([&](float& value, int, int) { value *= op.scale; });

@@ -45,18 +45,25 @@ struct Patch {
   }
 };
 
-// A 16 x 16 square of bf16 as four of 8 x 8: top left, bottom left, top right, bottom right.
+// A 16 x 16 square of bf16, as four of 8 x 8 in the order in which `mma` takes them.
 struct Fragment {
   uint32_t squares[4];
 };
 
-// With kTransposed, each of the four is transposed in its place.
-template <bool kTransposed, int kSize>
+// What a fragment is in a product. The tile's vectors are the rows of the left factor, or the columns or the rows of
+// the right one. A right factor serves two products, and each needs its two squares in neighbouring registers.
+enum class Role { kLeftRows, kRightColumns, kRightRows };
+
+template <Role kRole, int kSize>
 DEVICE Fragment load_fragment(Tile<Bf16, kSize> tile, int row, int column) {
+  // Each eight lanes point at the rows of one square.
+  const int square = lane() / 8;
+  const int down = kRole == Role::kRightColumns ? square / 2 : square % 2;
+  const int across = kRole == Role::kRightColumns ? square % 2 : square / 2;
   const uint32_t address =
-      shared_address(tile.at(lane() % 16, lane() / 16 * 8)) + row * tile.kRowBytes + column * sizeof(Bf16);
+      shared_address(tile.at(8 * down + lane() % 8, 8 * across)) + row * tile.kRowBytes + column * sizeof(Bf16);
   Fragment f;
-  if constexpr (kTransposed) {
+  if constexpr (kRole == Role::kRightRows) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(f.squares[0]), "=r"(f.squares[1]), "=r"(f.squares[2]), "=r"(f.squares[3])
                  : "r"(address)
@@ -70,16 +77,19 @@ DEVICE Fragment load_fragment(Tile<Bf16, kSize> tile, int row, int column) {
   return f;
 }
 
-// The 16 x 8 part of `sum` at (row, column) += a b, where b is 16 x 8 and comes as its upper and lower square.
+// The 16 x 16 part of `sum` at (row, column) += a b.
 template <int kRows, int kColumns>
-DEVICE void mma(Patch<kRows, kColumns>& sum, int row, int column, const Fragment& a, uint32_t upper, uint32_t lower) {
-  float* top = &sum.values[row / 8][column / kQuad];
-  float* bottom = &sum.values[row / 8 + 1][column / kQuad];
-  asm volatile(
-      "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
-      "{%0, %1, %2, %3};"
-      : "+f"(top[0]), "+f"(top[1]), "+f"(bottom[0]), "+f"(bottom[1])
-      : "r"(a.squares[0]), "r"(a.squares[1]), "r"(a.squares[2]), "r"(a.squares[3]), "r"(upper), "r"(lower));
+DEVICE void mma(Patch<kRows, kColumns>& sum, int row, int column, const Fragment& a, const Fragment& b) {
+  UNROLL for (int half = 0; half < 2; ++half) {
+    float* top = &sum.values[row / 8][column / kQuad + 2 * half];
+    float* bottom = &sum.values[row / 8 + 1][column / kQuad + 2 * half];
+    asm volatile(
+        "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+        "{%0, %1, %2, %3};"
+        : "+f"(top[0]), "+f"(top[1]), "+f"(bottom[0]), "+f"(bottom[1])
+        : "r"(a.squares[0]), "r"(a.squares[1]), "r"(a.squares[2]), "r"(a.squares[3]), "r"(b.squares[2 * half]),
+          "r"(b.squares[2 * half + 1]));
+  }
 }
 
 // The dot products of kRows vectors of `left` with kColumns of `right`.
@@ -88,13 +98,10 @@ DEVICE Patch<kRows, kColumns> dot_products(Tile<Bf16, kSize> left, Tile<Bf16, kS
   Patch<kRows, kColumns> result{};
   UNROLL for (int k = 0; k < kSize; k += 16) {
     Fragment a[kRows / 16];
-    UNROLL for (int row = 0; row < kRows; row += 16) a[row / 16] = load_fragment<false>(left, row, k);
+    UNROLL for (int row = 0; row < kRows; row += 16) a[row / 16] = load_fragment<Role::kLeftRows>(left, row, k);
     UNROLL for (int column = 0; column < kColumns; column += 16) {
-      const Fragment b = load_fragment<false>(right, column, k);
-      UNROLL for (int row = 0; row < kRows; row += 16) {
-        mma(result, row, column, a[row / 16], b.squares[0], b.squares[2]);
-        mma(result, row, column + 8, a[row / 16], b.squares[1], b.squares[3]);
-      }
+      const Fragment b = load_fragment<Role::kRightColumns>(right, column, k);
+      UNROLL for (int row = 0; row < kRows; row += 16) mma(result, row, column, a[row / 16], b);
     }
   }
   return result;
@@ -126,11 +133,8 @@ DEVICE void add_weighted(Patch<kRows, kSize>& sum, const Patch<kRows, kDepth>& w
       }
     }
     UNROLL for (int column = 0; column < kSize; column += 16) {
-      const Fragment b = load_fragment<true>(tile, k, column);
-      UNROLL for (int row = 0; row < kRows; row += 16) {
-        mma(sum, row, column, a[row / 16], b.squares[0], b.squares[1]);
-        mma(sum, row, column + 8, a[row / 16], b.squares[2], b.squares[3]);
-      }
+      const Fragment b = load_fragment<Role::kRightRows>(tile, k, column);
+      UNROLL for (int row = 0; row < kRows; row += 16) mma(sum, row, column, a[row / 16], b);
     }
   }
 }

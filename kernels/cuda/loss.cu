@@ -43,7 +43,14 @@ DEVICE void for_own_packs(int end, Fetch fetch, Use use) {
   for_batches(threadIdx.x * kPackSize<T>, end, blockDim.x * kPackSize<T>, fetch, use);
 }
 
+template <class T>
+DEVICE bool owns_pack(int column) {
+  return column / kPackSize<T> % blockDim.x == threadIdx.x;
+}
+
 // The first `kept_columns` of the row stay in shared memory, each pack with the thread that loaded it.
+// The loops come close to using up the instruction rate, so they leave two packs for their owners to see to afterwards:
+// the target's, and the ragged one in which the vocabulary ends.
 template <class T>
 __global__ void __launch_bounds__(kMostThreads) cross_entropy_kernel(const CrossEntropy op, int kept_columns) {
   constexpr int kSize = kPackSize<T>;
@@ -64,22 +71,24 @@ __global__ void __launch_bounds__(kMostThreads) cross_entropy_kernel(const Cross
   }
   if (target == kNoTarget) return;
 
+  const int target_column = target / kSize * kSize;
+  const int ragged_column = vocab / kSize * kSize;
+  const bool owns_target = owns_pack<T>(target_column);
+  const bool owns_ragged = ragged_column < vocab && owns_pack<T>(ragged_column);
+  const Pack<T> target_pack = owns_target ? load(logits + target_column) : Pack<T>{};
+  const Pack<T> ragged_pack = owns_ragged ? load(logits + ragged_column) : Pack<T>{};
+
   Tally tally;
   for_own_packs<T>(
-      vocab, [&](int column) { return load(logits + column); },
+      ragged_column, [&](int column) { return load(logits + column); },
       [&](int column, const Pack<T>& pack) {
         if (column < kept_columns) store(kept + column, pack);
-        if (column + kSize <= vocab) {
-          tally.add(pack, kSize);
-        } else {
-          tally.add(pack, vocab - column);
-        }
-        if (column == target / kSize * kSize) {
-          UNROLL for (int i = 0; i < kSize; ++i) {
-            if (column + i == target) target_logit = pack[i];
-          }
-        }
+        tally.add(pack, kSize);
       });
+  if (owns_ragged) tally.add(ragged_pack, vocab - ragged_column);
+  UNROLL for (int i = 0; i < kSize; ++i) {
+    if (owns_target && target_column + i == target) target_logit = target_pack[i];
+  }
   __syncthreads();
   Team team;
   tally.raise_to(team.max(tally.largest));
@@ -92,21 +101,25 @@ __global__ void __launch_bounds__(kMostThreads) cross_entropy_kernel(const Cross
 
   const float scale = isfinite(loss) ? op.gradient_scale : CUDART_NAN_F;
   const float per_exponential = scale / totals[0];
-  const float for_each = scale * op.smoothing / vocab;
-  const float for_target = scale * (1 - op.smoothing);
+  const float smoothed = scale * op.smoothing / vocab;
+  const auto gradient_of = [&](const Pack<T>& pack) {
+    return Floats<kSize>::from(
+        [&](int i) { return exponential(pack[i] - tally.largest) * per_exponential - smoothed; });
+  };
   for_own_packs<T>(
-      vocab, [&](int column) { return column < kept_columns ? load(kept + column) : load(logits + column); },
-      [&](int column, const Pack<T>& pack) {
-        auto gradient = Floats<kSize>::from(
-            [&](int i) { return exponential(pack[i] - tally.largest) * per_exponential - for_each; });
-        if (column == target / kSize * kSize || column + kSize > vocab) {
-          UNROLL for (int i = 0; i < kSize; ++i) {
-            if (column + i == target) gradient[i] -= for_target;
-            if (column + i >= vocab) gradient[i] = 0;
-          }
-        }
-        store(logits + column, gradient);
-      });
+      ragged_column, [&](int column) { return column < kept_columns ? load(kept + column) : load(logits + column); },
+      [&](int column, const Pack<T>& pack) { store(logits + column, gradient_of(pack)); });
+
+  const auto write_with_care = [&](int column, const Pack<T>& pack) {
+    Floats<kSize> gradient = gradient_of(pack);
+    UNROLL for (int i = 0; i < kSize; ++i) {
+      if (column + i == target) gradient[i] -= scale * (1 - op.smoothing);
+      if (column + i >= vocab) gradient[i] = 0;
+    }
+    store(logits + column, gradient);
+  };
+  if (owns_target) write_with_care(target_column, target_pack);
+  if (owns_ragged) write_with_care(ragged_column, ragged_pack);
 }
 
 // A row that leaves room for a second block on the multiprocessor takes half of the threads, so that one block can
