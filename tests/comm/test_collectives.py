@@ -1,0 +1,22 @@
+"""The probe checks every element itself, and fails the job if one is wrong."""
+
+import pytest
+from probing import Job
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 5])
+def test_collectives_on_fewer_elements_than_ranks_and_on_many_pieces(job: Job, size: int) -> None:
+    job.nproc(size, "collectives=1", "collectives=7", "collectives=262144", "collectives=700001").succeed(size)
+
+
+def test_the_host_gathers_any_bytes(job: Job) -> None:
+    job.nproc(3, "gather=0", "gather=1", "gather=15000000", "gather=3").succeed(3)
+
+
+def test_a_slow_rank_is_waited_for_in_sleep(job: Job) -> None:
+    job.nproc(3, "connect", "0:sleep=2500", "collectives=9", "2:sleep=1500", "gather=1", TRAINER_TIMEOUT=1).succeed(3)
+    assert max(job.values("finished", "cpu_s")) < 0.5
+
+
+def test_queued_collectives_end_before_their_communicator(job: Job) -> None:
+    job.nproc(3, "connect", "1:sleep=200", "queue", "queue").succeed(3)

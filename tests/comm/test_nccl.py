@@ -1,0 +1,36 @@
+"""The GPU path. A test is skipped if there are too few GPUs for its ranks."""
+
+import os
+import signal
+
+import pytest
+from probing import Job, NewJob
+
+
+def require_gpus(job: Job, count: int) -> None:
+    if job.script(1, "--gpu", f"gpus={count}").statuses() != [0]:
+        pytest.skip(job.stderr)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_collectives(new_job: NewJob, size: int) -> None:
+    require_gpus(new_job(), size)
+    new_job().nproc(size, "--gpu", "collectives=1", "collectives=70001").succeed(size)
+
+
+@pytest.mark.parametrize("victim, how", [(0, signal.SIGKILL), (1, signal.SIGKILL), (1, signal.SIGSTOP)])
+def test_a_rank_that_waits_for_the_device_leaves_when_its_peer_is_lost(
+    new_job: NewJob, victim: int, how: signal.Signals
+) -> None:
+    require_gpus(new_job(), 2)
+    job = new_job().script(2, "--gpu", "connect", "report", f"{victim}:sleep=600000", "train", TRAINER_TIMEOUT=3)
+    os.kill(job.reach("report", 2)[victim], how)
+    assert job.statuses(but=victim) == [1]
+    assert len(job.errors) == 1 and job.errors[0].startswith(f"rank {victim} ")
+
+
+def test_an_exception_ends_a_job_whose_other_rank_is_in_a_collective(new_job: NewJob) -> None:
+    require_gpus(new_job(), 2)
+    job = new_job().script(2, "--gpu", "connect", "1:sleep=300", "1:throw", "train")
+    assert job.statuses() == [2, 2]
+    assert job.errors == ["rank 1: asked to throw"]
