@@ -51,7 +51,8 @@ class Backend {
   // Memory comes uninitialised. Host memory from `allocate_host` is what copies need in order not to block.
   virtual Buffer allocate(DType dtype, int64_t rows, int64_t cols) = 0;
   virtual Buffer allocate_host(DType dtype, int64_t rows, int64_t cols) = 0;
-  // After `reserve`, which takes `scratch_bytes`, no operation within the workload allocates.
+  // After `reserve`, which takes `scratch_bytes` in place of any it took before, no operation within the workload
+  // allocates.
   virtual int64_t scratch_bytes(const Workload& workload) const = 0;
   virtual void reserve(const Workload& workload) = 0;
 
@@ -80,6 +81,7 @@ class Backend {
   virtual void add_squares(const Tensor& sum, const Tensor& x) = 0;
   virtual void update(const Update& op) = 0;
   virtual void add_fixed_point(const AddFixedPoint& op) = 0;
+  virtual void add_hash(const AddHash& op) = 0;
   // fp32 to bf16, or fixed point (int64) to fp32, to the nearest even; a multiple of 8 long.
   virtual void convert(const Tensor& to, const Tensor& from) = 0;
 };

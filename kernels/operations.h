@@ -47,7 +47,7 @@ struct Dropout {
 // out = table[id] + position_table[position]
 struct Embed {
   Tensor out;             // [N, C]
-  Tensor ids;             // [N] int32
+  Tensor ids;             // [N] int32, below V: the data readers check that, and no operation does
   Tensor table;           // [V, C]
   Tensor position_table;  // [P, C], optional
   Rows rows;
@@ -63,6 +63,7 @@ struct EmbedBackward {
   bool accumulate_table = false;  // apart from the next, because a tied head has already written its share
   Tensor d_position_table;        // optional
   bool accumulate_positions = false;
+  int32_t frozen_id = -1;  // tokens with this id add nothing to `d_table`
 };
 
 // out = x weight^T + bias
@@ -90,7 +91,7 @@ enum class NormKind : uint8_t { kLayer, kRms };
 struct AddNorm {
   NormKind kind = NormKind::kLayer;
   float eps = 0;
-  Tensor out;      // [N, C]
+  Tensor out;      // [N, C]; never the same memory as an input
   Tensor sum;      // [N, C]; may be the same memory as `stream` or `branch`
   Tensor moments;  // [N, 2] fp32, for the backward pass: mean (0 for RMS) and reciprocal deviation
   Tensor stream;
@@ -258,6 +259,16 @@ struct AddFixedPoint {
   float limit = 0;
   Tensor squared_norm;
   bool accumulate = false;
+};
+
+// Adds term(bits of x[i], first + i) for each element to `hash`, wrapping around. The sum has no order, so a vector may
+// be cut anywhere; zeros add nothing, so it may be padded; and a change to any one element changes it.
+struct AddHash {
+  Tensor hash;  // one int64
+  Tensor x;     // fp32, a multiple of 8 long
+  uint32_t first = 0;
+
+  static constexpr uint64_t term(uint32_t bits, uint32_t place) { return uint64_t{bits} * (mix32(place) | 1); }
 };
 
 }  // namespace trainer

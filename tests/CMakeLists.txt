@@ -8,12 +8,43 @@ else()
   target_link_libraries(test_main INTERFACE Catch2::Catch2WithMain trainer_settings)
 endif()
 
+find_program(TRAINER_PYTHON python3 REQUIRED DOC "A Python with pytest and NumPy; with PyTorch too for all tests")
+
 # GPU tests are ordinary programs. ON_GPU goes before their command: it runs them on this machine's GPUs if there are
 # any, and under the simulator if not.
 set(ON_GPU ${CMAKE_CURRENT_SOURCE_DIR}/support/on-gpu ${CMAKE_CURRENT_BINARY_DIR}/gpusim/gpusim-run)
-if(TRAINER_HAS_CUDA AND EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/gpusim/CMakeLists.txt AND NOT SKIP_GPUSIM)
+if(TRAINER_HAS_CUDA)
   add_subdirectory(gpusim)
 endif()
-
 add_subdirectory(kernels)
 add_subdirectory(comm)
+
+add_executable(unit_tests
+  base/text_test.cpp data/readers_test.cpp metrics/history_test.cpp model/files_test.cpp train/config_test.cpp)
+target_link_libraries(unit_tests PRIVATE trainer_train test_main)
+target_compile_options(unit_tests PRIVATE -O0)
+target_compile_definitions(unit_tests PRIVATE TRAINER_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+add_test(NAME units COMMAND unit_tests)
+set_tests_properties(units PROPERTIES LABELS cpu)
+
+# Runs cli/test_NAME.py on the binary itself. Further arguments go before the command.
+function(add_cli_test name device label)
+  add_test(NAME ${name}_${device}
+    COMMAND ${ARGN} ${TRAINER_PYTHON} -B -m pytest -q -rs -p no:cacheprovider
+      ${CMAKE_CURRENT_SOURCE_DIR}/cli/test_${name}.py)
+  # Tests share the cores, where a thread that spins while it waits would hold the others up.
+  set(environment TRAINER=$<TARGET_FILE:trainer> TEST_DEVICE=${device} OMP_WAIT_POLICY=passive
+    LSAN_OPTIONS=suppressions=${CMAKE_CURRENT_SOURCE_DIR}/comm/leaks.supp:print_suppressions=0)
+  # pytest exits with 5 when a whole file is skipped, as the parity tests are without PyTorch.
+  set_tests_properties(${name}_${device} PROPERTIES
+    LABELS ${label} TIMEOUT 1200 SKIP_RETURN_CODE 5 ENVIRONMENT "${environment}")
+endfunction()
+
+foreach(name commands layouts parity resume)
+  if(TRAINER_HAS_Gloo)
+    add_cli_test(${name} cpu cli)
+  endif()
+  if(TRAINER_HAS_NCCL)
+    add_cli_test(${name} cuda gpu ${ON_GPU})
+  endif()
+endforeach()

@@ -63,6 +63,7 @@ class CpuBackend final : public Backend {
   void add_squares(const Tensor& sum, const Tensor& x) override { cpu::add_squares(team_, {sum, x}); }
   void update(const Update& op) override { cpu::update(team_, op); }
   void add_fixed_point(const AddFixedPoint& op) override { cpu::add_fixed_point(team_, op); }
+  void add_hash(const AddHash& op) override { cpu::add_hash(team_, op); }
   void convert(const Tensor& to, const Tensor& from) override { cpu::convert(team_, {to, from}); }
 
  private:

@@ -32,7 +32,9 @@ void add_token_gradients(const Team& team, const EmbedBackward& op) {
   const int32_t* order = op.groups.order.data<int32_t>();
   const int32_t* starts = op.groups.starts.data<int32_t>();
   team.for_rows(op.groups.count(), ceil_div(op.d_out.size(), op.groups.count()), [&](int64_t group) HWY_ATTR {
-    float* total = row_of(op.d_table, op.ids.data<int32_t>()[order[starts[group]]]);
+    const int32_t id = op.ids.data<int32_t>()[order[starts[group]]];
+    if (id == op.frozen_id) return;
+    float* total = row_of(op.d_table, id);
     for (int32_t i = starts[group]; i < starts[group + 1]; ++i)
       add_to(total, row_of(op.d_out, order[i]), op.d_out.cols);
   });

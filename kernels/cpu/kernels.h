@@ -45,6 +45,7 @@ void cross_entropy(const Team& team, const CrossEntropy& op);
 void add_squares(const Team& team, const AddSquares& op);
 void update(const Team& team, const Update& op);
 void add_fixed_point(const Team& team, const AddFixedPoint& op);
+void add_hash(const Team& team, const AddHash& op);
 void convert(const Team& team, const Convert& op);
 
 }  // namespace trainer::cpu

@@ -1,5 +1,6 @@
-// The passes over flat vectors of parameters: gradient norm, update, and changes of number format.
+// The passes over flat vectors of parameters: gradient norm, update, hash, and changes of number format.
 #include <algorithm>
+#include <atomic>
 #include <bit>
 #include <cmath>
 
@@ -142,6 +143,17 @@ void add_fixed_point(const Team& team, const AddFixedPoint& op) {
   });
 }
 
+void add_hash(const Team& team, const AddHash& op) {
+  team.for_pieces(op.x.size(), kTaskElements, [&](int64_t first, int64_t length) HWY_ATTR {
+    const float* x = op.x.data<float>() + first;
+    const auto place = static_cast<uint32_t>(op.first + first);
+    uint64_t sum = 0;
+#pragma omp simd reduction(+ : sum)
+    for (int i = 0; i < static_cast<int>(length); ++i) sum += AddHash::term(std::bit_cast<uint32_t>(x[i]), place + i);
+    std::atomic_ref(*op.hash.data<int64_t>()).fetch_add(static_cast<int64_t>(sum), std::memory_order_relaxed);
+  });
+}
+
 void convert(const Team& team, const Convert& op) {
   team.for_pieces(op.from.size(), kTaskElements, [&](int64_t first, int64_t length) HWY_ATTR {
     if (op.from.dtype == DType::kF32) {
@@ -164,6 +176,7 @@ namespace trainer::cpu {
 TRAINER_DISPATCH(add_squares, AddSquares)
 TRAINER_DISPATCH(update, Update)
 TRAINER_DISPATCH(add_fixed_point, AddFixedPoint)
+TRAINER_DISPATCH(add_hash, AddHash)
 TRAINER_DISPATCH(convert, Convert)
 
 }  // namespace trainer::cpu

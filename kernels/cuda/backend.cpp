@@ -71,6 +71,7 @@ class CudaBackend final : public Backend {
   void add_squares(const Tensor& sum, const Tensor& x) override { cuda::add_squares(queue(), sum, x); }
   void update(const Update& op) override { cuda::update(queue(), op); }
   void add_fixed_point(const AddFixedPoint& op) override { cuda::add_fixed_point(queue(), op); }
+  void add_hash(const AddHash& op) override { cuda::add_hash(queue(), op); }
   void convert(const Tensor& to, const Tensor& from) override { cuda::convert(queue(), to, from); }
 
  private:

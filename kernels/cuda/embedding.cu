@@ -74,12 +74,14 @@ __global__ void __launch_bounds__(kMostThreads)
   const int count = min(group_end, (chunk + 1) * kChunk) - begin;
   for (int i = threadIdx.x; i < count; i += blockDim.x) tokens[i] = int_at(op.groups.order, begin + i);
   __syncthreads();
+  const int id = int_at(op.ids, tokens[0]);
+  if (id == op.frozen_id) return;
 
   // An id that crosses k cuts has k + 1 pieces. Two slots for each cut are enough, and no other id crosses the same.
   const int width = op.d_out.cols;
   const int first_chunk = group_begin / kChunk;
   const int pieces = (group_end - 1) / kChunk - first_chunk + 1;
-  float* d_row = element<float>(op.d_table, int_at(op.ids, tokens[0]), 0);
+  float* d_row = element<float>(op.d_table, id, 0);
   BlockSum{from_slot(scratch, 2 * first_chunk, width), chunk - first_chunk, pieces, width, op.accumulate_table}.add_up(
       [&](int column) { return sum_rows<T>(op.d_out, column, tokens, count); },
       [&](int column) { return d_row + column; });

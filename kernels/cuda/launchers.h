@@ -42,6 +42,7 @@ void cross_entropy(Stream& stream, const CrossEntropy& op);
 void add_squares(Stream& stream, const Tensor& sum, const Tensor& x);
 void update(Stream& stream, const Update& op);
 void add_fixed_point(Stream& stream, const AddFixedPoint& op);
+void add_hash(Stream& stream, const AddHash& op);
 void convert(Stream& stream, const Tensor& to, const Tensor& from);
 
 }  // namespace trainer::cuda

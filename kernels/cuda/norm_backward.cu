@@ -74,7 +74,8 @@ __global__ void __launch_bounds__(kMostThreads)
 
     Floats<2> whole_row{};
     if (row_sums == nullptr) {
-      whole_row = team.reduce(piece.row_sums(weight), Sum{});
+      const Floats<2> share = piece.row_sums(weight);
+      whole_row = team.reduce(share, Sum{});
     } else if (has_piece) {
       whole_row += load<2>(row_sums + 2 * int64_t{row});
     }

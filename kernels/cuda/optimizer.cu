@@ -1,4 +1,4 @@
-// The operations on flat vectors: the gradient's norm, the update, and changes of number format.
+// The operations on flat vectors: the gradient's norm, the update, the hash, and changes of number format.
 #include <cmath>
 
 #include "kernels/cuda/reduce.cuh"
@@ -128,6 +128,17 @@ __global__ void __launch_bounds__(kThreads) add_fixed_point_kernel(const AddFixe
   if (__syncthreads_or(out_of_range) != 0 && threadIdx.x == 0) add_exactly(element<int64_t>(op.squared_norm, 0), NAN);
 }
 
+__global__ void __launch_bounds__(kThreads) add_hash_kernel(const AddHash op, int64_t size) {
+  unsigned long long sum = 0;
+  for_own_elements<4>(
+      size, [&](int64_t index) { return load(element<float>(op.x, index)); },
+      [&](int64_t index, const Pack<float>& pack) {
+        UNROLL for (int i = 0; i < 4; ++i) sum += AddHash::term(__float_as_uint(pack[i]), op.first + index + i);
+      });
+  UNROLL for (int distance = kWarp / 2; distance > 0; distance /= 2) sum += __shfl_xor_sync(kAllLanes, sum, distance);
+  if (threadIdx.x % kWarp == 0) atomicAdd(static_cast<unsigned long long*>(op.hash.address), sum);
+}
+
 __global__ void __launch_bounds__(kThreads) from_fixed_point_kernel(float* to, int64_t* from, int64_t size) {
   for_own_elements<2>(
       size, [&](int64_t index) { return fixed_pair(from, index); },
@@ -159,6 +170,10 @@ void update(Stream& stream, const Update& op) {
 
 void add_fixed_point(Stream& stream, const AddFixedPoint& op) {
   stream.launch("add_fixed_point", add_fixed_point_kernel, shape_for(op.x), op, op.x.size());
+}
+
+void add_hash(Stream& stream, const AddHash& op) {
+  stream.launch("add_hash", add_hash_kernel, shape_for(op.x), op, op.x.size());
 }
 
 void convert(Stream& stream, const Tensor& to, const Tensor& from) {

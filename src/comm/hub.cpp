@@ -106,7 +106,7 @@ class Hub final : public Role {
     return "";
   }
 
-  void take(int rank, Message message) {
+  void take(int rank, Message&& message) {
     if (message.topic == Topic::kComplaint) {
       hear(Complaint::unpack(message));
     } else if (message.topic == Topic::kExit) {

@@ -32,14 +32,15 @@ class Lister {
     if (part == end) return add(path);
     const auto next = std::next(part);
     if (!has_wildcard(part->string())) return match(path / *part, next, end);
-    const bool any_depth = *part == "**";
-    if (any_depth) match(path, next, end);
-    for (const fs::path& entry : matching_entries(path, part->string())) {
-      if (!any_depth) {
-        match(entry, next, end);
-      } else if (fs::is_directory(entry)) {
-        inside(entry, [&] { match(entry, part, end); });
-      }
+    if (*part != "**") {
+      for (const fs::path& entry : matching_entries(path, part->string())) match(entry, next, end);
+    } else if (next == end || next->empty()) {
+      add(path);
+    } else if (path.empty() || fs::is_directory(path)) {
+      inside(path, [&] {
+        match(path, next, end);
+        for (const fs::path& entry : matching_entries(path, "*")) match(entry, part, end);
+      });
     }
   }
 

@@ -23,7 +23,7 @@ std::string cell(const Json& record, const char* key, fmt::format_string<double>
 std::string eval_line(const Json& record) {
   std::string line = "eval";
   // As JSON, so that control characters in a name cannot reach the terminal.
-  if (record.contains("name")) line += " " + to_text(record["name"]);
+  if (record.contains("name")) line += fmt::format(" {}", to_text(record["name"]));
   line += ": loss " + cell(record, "loss", "{:.4f}");
   if (record.contains("loss_polyak")) line += ", polyak " + cell(record, "loss_polyak", "{:.4f}");
   return fmt::format("{} ({}, {})\n", line, counted(record["samples"], "sample"), counted(record["targets"], "target"));

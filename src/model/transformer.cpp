@@ -146,7 +146,8 @@ class Transformer::Walk {
                          .d_table = g(slots_.embedding),
                          .accumulate_table = sink_->accumulate || model_.tied,
                          .d_position_table = g(slots_.positions),
-                         .accumulate_positions = sink_->accumulate});
+                         .accumulate_positions = sink_->accumulate,
+                         .frozen_id = model_.padding_id.value_or(-1)});
     sink_->finished(slots_.embedding_bucket);
     sink_->finished(slots_.vector_bucket);
   }

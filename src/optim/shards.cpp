@@ -3,19 +3,26 @@
 namespace trainer {
 namespace {
 
-// Part `index` of `count` of each bucket. Neighbours are merged, so that one operation covers them.
+// Part `index` of `count` of each bucket.
 std::vector<Slice> cut_buckets(const ParameterTable& table, int index, int count) {
   std::vector<Slice> slices;
   int64_t packed = 0;
   for (const Bucket& bucket : table.buckets()) {
     const int64_t size = bucket.size / count;
-    const int64_t first = bucket.first + index * size;
-    if (!slices.empty() && slices.back().first + slices.back().size == first && slices.back().decays == bucket.decays) {
-      slices.back().size += size;
-    } else {
-      slices.push_back({first, size, packed, bucket.decays});
-    }
+    slices.push_back({bucket.first + index * size, size, packed, bucket.decays});
     packed += size;
+  }
+  return slices;
+}
+
+// All buckets, in as few slices as their weight decay allows, since each slice costs an operation.
+std::vector<Slice> whole_buckets(const ParameterTable& table) {
+  std::vector<Slice> slices;
+  for (const Bucket& bucket : table.buckets()) {
+    if (slices.empty() || slices.back().decays != bucket.decays) {
+      slices.push_back({bucket.first, 0, bucket.first, bucket.decays});
+    }
+    slices.back().size += bucket.size;
   }
   return slices;
 }
@@ -27,7 +34,7 @@ Shards::Shards(const ParameterTable& table, const Replicas& replicas, bool split
       replicas_(replicas),
       split_(split && replicas.count > 1),
       parts_(cut_buckets(table, replicas.index, replicas.count)),
-      owned_(split_ ? parts_ : cut_buckets(table, 0, 1)) {}
+      owned_(split_ ? parts_ : whole_buckets(table)) {}
 
 void Shards::gather(const Tensor& flat) const {
   if (!split_) return;

@@ -36,7 +36,7 @@ class Shards {
   const ParameterTable& table() const { return table_; }
   const Replicas& replicas() const { return replicas_; }
   bool split() const { return split_; }
-  const std::vector<Slice>& parts() const { return parts_; }
+  const std::vector<Slice>& parts() const { return parts_; }  // one for each bucket
   const std::vector<Slice>& owned() const { return owned_; }
   int64_t owned_size() const { return owned_.back().packed_first + owned_.back().size; }
 

@@ -30,6 +30,15 @@ void State::copy_from(const State& other) {
   for (const Slice& slice : shards_.owned()) backend_.copy((*this)[slice], other[slice]);
 }
 
+void State::add_to_hash(const Tensor& hash) const {
+  // Places are counted within a bucket, since the padding between buckets follows the number of replicas.
+  for (size_t bucket = 0; bucket < shards_.parts().size(); ++bucket) {
+    const Slice& part = shards_.parts()[bucket];
+    const uint64_t place = mix64(bucket) + (part.first - shards_.table().buckets()[bucket].first);
+    backend_.add_hash({.hash = hash, .x = (*this)[part], .first = static_cast<uint32_t>(place)});
+  }
+}
+
 void State::gather_into(const Tensor& flat) const {
   for (const Slice& slice : shards_.owned()) {
     const Tensor place = flat.elements(slice.first, slice.size);

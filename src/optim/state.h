@@ -25,6 +25,9 @@ class State {
   void load(const PieceSource& source);
   void copy_from(const State& other);
 
+  // Adds this replica's share of a hash of all values. The sum of the shares is the same for any number of replicas.
+  void add_to_hash(const Tensor& hash) const;
+
   // Writes all replicas' values into a flat vector, fp32 or bf16. Collective.
   void gather_into(const Tensor& flat) const;
   // The same as a view: of its own memory if that will do, else of what `spare` returns. Collective.

@@ -66,6 +66,7 @@ Totals Loop::global_step() {
     mini_batch(step_[index], index, pass);
     counts += step_[index].my_counts;
   }
+  if (config_.exact) engine_.weights.master().add_to_hash(engine_.statistics.weights_hash());
   if (clock_.step + 1 < timeline_.total_steps()) fetch_step(clock_.step + 1);
 
   Votes votes = stop_.vote();

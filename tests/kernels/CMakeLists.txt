@@ -6,7 +6,7 @@ target_link_libraries(kernel_tests PRIVATE trainer_kernels test_main)
 set_source_files_properties(${cases} PROPERTIES COMPILE_OPTIONS -O1)
 
 add_test(NAME kernels_cpu COMMAND kernel_tests)
-set_tests_properties(kernels_cpu PROPERTIES LABELS cpu ENVIRONMENT TEST_DEVICE=cpu)
+set_tests_properties(kernels_cpu PROPERTIES LABELS cpu ENVIRONMENT "TEST_DEVICE=cpu;OMP_WAIT_POLICY=passive")
 if(TRAINER_HAS_CUDA)
   add_test(NAME kernels_cuda COMMAND ${ON_GPU} $<TARGET_FILE:kernel_tests> ~[cpu])
   set_tests_properties(kernels_cuda PROPERTIES LABELS gpu ENVIRONMENT TEST_DEVICE=cuda)

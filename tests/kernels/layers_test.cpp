@@ -73,6 +73,28 @@ TEST_CASE("embedding", "[embedding]") {
   });
 }
 
+TEST_CASE("a frozen id gets no gradient", "[embedding]") {
+  on_device([&](Rig& rig) {
+    constexpr int32_t kFrozen = 1;
+    const Indices lengths = {150, 151};
+    Workload workload = workload_of(lengths);
+    const int64_t width = workload.width = rig.width(24);
+    rig.reserve(workload);
+    const Indices ids = rig.random_indices(workload.tokens, 3);
+    const Matrix d_out = rig.random(workload.tokens, width);
+    const Tensor d_table = rig.output(3, width, DType::kF32);
+    rig->embed_backward({.d_out = rig.input(d_out),
+                         .ids = rig.input(ids),
+                         .groups = group_by_id(rig, ids),
+                         .rows = rig.rows(lengths),
+                         .d_table = d_table,
+                         .frozen_id = kFrozen});
+    Matrix expected = reference::scatter(d_out, ids, 3);
+    for (int64_t column = 0; column < width; ++column) expected[kFrozen * width + column] = 0;
+    rig.expect("d_table", d_table, expected);
+  });
+}
+
 TEST_CASE("linear", "[linear]") {
   struct Case {
     int64_t tokens;

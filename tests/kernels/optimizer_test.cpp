@@ -1,5 +1,6 @@
 // The passes over flat vectors of parameters.
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "tests/kernels/rig.h"
@@ -25,6 +26,32 @@ void expect_bf16_of(const Rig& rig, const Tensor& actual, const Matrix& values) 
     wrong_elements += std::isnan(from) ? !std::isnan(is) : to_bf16(is) != to_bf16(from);
   }
   CHECK(wrong_elements == 0);
+}
+
+TEST_CASE("a hash ignores cuts and padding, and nothing else", "[optimizer]") {
+  constexpr int64_t kLength = 5 * kNormBlock + 24;
+  constexpr uint32_t kFirst = 0xffffff00;  // so that the places wrap around
+  on_device([&](Rig& rig) {
+    rig.reserve({});
+    const auto hash_of = [&](const Matrix& values, int64_t piece) {
+      const Tensor x = rig.input(values, kF32);
+      const Tensor hash = rig.in_out(std::vector<int64_t>{0});
+      for (int64_t first = 0; first < x.size(); first += piece) {
+        rig->add_hash({hash, x.elements(first, std::min(piece, x.size() - first)), kFirst + uint32_t(first)});
+      }
+      return static_cast<uint64_t>(rig.read_integers(hash)[0]);
+    };
+    Matrix values = rig.random_f32(kLength);
+    uint64_t expected = 0;
+    for (uint32_t i = 0; i < kLength - 16; ++i) {
+      expected += AddHash::term(std::bit_cast<uint32_t>(static_cast<float>(values[i].value)), kFirst + i);
+    }
+    for (int64_t i = kLength - 16; i < kLength; ++i) values[i] = 0;
+    CHECK(hash_of(values, kLength) == expected);
+    CHECK(hash_of(values, 1000) == expected);
+    std::swap(values[1], values[2]);
+    CHECK(hash_of(values, kLength) != expected);
+  });
 }
 
 TEST_CASE("squares are summed the same way wherever the vector is cut", "[optimizer]") {

@@ -1,0 +1,46 @@
+# Sourced by the other scripts: where things lie, and how to install what is missing.
+
+cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
+build=${TRAINER_BUILD:-build}
+tools=${XDG_CACHE_HOME:-$HOME/.cache}/trainer # large downloads, shared by all checkouts
+
+# Installs those of the named Debian or Ubuntu packages that are missing.
+need_packages() {
+  if ! command -v apt-get >/dev/null; then
+    echo "This is not Debian or Ubuntu, so make sure that you have the equivalents of: $*" >&2
+    return
+  fi
+  local missing=() as_root=() package
+  for package; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}\n' "$package" 2>/dev/null) == installed* ]] || missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  ((EUID == 0)) || as_root=(sudo)
+  echo "Installing ${missing[*]}"
+  "${as_root[@]}" apt-get update -qq
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# Installs the named Python packages into an environment of our own, and sets `python` to its interpreter.
+need_python_packages() {
+  need_packages python3 python3-venv ca-certificates
+  python=$tools/venv/bin/python
+  "$python" -m pip --version &>/dev/null || python3 -m venv --clear "$tools/venv"
+  "$python" -m pip install -q --disable-pip-version-check --no-compile "$@"
+}
+
+# Where there is no CUDA toolkit, makes one from NVIDIA's Python packages. It needs no GPU and no driver.
+need_cuda_toolkit() {
+  if command -v nvcc >/dev/null || [[ -x /usr/local/cuda/bin/nvcc ]]; then return; fi
+  local root=$tools/cuda/nvidia/cu13 library
+  if [[ ! -e $root/lib64 ]]; then
+    echo "Installing a CUDA compiler and libraries into $tools/cuda"
+    need_python_packages --upgrade --target "$tools/cuda" 'cuda-toolkit[nvcc,crt,nvvm,cudart,cublas,cccl]==13.0.*' \
+      'nvidia-nccl-cu13==2.28.*'
+    ln -sf "$tools"/cuda/nvidia/nccl/include/nccl.h "$root/include"
+    ln -sf "$tools"/cuda/nvidia/nccl/lib/libnccl.so.2 "$root/lib"
+    for library in "$root"/lib/*.so.*; do ln -sf "$library" "${library%.so.*}.so"; done
+    ln -s lib "$root/lib64"
+  fi
+  export PATH=$root/bin:$PATH CUDAToolkit_ROOT=$root
+}

@@ -1,0 +1,134 @@
+"""What people type and see."""
+
+import os
+import re
+import subprocess
+
+import pytest
+from runs import TRAINER, cpu_only, gpu_only, merged
+
+simulated = pytest.mark.skipif("TEST_GPUS" in os.environ, reason="sets the simulator's device")
+
+
+def trainer(*words, **how):
+    return subprocess.run([TRAINER, *words], capture_output=True, text=True, check=False, **how)
+
+
+@cpu_only
+def test_help_version_and_slips():
+    assert re.fullmatch(r"trainer \d+\.\d+\.\d+\n", trainer("--version").stdout)
+    assert all(command in trainer("--help").stdout for command in ("train", "plan", "eval"))
+    assert "--stop-after" in trainer("train", "--help").stdout
+    for words, named in [
+        ((), "--help"),
+        (("trian", "a.json"), "did you mean train?"),
+        (("absent.json",), "absent.json"),
+        (("train", "a.json", "--nproc", "0"), "--nproc"),
+        (("a.json", "--time-limit", "soon"), "--time-limit"),
+        (("plan", "a.json", "--frobnicate"), "--frobnicate"),
+    ]:
+        result = trainer(*words)
+        assert (result.returncode, result.stdout) == (2, "") and named in result.stderr
+
+
+@cpu_only
+def test_a_config_alone_trains_into_a_folder_of_its_name(lab):
+    (lab.folder / "é ü.txt").write_text("to be or not to be " * 50)
+    (lab.folder / "first.json").write_text(
+        '\ufeff{"model": {"type": "qwen3", "layers": 1, "width": 64, "heads": 2}, // small\r\n'
+        ' "data": {"train": "é ü.txt", "seq_len": 16}, "batch": {"global": 4}, "device": "cpu"}'
+    )
+    result = trainer(
+        "first.json", "--set", "duration=40", "--set", "optimizer.lr=1e-2", "--set", "log.every=15", cwd=lab.folder
+    )
+    rows = re.findall(r"^ *(\d+)/40 +(\S+)", result.stdout, re.MULTILINE)
+    assert [step for step, _ in rows] == ["15", "30", "40"] and float(rows[-1][1]) < 1
+    assert "\x1b" not in result.stdout and "\r" not in result.stdout
+    assert (lab.folder / "runs/first/latest/model.safetensors").exists()
+
+
+@cpu_only
+def test_a_terminal_gets_a_progress_bar(lab):
+    reader, terminal = os.openpty()
+    with open(reader, "rb", buffering=0) as screen, open(terminal, "wb") as stdout:
+        subprocess.run(
+            [TRAINER, lab.write(lab.config(), lab.path("run"))],
+            stdout=stdout,
+            env=os.environ | {"TERM": "xterm"},
+            check=True,
+        )
+        shown = screen.read(1 << 16).decode()
+    assert re.search(r"\[=+> +\] +40%, \w+ left", shown)
+    assert "polyak" in shown and "tokens/s" in shown
+
+
+def test_plan_trains_nothing_and_knows_any_number_of_ranks(lab):
+    config = lab.config(duration="2ep", batch={"global": 9, "micro": "auto"})
+    one, four = (lab.run(config, command="plan", ranks=ranks) for ranks in (1, 4))
+    [alone], [shared] = one.records("plan"), four.records("plan")
+    assert not one.output.exists()
+    assert alone["total_steps"] == shared["total_steps"] == 6
+    assert (alone["shares"], shared["shares"]) == ([9], [3, 2, 2, 2])
+    assert alone["config"]["optimizer"]["betas"] == [0.9, 0.95]
+    assert re.search(
+        r"ranks 1-3 +2 samples in 1 micro-batch", lab.run(config, command="plan", ranks=4, table=True).stdout
+    )
+
+
+def test_a_model_that_cannot_fit_is_refused_with_its_needs(lab):
+    config = lab.config(model={"layers": 400, "width": 16384, "heads": 128}, batch={"micro": "auto"})
+    assert re.search(r"batch.micro: even at 1, a rank needs [\d.]+ TiB \(weights", lab.refusal(config))
+
+
+@cpu_only
+def test_what_cannot_work_is_refused_by_key(lab):
+    config = lab.config()
+    for change, named in [
+        ({"precision": "bf16"}, "precision:"),
+        ({"model": {"vocab": None}}, "model.vocab is missing"),
+        ({"model": {"heads": 3}}, "model.heads:"),
+        ({"model": {"context": 8}}, "data.seq_len:"),
+        ({"batch": {"global": 24}, "data": {"tail": "drop"}}, "data.tail:"),
+        ({"data": {"train": "https://example.com/a"}}, "not a URL"),
+    ]:
+        assert named in lab.refusal(merged(config, change), ranks=2)
+    assert "model.from is missing" in lab.refusal(config, command="eval")
+    assert "model.from: absent" in lab.refusal(config | {"model": {"from": "absent"}})
+    assert "output: cannot make" in lab.refusal(config, output=lab.folder / config["data"]["train"] / "run")
+
+
+@cpu_only
+def test_without_a_gpu_auto_is_the_cpu_and_cuda_is_an_error(lab):
+    hidden = {"CUDA_VISIBLE_DEVICES": ""}
+    assert lab.run(lab.config(device="auto", precision="auto"), env=hidden).records("start")[0]["device"] == "cpu"
+    assert 'device: "cuda" needs a GPU' in lab.refusal(lab.config(device="cuda"), env=hidden)
+
+
+@gpu_only
+def test_shapes_that_the_gpu_lacks_are_refused(lab):
+    assert "32, 64, 80, 96, 128, not 16" in lab.refusal(lab.config(model={"heads": 4}))
+    assert "model.ffn_width" in lab.refusal(lab.config(model={"ffn_width": 100}))
+
+
+@gpu_only
+@simulated
+def test_an_old_card_is_refused(lab):
+    assert "Ampere" in lab.refusal(lab.config(), env={"GPUSIM_COMPUTE_CAPABILITY": "7.5"})
+
+
+@gpu_only
+@simulated
+def test_by_default_each_gpu_gets_a_rank_in_bf16(lab):
+    config = lab.write(lab.config(duration=1, device="auto", precision="auto"), lab.path("run"))
+    start = trainer(config, "--json", env=os.environ | {"GPUSIM_DEVICES": "3"}).stdout.splitlines()[0]
+    assert '"world_size":3,"replicas":3,"device":"cuda","precision":"bf16"' in start
+
+
+@gpu_only
+@simulated
+def test_auto_takes_a_micro_batch_that_fits_the_device(lab):
+    config = lab.config(lab.stream(64, 256), duration=1, data={"seq_len": 256}, batch={"global": 64, "micro": "auto"})
+    small = {"GPUSIM_MEMORY_MIB": "96"}
+    [plan] = lab.run(config, command="plan", env=small).records("plan")
+    assert 1 < plan["micro"] < 64 and plan["memory"]["total"] < 96 << 20
+    assert "would fit" in lab.refusal(merged(config, {"batch": {"micro": 64}}), env=small)

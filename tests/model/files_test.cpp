@@ -1,0 +1,91 @@
+#include <nlohmann/json.hpp>
+
+#include "base/random.h"
+#include "model/hf_config.h"
+#include "model/layout.h"
+#include "model/weight_files.h"
+#include "tests/support/catch.h"
+#include "tests/support/folder.h"
+
+namespace trainer {
+namespace {
+
+using test::refusal_of;
+
+Architecture parse(const char* base, const char* changes = "{}") {
+  Json config = Json::parse(base);
+  config.update(Json::parse(changes));
+  return parse_hf_config(config, "config.json");
+}
+
+constexpr const char* kGpt2 =
+    R"({"model_type": "gpt2", "vocab_size": 50257, "n_layer": 12, "n_embd": 768, "n_head": 12, "n_positions": 1024})";
+constexpr const char* kLlama = R"({"model_type": "llama", "vocab_size": 128256, "num_hidden_layers": 32,
+    "hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8})";
+
+}  // namespace
+
+TEST_CASE("published models have their published sizes") {
+  CHECK(count_parameters(parse(kGpt2)) == 124'439'808);
+  CHECK(count_parameters(parse(kLlama)) == 8'030'261'248);
+}
+
+TEST_CASE("a setting that would change the result is refused by name") {
+  const auto refusal = [](const char* base, const char* changes) { return refusal_of([&] { parse(base, changes); }); };
+  CHECK_THAT(refusal(kGpt2, R"({"activation_function": "relu"})"), ContainsSubstring("activation_function"));
+  CHECK_THAT(refusal(kGpt2, R"({"add_cross_attention": true})"), ContainsSubstring("add_cross_attention"));
+  CHECK_THAT(refusal(kGpt2, R"({"n_head": 7})"), ContainsSubstring("7 heads"));
+  CHECK_THAT(refusal(kLlama, R"({"model_type": "mistral"})"), ContainsSubstring("model_type"));
+  CHECK_THAT(refusal(kLlama, R"({"rope_scaling": {"type": "yarn", "factor": 4}})"), ContainsSubstring("yarn"));
+  CHECK_THAT(refusal(kLlama, R"({"rope_parameters": {"partial_rotary_factor": 0.5}})"), ContainsSubstring("partial"));
+  CHECK_THAT(refusal(kLlama, R"({"quantization_config": {"bits": 4}})"), ContainsSubstring("quantization_config"));
+  CHECK_THAT(refusal(kLlama, R"({"model_type": "qwen2", "use_sliding_window": true})"), ContainsSubstring("sliding"));
+  CHECK_THAT(refusal(kLlama, R"({"hidden_size": null})"), ContainsSubstring("hidden_size is missing"));
+  CHECK(refusal(kLlama, R"({"model_type": "qwen2", "use_sliding_window": false, "sliding_window": 4096})").empty());
+}
+
+TEST_CASE("a large model is saved in shards whose index names every tensor") {
+  const TransformerLayout layout(parse(kLlama), /*granule=*/1);
+  const std::vector<WeightFile> files = plan_weight_files(kModelStem, layout.table);
+  const Json index = Json::parse(weight_index(kModelStem, files).second);
+  CHECK(files.front().name == fmt::format("model-00001-of-{:05}.safetensors", files.size()));
+  CHECK(index["weight_map"].size() == 291);
+  CHECK(index["metadata"]["total_size"] == 4 * 8'030'261'248);
+}
+
+TEST_CASE("initial values are the same however a tensor is cut") {
+  const Piece piece{.name = "w", .slot = {.rows = 100001}, .deviation = 0.5};
+  std::vector<float> whole(100001), part(4);
+  draw_initial_values(3, piece, 0, whole);
+  draw_initial_values(3, piece, 7, part);
+  CHECK(part == std::vector(whole.begin() + 7, whole.begin() + 11));
+  double squares = 0;
+  for (const float value : whole) squares += value * value;
+  CHECK(squares / 100001 == Approx(0.25).epsilon(0.02));  // four standard errors
+}
+
+TEST_CASE("a damaged weight file is read or refused, and nothing worse") {
+  const test::Folder folder;
+  ParameterTable table(1);
+  table.add({{"a.weight", Piece::Form::kTransposed, {0, 2, 3}}});
+  const std::vector<float> values = {1, 2, 3, 4, 5, 6};
+  write_weight_file(folder.path(), plan_weight_files(kModelStem, table)[0],
+                    [&](const Piece&) { return std::span(values); });
+  std::vector<float> read(6);
+  const auto load = [&] { WeightReader(folder.path(), kModelStem, table)(table.pieces()[0], 0, read); };
+  load();
+  CHECK(read == values);
+
+  const std::string original = read_file(folder.path() / "model.safetensors");
+  int refused = 0;
+  for (uint64_t trial = 0; trial < 1000; ++trial) {
+    std::string bytes = original;
+    bytes[random_bits(trial, 0) % bytes.size()] = original[random_bits(trial, 1) % bytes.size()];
+    if (trial % 4 == 0) bytes.resize(random_bits(trial, 2) % bytes.size());
+    folder.write("model.safetensors", bytes);
+    refused += refusal_of(load).empty() ? 0 : 1;
+  }
+  CHECK(refused > 500);
+}
+
+}  // namespace trainer

@@ -1,0 +1,126 @@
+#include "train/config.h"
+
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "base/text.h"
+#include "tests/support/catch.h"
+#include "tests/support/folder.h"
+#include "train/feed.h"
+
+namespace trainer {
+namespace {
+
+Json with(const std::vector<std::string>& overrides) {
+  Json config = Json::parse(R"({"model": {"type": "llama", "layers": 1, "width": 8, "heads": 1},
+                                "data": {"seq_len": 4}, "batch": {"global": 4}})");
+  for (const std::string& assignment : overrides) apply_override(config, assignment);
+  return config;
+}
+
+std::string refusal(const std::string& assignment) {
+  return test::refusal_of([&] {
+    ConfigReader reader(with({assignment}));
+    read_config(reader, "NAME");
+  });
+}
+
+}  // namespace
+
+TEST_CASE("a wrong key, type or value is named, with a suggestion") {
+  const std::pair<const char*, const char*> cases[] = {
+      {"schedule.warmup_stpes=3",
+       "schedule.warmup_stpes: unknown key for the type \"constant\"; did you mean schedule.warmup?"},
+      {"optimiser.lr=1", "did you mean optimizer?"},
+      {"lr=1", "did you mean optimizer.lr?"},
+      {"optimizer.learning_rate=1", "did you mean optimizer.lr?"},
+      {R"(batch={"globl": 4})", "did you mean batch.global?"},
+      {R"(model={"form": "x"})", "did you mean model.from?"},
+      {"batch={}", "batch.global is missing"},
+      {"optimizer.momentum=0.9", "unknown key for the type \"adamw\"; the keys here are type, lr, betas"},
+      {"optimizer.type=adam", "did you mean \"adamw\"?"},
+      {"optimizer.lr=fast", "optimizer.lr: must be a number, not \"fast\""},
+      {"optimizer.betas=[0.9,1]", "optimizer.betas: must be at least 0 and below 1, not 1"},
+      {"batch.global=2.5", "batch.global: must be a whole number"},
+      {"batch.micro=0", "batch.micro: must be \"auto\" or"},
+      {"batch.mini=5", "batch.mini: 5 is more than batch.global"},
+      {"data.shuffle=1", "data.shuffle: must be true or false"},
+      {"data.eval=1.5", "data.eval: a fraction"},
+      {"duration=0", "duration: must be above 0"},
+      {"polyak=true", "polyak: must be an object"},
+      {"exact=true", "batch.micro: must be a number when exact"},
+      {"parallel.tensor=2", "parallel.tensor:"},
+      {R"(algorithms=[{"type": "seq_length_warmup", "mni": 3}])", "did you mean algorithms[0].min?"},
+      {"algorithms=[{}]", "algorithms[0].type is missing"},
+      {R"(schedule={"type": "piecewise_constant", "rules": "1:10"})", "schedule.rules: expected a last factor"},
+      {"batch.global.x=1", "has no part \"x\""},
+      {"seed", "expected KEY=VALUE"}};
+  for (const auto& [assignment, expected] : cases) CHECK_THAT(refusal(assignment), ContainsSubstring(expected));
+  CHECK(refusal("batch.global=1e3").empty());
+  CHECK(refusal("optimizer.clip_norm=null").empty());
+}
+
+TEST_CASE("the reference page lists exactly the declared options") {
+  // Between them, these configs reach every declaration.
+  const std::vector<std::string> variants[] = {
+      {"polyak={}", "schedule.type=cosine", R"(algorithms=[{"type": "seq_length_warmup"}])"},
+      {"optimizer.type=sgd", "schedule.type=polynomial"},
+      {"schedule.type=piecewise_constant", "schedule.rules=\"1\""},
+      {"schedule.type=warmup_stable_decay", "schedule.decay=1"}};
+  std::set<std::string> keys, declared, documented;
+  for (const auto& overrides : variants) {
+    ConfigReader reader(with(overrides));
+    read_config(reader, "NAME");
+    for (const auto& [key, fallback, meaning] : reader.declarations()) {
+      if (!keys.insert(key).second) continue;
+      declared.insert(
+          fmt::format("| `{}` | {} | {} |", key, fallback.empty() ? "required" : "`" + fallback + "`", meaning));
+    }
+  }
+  const std::string page = read_file(TRAINER_SOURCE_DIR "/docs/config.md");
+  const size_t first = page.find("\n## Keys");
+  for (const std::string& line : split(page.substr(first, page.find("\n## ", first + 1) - first), '\n')) {
+    if (line.starts_with("| `")) documented.insert(line);
+  }
+  for (const std::string& row : declared) {
+    if (!documented.contains(row)) FAIL_CHECK("missing from docs/config.md: " << row);
+  }
+  CHECK(documented.size() == declared.size());
+}
+
+TEST_CASE("every shipped config is valid") {
+  for (const auto& entry : fs::directory_iterator(TRAINER_SOURCE_DIR "/configs")) {
+    CHECK(load_config(entry.path(), {}).output == "runs" / entry.path().stem());
+  }
+}
+
+TEST_CASE("lengths become steps") {
+  const auto steps = [](const char* length, bool keep_tail) {
+    return Timeline({.samples = 10, .global = 4, .mini = 3, .seq_len = 8, .keep_tail = keep_tail}, Length{100})
+        .steps_in(*Length::parse(length));
+  };
+  CHECK(steps("3ep", true) == 9);
+  CHECK(steps("3ep", false) == 6);
+  CHECK(steps("0.5ep", true) == 2);
+  CHECK(steps("20sp", true) == 6);  // 4 + 4 + 2, twice
+  CHECK(steps("20sp", false) == 5);
+  CHECK(steps("33tok", true) == 2);
+  CHECK(steps("0.29dur", true) == 29);
+
+  const Timeline timeline({.samples = 10, .global = 4, .mini = 3, .seq_len = 8}, Length{100});
+  CHECK(timeline.stretch(5) == Stretch{.epoch = 1, .first = 8, .count = 2});
+  CHECK(timeline.updates_in(4) == 2 + 2 + 1 + 2);
+  CHECK(timeline.epochs_in(4) == 1.4);
+  const Timeline huge({.samples = 1LL << 33, .global = 512, .mini = 512, .seq_len = 1024}, *Length::parse("15e12tok"));
+  CHECK(huge.total_steps() == 28'610'230);
+}
+
+TEST_CASE("the replicas' shares add up to the mini-batch") {
+  for (int64_t samples = 1; samples < 20; ++samples) {
+    const Cut cut{.micro = 3};
+    CHECK(cut.share(samples, 0, 3) + cut.share(samples, 1, 3) + cut.share(samples, 2, 3) == samples);
+    CHECK(cut.share(samples, 0, 3) - cut.share(samples, 2, 3) <= 3);
+  }
+}
+
+}  // namespace trainer
