@@ -62,9 +62,9 @@ def summed_loss(model, rows):
 
     targets = padded(1, -100)[:, 1:]
     logits = model(padded(0, 0)[:, : max(1, targets.shape[1])]).logits[:, : targets.shape[1]]
-    return torch.nn.functional.cross_entropy(logits.transpose(1, 2), targets, reduction="sum"), int(
-        (targets >= 0).sum()
-    )
+    # In fp32, PyTorch's sum over a large vocabulary can be off by more than the tests allow.
+    loss = torch.nn.functional.cross_entropy(logits.double().flatten(0, 1), targets.flatten(), reduction="sum")
+    return loss, int((targets >= 0).sum())
 
 
 def mean_loss(model, rows):
