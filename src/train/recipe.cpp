@@ -10,7 +10,8 @@ namespace {
 void collect_differences(const Json& one, const Json& other, const std::string& path, std::vector<std::string>& keys) {
   if (one.is_object() && other.is_object()) {
     for (const auto& [key, value] : one.items()) {
-      if (other.contains(key)) collect_differences(value, other[key], (path.empty() ? "" : path + ".") + key, keys);
+      if (other.contains(key))
+        collect_differences(value, other[key], path.empty() ? key : fmt::format("{}.{}", path, key), keys);
     }
   } else if (one.is_array() && other.is_array() && one.size() == other.size()) {
     std::vector<std::string> inside;
