@@ -13,7 +13,7 @@ add_library(trainer_kernels_cuda STATIC
   optimizer.cu
   rotary.cu
   stream.cpp)
-target_link_libraries(trainer_kernels_cuda PUBLIC trainer_settings PRIVATE CUDA::cudart CUDA::cublasLt)
+target_link_libraries(trainer_kernels_cuda PUBLIC trainer_settings PRIVATE CUDA::cudart ${CMAKE_DL_LIBS})
 
 # CMake before 3.25.2 does not know how to ask nvcc for C++20.
 set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)

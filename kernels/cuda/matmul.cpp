@@ -3,6 +3,7 @@
 #include "kernels/cuda/matmul.h"
 
 #include "base/error.h"
+#include "base/shared_library.h"
 #include "kernels/cuda/launchers.h"
 
 namespace trainer::cuda {
@@ -14,8 +15,16 @@ constexpr uint32_t kTensorAlignment = 16;
 // Micro-batches of ragged rows keep bringing new token counts. Plans are cheap to make again, and come out the same.
 constexpr size_t kMostPlans = 4096;
 
+// Merely loading it takes 0.1 s and 200 MB, which a run on the CPU should not pay.
+const SharedLibrary& library() {
+  static const SharedLibrary cublas(fmt::format("libcublasLt.so.{}", CUBLAS_VER_MAJOR));
+  return cublas;
+}
+
+#define CUBLAS(name) TRAINER_FUNCTION_OF(library(), name)
+
 void check(cublasStatus_t status, const char* call) {
-  if (status != CUBLAS_STATUS_SUCCESS) throw Error("{}: {}", call, cublasLtGetStatusString(status));
+  if (status != CUBLAS_STATUS_SUCCESS) throw Error("{}: {}", call, CUBLAS(cublasLtGetStatusString)(status));
 }
 
 template <class Object, class... Parameters>
@@ -29,22 +38,23 @@ auto create(const char* call, cublasStatus_t (*make)(Object**, Parameters...), c
 // The library checks each value's size, so callers name its type.
 template <class Value>
 void set(cublasLtMatmulDesc_t operation, cublasLtMatmulDescAttributes_t attribute, std::type_identity_t<Value> value) {
-  check(cublasLtMatmulDescSetAttribute(operation, attribute, &value, sizeof(Value)), "cublasLtMatmulDescSetAttribute");
+  check(CUBLAS(cublasLtMatmulDescSetAttribute)(operation, attribute, &value, sizeof(Value)),
+        "cublasLtMatmulDescSetAttribute");
 }
 
 template <class Value>
 void prefer(cublasLtMatmulPreference_t preference, cublasLtMatmulPreferenceAttributes_t attribute,
             std::type_identity_t<Value> value) {
-  check(cublasLtMatmulPreferenceSetAttribute(preference, attribute, &value, sizeof(Value)),
+  check(CUBLAS(cublasLtMatmulPreferenceSetAttribute)(preference, attribute, &value, sizeof(Value)),
         "cublasLtMatmulPreferenceSetAttribute");
 }
 
 }  // namespace
 
 Matmul::Matmul()
-    : library_(create("cublasLtCreate", cublasLtCreate, cublasLtDestroy)),
-      preference_(
-          create("cublasLtMatmulPreferenceCreate", cublasLtMatmulPreferenceCreate, cublasLtMatmulPreferenceDestroy)) {
+    : library_(create("cublasLtCreate", CUBLAS(cublasLtCreate), CUBLAS(cublasLtDestroy))),
+      preference_(create("cublasLtMatmulPreferenceCreate", CUBLAS(cublasLtMatmulPreferenceCreate),
+                         CUBLAS(cublasLtMatmulPreferenceDestroy))) {
   prefer<uint64_t>(preference_.get(), CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kWorkspace.bytes());
   // A product that is split along its depth must keep its partial sums in fp32.
   prefer<uint32_t>(preference_.get(), CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
@@ -69,13 +79,13 @@ void Matmul::linear_backward(Stream& stream, const LinearBackward& op) {
 }
 
 Matmul::Owned<cublasLtMatrixLayout_t> Matmul::layout_of(const Tensor& matrix) {
-  return create("cublasLtMatrixLayoutCreate", cublasLtMatrixLayoutCreate, cublasLtMatrixLayoutDestroy,
+  return create("cublasLtMatrixLayoutCreate", CUBLAS(cublasLtMatrixLayoutCreate), CUBLAS(cublasLtMatrixLayoutDestroy),
                 matrix.dtype == DType::kBf16 ? CUDA_R_16BF : CUDA_R_32F, matrix.cols, matrix.rows, matrix.cols);
 }
 
 Matmul::Plan Matmul::make_plan(const Product& product, const Scratch& workspace) const {
-  Plan plan{create("cublasLtMatmulDescCreate", cublasLtMatmulDescCreate, cublasLtMatmulDescDestroy, CUBLAS_COMPUTE_32F,
-                   CUDA_R_32F),
+  Plan plan{create("cublasLtMatmulDescCreate", CUBLAS(cublasLtMatmulDescCreate), CUBLAS(cublasLtMatmulDescDestroy),
+                   CUBLAS_COMPUTE_32F, CUDA_R_32F),
             layout_of(product.out), layout_of(product.left), layout_of(product.right)};
   auto* operation = plan.operation.get();
   set<int32_t>(operation, CUBLASLT_MATMUL_DESC_TRANSA, product.transpose_right ? CUBLAS_OP_T : CUBLAS_OP_N);
@@ -89,8 +99,8 @@ Matmul::Plan Matmul::make_plan(const Product& product, const Scratch& workspace)
   cublasLtMatmulHeuristicResult_t best{};
   int found = 0;
   const cublasStatus_t status =
-      cublasLtMatmulAlgoGetHeuristic(library_.get(), operation, plan.right.get(), plan.left.get(), plan.out.get(),
-                                     plan.out.get(), preference_.get(), 1, &best, &found);
+      CUBLAS(cublasLtMatmulAlgoGetHeuristic)(library_.get(), operation, plan.right.get(), plan.left.get(),
+                                             plan.out.get(), plan.out.get(), preference_.get(), 1, &best, &found);
   // Some versions call an epilogue on a single token invalid rather than unsupported.
   if (status == CUBLAS_STATUS_NOT_SUPPORTED || (status == CUBLAS_STATUS_INVALID_VALUE && product.bias)) return plan;
   check(status, "cublasLtMatmulAlgoGetHeuristic");
@@ -125,10 +135,10 @@ void Matmul::multiply(Stream& stream, const Product& product) {
   if (product.bias) set<void*>(plan.operation.get(), CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias.address);
   const float alpha = 1;
   const float beta = product.accumulate ? 1 : 0;
-  check(cublasLtMatmul(library_.get(), plan.operation.get(), &alpha, product.right.address, plan.right.get(),
-                       product.left.address, plan.left.get(), &beta, product.out.address, plan.out.get(),
-                       product.out.address, plan.out.get(), &*plan.algorithm, workspace.floats, kWorkspace.bytes(),
-                       stream.handle()),
+  check(CUBLAS(cublasLtMatmul)(library_.get(), plan.operation.get(), &alpha, product.right.address, plan.right.get(),
+                               product.left.address, plan.left.get(), &beta, product.out.address, plan.out.get(),
+                               product.out.address, plan.out.get(), &*plan.algorithm, workspace.floats,
+                               kWorkspace.bytes(), stream.handle()),
         "cublasLtMatmul");
 }
 

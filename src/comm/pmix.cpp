@@ -1,6 +1,5 @@
 // A client of the PMIx server that Open MPI's mpirun and `srun --mpi=pmix` run. The library is loaded only when it is
 // needed, so that the program is tied to no MPI. PMIx's convenience macros call into the library and cannot be used.
-#include <dlfcn.h>
 #include <pmix.h>
 
 #include <algorithm>
@@ -9,6 +8,7 @@
 #include <thread>
 
 #include "base/error.h"
+#include "base/shared_library.h"
 #include "comm/directory.h"
 #include "comm/signals.h"
 
@@ -18,20 +18,13 @@ namespace {
 constexpr pmix_key_t kKey = "trainer.rank0";
 constexpr std::chrono::milliseconds kRetryInterval{10};
 
-// Never unloaded. Its symbols are global because its plug-ins need them.
-void* library() {
-  static void* const handle = dlopen("libpmix.so.2", RTLD_NOW | RTLD_GLOBAL);
-  return handle;
+// Its symbols are global because its plug-ins need them.
+const SharedLibrary& library() {
+  static const SharedLibrary pmix("libpmix.so.2", RTLD_NOW | RTLD_GLOBAL);
+  return pmix;
 }
 
-template <class Function>
-Function* find_function(const char* name) {
-  void* address = dlsym(library(), name);
-  if (address == nullptr) throw Error("the PMIx library has no {}", name);
-  return reinterpret_cast<Function*>(address);
-}
-
-#define PMIX_FUNCTION(name) find_function<decltype(name)>(#name)
+#define PMIX_FUNCTION(name) TRAINER_FUNCTION_OF(library(), name)
 
 void check(pmix_status_t status) {
   if (status == PMIX_SUCCESS) return;
@@ -86,7 +79,7 @@ class Pmix final : public Directory {
 
 }  // namespace
 
-bool pmix_is_installed() { return library() != nullptr; }
+bool pmix_is_installed() { return library().is_loaded(); }
 
 std::unique_ptr<Directory> open_pmix() { return std::make_unique<Pmix>(); }
 
