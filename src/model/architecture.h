@@ -20,6 +20,9 @@ struct Rope {
   double original_context = 0;
 };
 
+// What the backward pass makes again, rather than keep it from the forward pass. It changes no number.
+enum class Recompute : uint8_t { kNone, kActivations, kBlocks };
+
 struct Architecture {
   std::string family;
   int64_t layers = 0;

@@ -102,7 +102,11 @@ ModelOptions read_model_options(Section model) {
   }
   options.dropout = model.get(
       "dropout", 0.0, "On embeddings and residual branches. A loaded model's rates are not used.", kZeroToBelowOne);
-  model.choice("recompute", "none", {"none"}, "Which activations are recomputed rather than kept.");
+  const std::string recompute =
+      model.choice("recompute", "none", {"none", "activations", "blocks"},
+                   "What is made again rather than kept: the results of norms and activation functions, or all but "
+                   "each block's input. It changes no number.");
+  if (recompute != "none") options.recompute = recompute == "blocks" ? Recompute::kBlocks : Recompute::kActivations;
   return options;
 }
 

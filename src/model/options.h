@@ -9,6 +9,7 @@ namespace trainer {
 struct ModelOptions {
   std::optional<fs::path> from;
   double dropout = 0;
+  Recompute recompute = Recompute::kNone;
 
   // Of a new model.
   std::string type;

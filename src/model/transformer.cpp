@@ -39,28 +39,7 @@ class Transformer::Walk {
       const BlockSlots& p = slots_.blocks[layer];
       const BlockActivations& a = activations(layer);
       join(2 * layer, a.before_attention, stream, p.attention_norm);
-      linear(a.qkv, a.before_attention.normed, p.qkv);
-      if (model_.rope) {
-        ops_.rotate({.qkv = cut(a.qkv),
-                     .heads = model_.heads,
-                     .rows = batch_.rows,
-                     .angles = t_.angles_,
-                     .q_weight = w(p.q_norm),
-                     .k_weight = w(p.k_norm),
-                     .eps = model_.norm_eps,
-                     .unnormed = cut(a.unnormed)});
-      }
-      ops_.attention({.out = cut(a.attended),
-                      .log_sum_exp = cut(a.log_sum_exp),
-                      .qkv = cut(a.qkv),
-                      .heads = model_.heads,
-                      .rows = batch_.rows,
-                      .scale = model_.attention_scale(layer)});
-      linear(a.before_ffn.sum, a.attended, p.attention_out);
-
-      join(2 * layer + 1, a.before_ffn, a.before_attention.sum, p.ffn_norm);
-      linear(a.hidden, a.before_ffn.normed, p.ffn_in);
-      ops_.activate({.kind = model_.activation, .out = cut(a.activated), .x = cut(a.hidden)});
+      block(layer, a);
       linear(entry(layer + 1).sum, a.activated, p.ffn_out);
       stream = a.before_ffn.sum;
     }
@@ -102,6 +81,7 @@ class Transformer::Walk {
     for (int64_t layer = model_.layers - 1; layer >= 0; --layer) {
       const BlockSlots& p = slots_.blocks[layer];
       const BlockActivations& a = t_.blocks_[layer];
+      restore(layer);
       linear_backward(d_activated, d_branch, a.activated, p.ffn_out.weight);
       ops_.activate_backward({.kind = model_.activation,
                               .d_x = cut(a.hidden),
@@ -161,6 +141,47 @@ class Transformer::Walk {
     return {pass_.dropout, random_bits(pass_.dropout_key, junction), batch_.places};
   }
 
+  // From a block's first norm to its last matrix, without either.
+  void block(int64_t layer, const BlockActivations& a) {
+    const BlockSlots& p = slots_.blocks[layer];
+    linear(a.qkv, a.before_attention.normed, p.qkv);
+    if (model_.rope) {
+      ops_.rotate({.qkv = cut(a.qkv),
+                   .heads = model_.heads,
+                   .rows = batch_.rows,
+                   .angles = t_.angles_,
+                   .q_weight = w(p.q_norm),
+                   .k_weight = w(p.k_norm),
+                   .eps = model_.norm_eps,
+                   .unnormed = cut(a.unnormed)});
+    }
+    ops_.attention({.out = cut(a.attended),
+                    .log_sum_exp = cut(a.log_sum_exp),
+                    .qkv = cut(a.qkv),
+                    .heads = model_.heads,
+                    .rows = batch_.rows,
+                    .scale = model_.attention_scale(layer)});
+    linear(a.before_ffn.sum, a.attended, p.attention_out);
+
+    join(2 * layer + 1, a.before_ffn, a.before_attention.sum, p.ffn_norm);
+    linear(a.hidden, a.before_ffn.normed, p.ffn_in);
+    activate(a);
+  }
+
+  // Makes again what later blocks have overwritten.
+  void restore(int64_t layer) {
+    if (t_.recompute_ == Recompute::kNone || layer == model_.layers - 1) return;
+    const BlockActivations& a = t_.blocks_[layer];
+    normalise(a.before_attention, slots_.blocks[layer].attention_norm, {.stream = cut(a.before_attention.sum)});
+    if (t_.recompute_ == Recompute::kBlocks) return block(layer, a);
+    normalise(a.before_ffn, slots_.blocks[layer].ffn_norm, {.stream = cut(a.before_ffn.sum)});
+    activate(a);
+  }
+
+  void activate(const BlockActivations& a) {
+    ops_.activate({.kind = model_.activation, .out = cut(a.activated), .x = cut(a.hidden)});
+  }
+
   void linear(const Tensor& out, const Tensor& x, const LayerSlots& layer) {
     ops_.linear({.out = cut(out), .x = cut(x), .weight = w(layer.weight), .bias = w(layer.bias)});
   }
@@ -179,17 +200,20 @@ class Transformer::Walk {
 
   // The branch is already in `at.sum`. At the first junction it is the embedding, and there is no stream yet.
   void join(int64_t junction, const Junction& at, const Tensor& stream, const LayerSlots& norm) {
-    const bool only_normalise = !stream && pass_.dropout == 0;
-    ops_.add_norm({.kind = model_.norm,
-                   .eps = model_.norm_eps,
-                   .out = cut(at.normed),
-                   .sum = cut(at.sum),
-                   .moments = cut(at.moments),
-                   .stream = cut(only_normalise ? at.sum : stream),
-                   .branch = only_normalise ? Tensor{} : cut(at.sum),
-                   .dropout = dropout_at(junction),
-                   .weight = w(norm.weight),
-                   .bias = w(norm.bias)});
+    if (!stream && pass_.dropout == 0) return normalise(at, norm, {.stream = cut(at.sum)});
+    normalise(at, norm, {.stream = cut(stream), .branch = cut(at.sum), .dropout = dropout_at(junction)});
+  }
+
+  // `op` says what is added up.
+  void normalise(const Junction& at, const LayerSlots& norm, AddNorm op) {
+    op.kind = model_.norm;
+    op.eps = model_.norm_eps;
+    op.out = cut(at.normed);
+    op.sum = cut(at.sum);
+    op.moments = cut(at.moments);
+    op.weight = w(norm.weight);
+    op.bias = w(norm.bias);
+    ops_.add_norm(op);
   }
 
   // Returns the gradient of the branch that joined here.
@@ -223,33 +247,51 @@ class Transformer::Walk {
 
 Transformer::Transformer(const Architecture& model, const TransformerLayout& layout, const Capacity& capacity,
                          Backend& backend, Memory& memory)
-    : model_(model), layout_(layout), backend_(backend) {
+    : model_(model), layout_(layout), backend_(backend), recompute_(capacity.recompute) {
   const int64_t tokens = capacity.rows * capacity.seq_len;
   const Heads& heads = model.heads;
   const auto per_token = [&](int64_t width) { return memory.take(Use::kActivations, capacity.dtype, tokens, width); };
   const auto statistic = [&](int64_t width) { return memory.take(Use::kActivations, DType::kF32, tokens, width); };
-  const auto junction = [&] { return Junction{per_token(model.width), per_token(model.width), statistic(2)}; };
 
-  for (int64_t layer = 0; layer < (capacity.backward ? model.layers : 1); ++layer) {
-    blocks_.push_back({.before_attention = junction(),
-                       .before_ffn = junction(),
-                       .qkv = per_token(heads.qkv_width()),
-                       .unnormed = per_token(model.qk_norm ? heads.rotated_width() : 0),
-                       .attended = per_token(heads.out_width()),
-                       .log_sum_exp = statistic(heads.query),
-                       .hidden = per_token(model.ffn_in_width()),
-                       .activated = per_token(model.ffn_width)});
+  blocks_.resize(capacity.backward ? model.layers : 1);
+  for (BlockActivations& block : blocks_) {
+    // What is made again need not be kept, so all blocks share the first one's memory for it.
+    block = blocks_.front();
+    const auto is_kept_below = [&](Recompute level) { return &block == &blocks_.front() || recompute_ < level; };
+    block.before_attention.sum = per_token(model.width);
+    if (is_kept_below(Recompute::kBlocks)) {
+      block.before_attention.moments = statistic(2);
+      block.qkv = per_token(heads.qkv_width());
+      block.unnormed = per_token(model.qk_norm ? heads.rotated_width() : 0);
+      block.attended = per_token(heads.out_width());
+      block.log_sum_exp = statistic(heads.query);
+      block.before_ffn.sum = per_token(model.width);
+      block.before_ffn.moments = statistic(2);
+      block.hidden = per_token(model.ffn_in_width());
+    }
+    if (is_kept_below(Recompute::kActivations)) {
+      block.before_attention.normed = per_token(model.width);
+      block.before_ffn.normed = per_token(model.width);
+      block.activated = per_token(model.ffn_width);
+    }
   }
-  last_ = junction();
+  last_ = {per_token(model.width), per_token(model.width), statistic(2)};
+
+  // The logits are done with before a block's backward pass begins, so its widest gradients take their place.
+  const int64_t chunk = std::min(tokens, tokens_per_logit_chunk(backend));
+  const int64_t inner_width = std::max(model.ffn_width, heads.out_width());
+  const int64_t qkv_size = round_up(tokens * heads.qkv_width(), kAlignment);
+  const Tensor passing =
+      memory.take(Use::kLogits, capacity.dtype,
+                  std::max(chunk * model.padded_vocab(), capacity.backward ? qkv_size + tokens * inner_width : 0));
+  logits_ = passing.matrix(chunk, model.padded_vocab());
   if (capacity.backward) {
     d_ = {.stream = per_token(model.width),
           .branch = per_token(capacity.dropout ? model.width : 0),
           .normed = per_token(model.width),
-          .qkv = per_token(heads.qkv_width()),
-          .inner = per_token(std::max(model.ffn_width, heads.out_width()))};
+          .qkv = passing.matrix(tokens, heads.qkv_width()),
+          .inner = passing.matrix(tokens, inner_width, qkv_size)};
   }
-  logits_ = memory.take(Use::kLogits, capacity.dtype, std::min(tokens, tokens_per_logit_chunk(backend)),
-                        model.padded_vocab());
   if (model.rope) angles_ = memory.take(Use::kInput, DType::kF32, capacity.seq_len, heads.size);
   memory.reserve_scratch({.dtype = capacity.dtype,
                           .tokens = tokens,

@@ -43,6 +43,7 @@ class Transformer {
     int64_t seq_len = 0;
     bool backward = false;
     bool dropout = false;
+    Recompute recompute = Recompute::kNone;
   };
 
   Transformer(const Architecture& model, const TransformerLayout& layout, const Capacity& capacity, Backend& backend,
@@ -76,6 +77,7 @@ class Transformer {
   const Architecture& model_;
   const TransformerLayout& layout_;
   Backend& backend_;
+  Recompute recompute_;
   std::vector<BlockActivations> blocks_;
   Junction last_;
   Gradients d_;

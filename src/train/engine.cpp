@@ -15,7 +15,8 @@ Engine::Engine(const Recipe& recipe, const Layout& layout, Backend& backend, Mem
              .rows = layout.micro,
              .seq_len = recipe.config.data.seq_len,
              .backward = recipe.task == Task::kTrain,
-             .dropout = recipe.config.model.dropout > 0},
+             .dropout = recipe.config.model.dropout > 0,
+             .recompute = recipe.config.model.recompute},
             backend, memory),
       statistics(ceil_div(recipe.config.batch.global, recipe.config.batch.mini), layout.replicas.communicator, backend,
                  memory) {

@@ -22,6 +22,18 @@ def test_records_do_not_follow_the_layout(lab, ranks, micro, shard):
     assert [record["samples"] for record in shared.records("step")] == [7, 14, 17, 24, 31]
 
 
+@pytest.mark.parametrize("family, dropout", [("gpt2", 0.1), ("qwen3", 0)])
+def test_recomputing_saves_memory_and_changes_no_bit(lab, family, dropout):
+    base = lab.config(
+        lab.rows(9), duration=2, precision="auto", model={"type": family, "layers": 3, "dropout": dropout}
+    )
+    configs = [merged(base, {"model": {"recompute": level}}) for level in ("none", "activations", "blocks")]
+    kept, *others = (lab.run(config).saved() for config in configs)
+    assert all(other["model.safetensors"] == kept["model.safetensors"] for other in others)
+    most, fewer, fewest = (lab.run(c, command="plan").records("plan")[0]["memory"]["activations"] for c in configs)
+    assert most > fewer > fewest
+
+
 @pytest.mark.parametrize("launcher", ["mpirun", "torchrun", "script"])
 def test_launchers_give_the_same_bits(lab, launcher):
     if launcher == "mpirun" and not shutil.which("mpirun"):
