@@ -4,7 +4,7 @@
 
 namespace trainer {
 
-// Collectives over the ranks of a job, in place on a back end's tensors: NCCL for GPUs, Gloo for CPUs.
+// Collectives over the ranks of a job, in place on a back end's tensors: NCCL for GPUs, a ring for CPUs.
 //
 // A collective starts once the work queued on the back end so far has finished, and runs beside whatever is queued
 // next. Collectives run one after another, and every rank must ask for the same ones in the same order.

@@ -1,5 +1,5 @@
-// Collectives for the CPU: rings over Gloo's point-to-point transfers, run by a worker thread. Gloo's own
-// reduce-scatter is bound to fixed buffers, and its all-reduce allocates scratch memory on every call.
+// A ring across hosts, over Gloo's point-to-point transfers. Gloo's own reduce-scatter is bound to fixed buffers, and
+// its all-reduce allocates scratch memory on every call.
 #include <gloo/rendezvous/context.h>
 #include <gloo/rendezvous/store.h>
 #include <gloo/transport/tcp/device.h>
@@ -7,12 +7,12 @@
 
 #include <algorithm>
 #include <array>
-#include <condition_variable>
 #include <map>
 #include <mutex>
 
 #include "base/error.h"
 #include "comm/channel.h"
+#include "comm/ring.h"
 #include "comm/signals.h"
 #include "comm/transports.h"
 
@@ -21,9 +21,7 @@ namespace {
 
 using gloo::transport::UnboundBuffer;
 
-// A part is summed in pieces that are still in the cache when they are added. One travels while the other is added.
-constexpr int64_t kPieceBytes = 1 << 20;
-constexpr int64_t kPiecesInFlight = 2;
+constexpr int64_t kPiecesInFlight = 2;  // one travels while the other is added
 constexpr uint64_t kGatherSlot = kPiecesInFlight;
 constexpr size_t kMostViews = 4096;
 // A slow peer is no failure, and the watchdog finds a dead one. Gloo has no value that means "no limit" here.
@@ -69,57 +67,23 @@ std::shared_ptr<gloo::Context> connect_all(Channel& channel) {
   return context;
 }
 
-// Of a tensor, in bytes.
-struct Range {
-  int64_t first;
-  int64_t size;
-
-  Range piece(int64_t index) const {
-    return {first + index * kPieceBytes, std::clamp<int64_t>(size - index * kPieceBytes, 0, kPieceBytes)};
-  }
-};
-
-template <class T>
-void add_to(void* sums, const void* terms, int64_t bytes) {
-  T* __restrict to = static_cast<T*>(sums);
-  const T* __restrict from = static_cast<const T*>(terms);
-  for (size_t i = 0; i < bytes / sizeof(T); ++i) to[i] += from[i];
-}
-
-struct Collective {
-  Tensor tensor;
-  bool sums = false;     // first each rank gets the sum of its part
-  bool gathers = false;  // then each rank's part goes to all
-};
-
-// Each rank sends to the next and receives from the one before. A part's terms are always added in the same order.
-class Ring {
+class GlooNeighbours final : public Neighbours {
  public:
-  explicit Ring(std::shared_ptr<gloo::Context> context)
+  explicit GlooNeighbours(std::shared_ptr<gloo::Context> context)
       : context_(std::move(context)),
-        rank_(context_->rank),
-        size_(context_->size),
-        next_((rank_ + 1) % size_),
-        previous_((rank_ + size_ - 1) % size_),
+        next_((context_->rank + 1) % context_->size),
+        previous_((context_->rank + context_->size - 1) % context_->size),
         scratch_(kPiecesInFlight * kPieceBytes) {
     for (int64_t slot = 0; slot < kPiecesInFlight; ++slot) {
       inboxes_[slot] = context_->createUnboundBuffer(&scratch_[slot * kPieceBytes], kPieceBytes);
     }
   }
 
-  void run(const Collective& collective) {
-    const Tensor& tensor = collective.tensor;
-    UnboundBuffer& view = view_of(tensor);
-    for (int hop = 1; collective.sums && hop < size_; ++hop) {
-      pass_on_sum(view, tensor.dtype, part(tensor, rank_ - hop), part(tensor, rank_ - hop - 1));
-    }
-    for (int hop = 0; collective.gathers && hop < size_ - 1; ++hop) {
-      pass_on(view, part(tensor, rank_ - hop), part(tensor, rank_ - hop - 1));
-    }
+  void pass_on(const Tensor& tensor, ByteRange out, ByteRange in, bool add) override {
+    add ? pass_on_sum(view_of(tensor), tensor.dtype, out, in) : pass_on_copy(view_of(tensor), out, in);
   }
 
-  // From another thread: makes `run` throw, now and from now on.
-  void interrupt() {
+  void interrupt() override {
     const std::lock_guard lock(mutex_);
     interrupted_ = true;
     for (const auto& inbox : inboxes_) inbox->abortWaitRecv();
@@ -130,7 +94,7 @@ class Ring {
   }
 
   // Keeps Gloo's own thread from touching the tensor of an interrupted collective.
-  void sever() { context_->closeConnections(); }
+  void sever() override { context_->closeConnections(); }
 
  private:
   static void carry_on_if(bool condition) {
@@ -147,33 +111,24 @@ class Ring {
     return *view;
   }
 
-  Range part(const Tensor& tensor, int owner) const {
-    owner = (owner + size_) % size_;
-    const int64_t first = tensor.size() * owner / size_;
-    const int64_t end = tensor.size() * (owner + 1) / size_;
-    return {first * size_of(tensor.dtype), (end - first) * size_of(tensor.dtype)};
-  }
-
-  void pass_on(UnboundBuffer& view, Range out, Range in) const {
+  void pass_on_copy(UnboundBuffer& view, ByteRange out, ByteRange in) const {
     if (in.size > 0) view.recv(previous_, kGatherSlot, in.first, in.size);
     if (out.size > 0) view.send(next_, kGatherSlot, out.first, out.size);
     if (in.size > 0) carry_on_if(view.waitRecv(kForever));
     if (out.size > 0) carry_on_if(view.waitSend(kForever));
   }
 
-  void pass_on_sum(UnboundBuffer& view, DType dtype, Range out, Range in) {
-    // Integers are added without sign, so that a sum may wrap.
-    const auto add = dtype == DType::kF32 ? add_to<float> : add_to<uint64_t>;
+  void pass_on_sum(UnboundBuffer& view, DType dtype, ByteRange out, ByteRange in) {
     const auto start = [&](int64_t index, int64_t slot) {
-      if (const Range piece = in.piece(index); piece.size > 0) inboxes_[slot]->recv(previous_, slot, 0, piece.size);
-      if (const Range piece = out.piece(index); piece.size > 0) view.send(next_, slot, piece.first, piece.size);
+      if (const ByteRange piece = in.piece(index); piece.size > 0) inboxes_[slot]->recv(previous_, slot, 0, piece.size);
+      if (const ByteRange piece = out.piece(index); piece.size > 0) view.send(next_, slot, piece.first, piece.size);
     };
     for (int64_t slot = 0; slot < kPiecesInFlight; ++slot) start(slot, slot);
     for (int64_t index = 0; index * kPieceBytes < std::max(in.size, out.size); ++index) {
       const int64_t slot = index % kPiecesInFlight;
-      if (const Range piece = in.piece(index); piece.size > 0) {
+      if (const ByteRange piece = in.piece(index); piece.size > 0) {
         carry_on_if(inboxes_[slot]->waitRecv(kForever));
-        add(static_cast<std::byte*>(view.ptr) + piece.first, inboxes_[slot]->ptr, piece.size);
+        add_terms(dtype, static_cast<std::byte*>(view.ptr) + piece.first, inboxes_[slot]->ptr, piece.size);
       }
       if (out.piece(index).size > 0) carry_on_if(view.waitSend(kForever));
       start(index + kPiecesInFlight, slot);
@@ -181,8 +136,6 @@ class Ring {
   }
 
   std::shared_ptr<gloo::Context> context_;
-  int rank_;
-  int size_;
   int next_;
   int previous_;
   std::vector<std::byte> scratch_;
@@ -193,88 +146,12 @@ class Ring {
   bool interrupted_ = false;
 };
 
-class GlooCommunicator final : public Communicator {
- public:
-  GlooCommunicator(Channel& channel, std::shared_ptr<gloo::Context> context)
-      : channel_(channel),
-        ring_(std::move(context)),
-        worker_(start_background_thread([this](const std::stop_token& stop) { work(stop); })) {}
-
-  // When an exception is on its way to ending the job, the other ranks may never join what is queued.
-  ~GlooCommunicator() override {
-    if (std::uncaught_exceptions() == 0) join();
-    worker_.request_stop();
-    ring_.interrupt();
-    worker_.join();
-    if (unfinished_ > 0) ring_.sever();
-  }
-
-  void all_reduce(const Tensor& tensor) override {
-    require_summable(tensor);
-    enqueue({tensor, /*sums=*/true, /*gathers=*/true});
-  }
-
-  void reduce_scatter(const Tensor& tensor) override {
-    require_summable(tensor);
-    require_equal_parts(tensor, channel_.placement().world_size);
-    enqueue({tensor, /*sums=*/true, /*gathers=*/false});
-  }
-
-  void all_gather(const Tensor& tensor) override {
-    require_equal_parts(tensor, channel_.placement().world_size);
-    enqueue({tensor, /*sums=*/false, /*gathers=*/true});
-  }
-
-  void join() override {
-    std::unique_lock lock(mutex_);
-    idle_.wait(lock, [&] { return unfinished_ == 0; });
-  }
-
- private:
-  // The CPU back end has done its work when its calls return, so a collective can start at once.
-  void enqueue(const Collective& collective) {
-    if (collective.tensor.size() == 0) return;
-    const std::lock_guard lock(mutex_);
-    queue_.push_back(collective);
-    ++unfinished_;
-    queued_.notify_one();
-  }
-
-  void work(const std::stop_token& stop) {
-    std::vector<Collective> batch;
-    std::unique_lock lock(mutex_);
-    while (queued_.wait(lock, stop, [&] { return !queue_.empty(); })) {
-      batch.swap(queue_);
-      lock.unlock();
-      try {
-        for (const Collective& collective : batch) ring_.run(collective);
-      } catch (const std::exception& error) {
-        if (stop.stop_requested()) return;
-        channel_.fail(Blame::kSymptom, kExitFailure, fmt::format("a collective failed in Gloo: {}", error.what()));
-      }
-      lock.lock();
-      unfinished_ -= batch.size();
-      batch.clear();
-      if (unfinished_ == 0) idle_.notify_one();
-    }
-  }
-
-  Channel& channel_;
-  Ring ring_;
-
-  std::mutex mutex_;
-  std::condition_variable_any queued_;
-  std::condition_variable idle_;
-  std::vector<Collective> queue_;
-  size_t unfinished_ = 0;
-  std::jthread worker_;
-};
-
 }  // namespace
 
 Transport connect_gloo(Channel& channel) {
   std::shared_ptr<gloo::Context> context = connect_all(channel);
-  return {std::make_unique<GlooCommunicator>(channel, context), [context]() mutable { context.reset(); }};
+  return {ring_communicator(channel, std::make_unique<GlooNeighbours>(context)),
+          [context]() mutable { context.reset(); }};
 }
 
 }  // namespace trainer

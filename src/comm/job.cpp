@@ -30,6 +30,7 @@ Job::Job(const Placement& placement)
       last_words_(std::make_unique<LastWords>(pack(placement.meeting.job, placement.meeting.port))) {
   // Gloo writes to the socket of a dead peer without guarding against it.
   std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);  // so that a limit on file sizes is a failed write like any other
   if (size() > 1) {
     try {
       channel_ = meet(placement_, *last_words_);
@@ -54,10 +55,11 @@ std::vector<std::string> Job::all_gather(const std::string& mine) {
 
 std::unique_ptr<Communicator> Job::communicator(Backend& backend) {
   if (size() == 1) return std::make_unique<LoneCommunicator>();
-  Transport transport =
-      backend.info().kind == DeviceKind::kCpu ? connect_gloo(channel()) : connect_nccl(channel(), backend);
-  disconnects_.push_back(std::move(transport.disconnect));
-  return std::move(transport.communicator);
+  std::optional<Transport> transport =
+      backend.info().kind == DeviceKind::kCpu ? connect_shared_memory(channel()) : connect_nccl(channel(), backend);
+  if (!transport) transport = connect_gloo(channel());
+  disconnects_.push_back(std::move(transport->disconnect));
+  return std::move(transport->communicator);
 }
 
 void Job::on_failure(std::function<void()> action) { last_words_->set_action(std::move(action)); }

@@ -22,7 +22,7 @@ class LastWords;
 class Job {
  public:
   // Meets the other ranks, or else ends the process as `fail` does. A job of one rank has no socket and no thread.
-  // From here on the process ignores SIGPIPE.
+  // From here on the process ignores SIGPIPE and SIGXFSZ.
   explicit Job(const Placement& placement);
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;

@@ -5,7 +5,9 @@
 namespace trainer {
 
 Transport connect_gloo(Channel& /*channel*/) {
-  throw InputError("several ranks on CPUs need Gloo, which this build lacks; install it (libgloo-dev) and build again");
+  throw InputError(
+      "ranks on the CPUs of several machines need Gloo, which this build lacks; install it (libgloo-dev) and build "
+      "again");
 }
 
 }  // namespace trainer

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <stdexcept>
 
 #include "comm/communicator.h"
@@ -18,6 +19,9 @@ struct Transport {
   std::unique_ptr<Communicator> communicator;
   std::function<void()> disconnect;
 };
+
+// For CPUs. Nothing unless all ranks can map the same memory, as those of one host can. Collective.
+std::optional<Transport> connect_shared_memory(Channel& channel);
 
 // Both are collective, and throw InputError if the build lacks the library.
 Transport connect_gloo(Channel& channel);

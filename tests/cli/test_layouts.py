@@ -46,6 +46,12 @@ def test_launchers_give_the_same_bits(lab, launcher):
     assert untimed(run.records("step")) == untimed(lab.run(config, ranks=2).records("step"))
 
 
+@cpu_only
+def test_gloo_and_shared_memory_give_the_same_bits(lab):
+    config = lab.config()
+    assert lab.run(config, ranks=3).saved() == lab.run(config, ranks=3, env={"TRAINER_SHARED_MEMORY": "0"}).saved()
+
+
 def test_evaluating_changes_no_training_and_counts_each_sample_once(lab):
     config = lab.config(model={"dropout": 0.2})
     sets = [lab.stream(3), {"path": lab.stream(9), "name": "long"}, lab.stream(2)]

@@ -114,7 +114,7 @@ def test_a_failed_write_leaves_the_last_checkpoint_alone(lab, every):
     config = lab.config(checkpoint={"every": every, "keep": 1})
     first = lab.run(config, "--stop-after", 2)
     saved = first.saved()
-    small_files = ["bash", "-c", 'trap "" XFSZ; ulimit -f 100; exec "$@"', "-"]
+    small_files = ["bash", "-c", 'ulimit -f 100; exec "$@"', "-"]
     run = lab.start(config, output=first.output, ranks=2, prefix=small_files).exits(1)
     assert run.stderr.count("saving failed") == 1 and run.records("end")[0]["reason"] == "error"
     assert run.saved() == saved

@@ -4,9 +4,14 @@ import pytest
 from probing import Job
 
 
+@pytest.fixture(autouse=True, params=["shared memory", "Gloo"])
+def transport(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setenv("TRAINER_SHARED_MEMORY", "0" if request.param == "Gloo" else "1")
+
+
 @pytest.mark.parametrize("size", [1, 2, 3, 5])
 def test_collectives_on_fewer_elements_than_ranks_and_on_many_pieces(job: Job, size: int) -> None:
-    job.nproc(size, "collectives=1", "collectives=7", "collectives=262144", "collectives=700001").succeed(size)
+    job.nproc(size, "collectives=1", "collectives=7", "collectives=262144", "collectives=1400001").succeed(size)
 
 
 def test_the_host_gathers_any_bytes(job: Job) -> None:

@@ -1,0 +1,133 @@
+#include "comm/ring.h"
+
+#include <condition_variable>
+#include <mutex>
+
+#include "base/error.h"
+#include "comm/channel.h"
+#include "comm/signals.h"
+#include "comm/transports.h"
+
+namespace trainer {
+namespace {
+
+template <class T>
+void add_to(void* sums, const void* terms, int64_t bytes) {
+  T* __restrict to = static_cast<T*>(sums);
+  const T* __restrict from = static_cast<const T*>(terms);
+  for (size_t i = 0; i < bytes / sizeof(T); ++i) to[i] += from[i];
+}
+
+struct Collective {
+  Tensor tensor;
+  bool sums = false;     // first each rank gets the sum of its part
+  bool gathers = false;  // then each rank's part goes to all
+};
+
+class RingCommunicator final : public Communicator {
+ public:
+  RingCommunicator(Channel& channel, std::unique_ptr<Neighbours> neighbours)
+      : channel_(channel),
+        neighbours_(std::move(neighbours)),
+        worker_(start_background_thread([this](const std::stop_token& stop) { work(stop); })) {}
+
+  // When an exception is on its way to ending the job, the other ranks may never join what is queued.
+  ~RingCommunicator() override {
+    if (std::uncaught_exceptions() == 0) join();
+    worker_.request_stop();
+    neighbours_->interrupt();
+    worker_.join();
+    if (unfinished_ > 0) neighbours_->sever();
+  }
+
+  void all_reduce(const Tensor& tensor) override {
+    require_summable(tensor);
+    enqueue({tensor, /*sums=*/true, /*gathers=*/true});
+  }
+
+  void reduce_scatter(const Tensor& tensor) override {
+    require_summable(tensor);
+    require_equal_parts(tensor, channel_.placement().world_size);
+    enqueue({tensor, /*sums=*/true, /*gathers=*/false});
+  }
+
+  void all_gather(const Tensor& tensor) override {
+    require_equal_parts(tensor, channel_.placement().world_size);
+    enqueue({tensor, /*sums=*/false, /*gathers=*/true});
+  }
+
+  void join() override {
+    std::unique_lock lock(mutex_);
+    idle_.wait(lock, [&] { return unfinished_ == 0; });
+  }
+
+ private:
+  // The CPU back end has done its work when its calls return, so a collective can start at once.
+  void enqueue(const Collective& collective) {
+    if (collective.tensor.size() == 0) return;
+    const std::lock_guard lock(mutex_);
+    queue_.push_back(collective);
+    ++unfinished_;
+    queued_.notify_one();
+  }
+
+  // A part's terms are always added in the same order.
+  void run(const Collective& collective) {
+    const Tensor& tensor = collective.tensor;
+    const int size = channel_.placement().world_size;
+    const auto part_behind = [&](int distance) {
+      const int owner = (channel_.placement().rank + size - distance) % size;
+      const int64_t first = tensor.size() * owner / size;
+      const int64_t end = tensor.size() * (owner + 1) / size;
+      return ByteRange{first * size_of(tensor.dtype), (end - first) * size_of(tensor.dtype)};
+    };
+    for (int hop = 1; collective.sums && hop < size; ++hop) {
+      neighbours_->pass_on(tensor, part_behind(hop), part_behind(hop + 1), /*add=*/true);
+    }
+    for (int hop = 0; collective.gathers && hop < size - 1; ++hop) {
+      neighbours_->pass_on(tensor, part_behind(hop), part_behind(hop + 1), /*add=*/false);
+    }
+  }
+
+  void work(const std::stop_token& stop) {
+    std::vector<Collective> batch;
+    std::unique_lock lock(mutex_);
+    while (queued_.wait(lock, stop, [&] { return !queue_.empty(); })) {
+      batch.swap(queue_);
+      lock.unlock();
+      try {
+        for (const Collective& collective : batch) run(collective);
+      } catch (const std::exception& error) {
+        if (stop.stop_requested()) return;
+        channel_.fail(Blame::kSymptom, kExitFailure, fmt::format("a collective failed: {}", error.what()));
+      }
+      lock.lock();
+      unfinished_ -= batch.size();
+      batch.clear();
+      if (unfinished_ == 0) idle_.notify_one();
+    }
+  }
+
+  Channel& channel_;
+  std::unique_ptr<Neighbours> neighbours_;
+
+  std::mutex mutex_;
+  std::condition_variable_any queued_;
+  std::condition_variable idle_;
+  std::vector<Collective> queue_;
+  size_t unfinished_ = 0;
+  std::jthread worker_;
+};
+
+}  // namespace
+
+// Integers are added without sign, so that a sum may wrap.
+void add_terms(DType dtype, void* sums, const void* terms, int64_t bytes) {
+  dtype == DType::kF32 ? add_to<float>(sums, terms, bytes) : add_to<uint64_t>(sums, terms, bytes);
+}
+
+std::unique_ptr<Communicator> ring_communicator(Channel& channel, std::unique_ptr<Neighbours> neighbours) {
+  return std::make_unique<RingCommunicator>(channel, std::move(neighbours));
+}
+
+}  // namespace trainer
