@@ -110,7 +110,7 @@ class Model(nn.Module):
             if weight.ndim > 1:
                 nn.init.normal_(weight, std=0.02)
         angles = torch.arange(shape.seq_len)[:, None] * 1e4 ** (-torch.arange(0, shape.head_size, 2) / shape.head_size)
-        self.cosines, self.sines = nn.Buffer(angles.cos()), nn.Buffer(angles.sin())
+        self.cosines, self.sines = angles.cos(), angles.sin()  # no buffers, which DDP would send in every step
 
     def forward(self, ids: Tensor, targets: Tensor) -> Tensor:
         x = self.embedding(ids) if self.positions is None else self.embedding(ids) + self.positions
@@ -131,7 +131,8 @@ def compile_for_speed(model: nn.Module, device: str) -> None:
 def training_step(plan: Plan, compiled: bool) -> Callable[[int], None]:
     config, device, ranks = plan["config"], plan["device"], plan["world_size"]
     shape = Shape.of(config)
-    model = Model(shape).to(device)
+    with torch.device(device):
+        model = Model(shape)
     padding = (shape.vocab - config["model"]["vocab"]) * shape.width * (1 if shape.tied else 2)
     if sum(weight.numel() for weight in model.parameters()) - padding != plan["parameters"]:
         sys.exit("the PyTorch model and trainer's differ in their number of parameters")
@@ -139,7 +140,7 @@ def training_step(plan: Plan, compiled: bool) -> Callable[[int], None]:
         compile_for_speed(model, device)
     if ranks > 1:
         torch.distributed.init_process_group("gloo" if device == "cpu" else "nccl")
-        model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, broadcast_buffers=False)
+        model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     weights = list(model.parameters())
     groups = [
         {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": 0.1},
