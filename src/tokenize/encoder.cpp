@@ -1,0 +1,96 @@
+#include "tokenize/encoder.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "tokenize/added_tokens.h"
+#include "tokenize/bpe.h"
+#include "tokenize/definition.h"
+#include "tokenize/normalizer.h"
+#include "tokenize/post_processor.h"
+#include "tokenize/pre_tokenizer.h"
+#include "tokenize/utf8.h"
+
+namespace trainer {
+
+struct Encoder::Stages {
+  explicit Stages(const Field& root)
+      : normalizer(root["normalizer"]),
+        pre_tokenizer(root["pre_tokenizer"], normalizer),
+        model(root["model"], pre_tokenizer.is_byte_level()),
+        added(read_added_vocabulary(root["added_tokens"], model.vocabulary())),
+        original_tokens(root["added_tokens"], AddedTokens::Stage::kOriginal, normalizer),
+        normalized_tokens(root["added_tokens"], AddedTokens::Stage::kNormalized, normalizer),
+        vocab(std::max(model.vocabulary().id_limit(), added.id_limit())),
+        affixes(read_post_processor(root["post_processor"], vocab)) {}
+
+  void encode(std::string_view text, Preceded preceded, std::vector<int32_t>& ids) const {
+    const PreTokenizer::TakeWord encode_word = [&](std::string_view word) { model.encode(word, ids); };
+    const AddedTokens::TakePiece encode_normalized = [&](std::string_view piece, Preceded before) {
+      pre_tokenizer.split(piece, before, encode_word);
+    };
+    original_tokens.split(text, preceded, ids, [&](std::string_view piece, Preceded before) {
+      std::string storage;
+      normalized_tokens.split(normalizer.apply(piece, before, storage), before, ids, encode_normalized);
+    });
+  }
+
+  // Follows a seam through the stages of `encode`, each of which must vouch for it, until one splits there anyway.
+  bool may_cut(Seam original, char32_t following) const {
+    const std::optional<Seam> seam = normalizer.image(original, following);
+    if (!seam || !original_tokens.may_cut(original) || !normalized_tokens.may_cut(*seam)) return false;
+    const PreTokenizer::Cut cut = pre_tokenizer.effect_of_cut(*seam);
+    if (cut == PreTokenizer::Cut::kDividesOne) return model.may_cut(pre_tokenizer.image(*seam));
+    return cut == PreTokenizer::Cut::kChangesNone;
+  }
+
+  Normalizer normalizer;
+  PreTokenizer pre_tokenizer;
+  Bpe model;
+  Vocabulary added;
+  AddedTokens original_tokens;
+  AddedTokens normalized_tokens;
+  int64_t vocab;
+  Affixes affixes;
+};
+
+Encoder::Encoder(std::string_view tokenizer_json, const std::string& origin) {
+  const Definition definition(tokenizer_json, origin);
+  const Field version = definition.root()["version"];
+  if (!version.is_null() && version.text() != "1.0") version.refuse_unsupported("\"1.0\"");
+  stages_ = std::make_shared<const Stages>(definition.root());
+}
+
+int64_t Encoder::vocab() const { return stages_->vocab; }
+
+std::optional<int32_t> Encoder::id_of(std::string_view token) const {
+  const std::optional<int32_t> added = stages_->added.find(token);
+  return added ? added : stages_->model.vocabulary().find(token);
+}
+
+std::span<const int32_t> Encoder::prefix() const { return stages_->affixes.prefix; }
+std::span<const int32_t> Encoder::suffix() const { return stages_->affixes.suffix; }
+
+void Encoder::encode(std::string_view text, std::vector<int32_t>& ids) const { encode(text, 0, text.size(), ids); }
+
+void Encoder::encode(std::string_view text, size_t begin, size_t end, std::vector<int32_t>& ids) const {
+  const std::string_view part = text.substr(begin, end - begin);
+  // Every stage relies on this, and PCRE2 for the safety of its memory.
+  if (const std::optional<size_t> invalid = first_invalid_utf8(part)) {
+    throw InputError("the text is not UTF-8 at byte {}", begin + *invalid);
+  }
+  stages_->encode(part, begin == 0 ? Preceded::kByNothing : Preceded::kByCut, ids);
+}
+
+size_t Encoder::next_cut(std::string_view text, size_t from) const {
+  if (from == 0) return 0;
+  for (size_t at = from; at < text.size(); ++at) {
+    const Character right = first_character(text.substr(at));
+    const Character left = last_character(text.substr(0, at));
+    if (left.size == 0 || right.size == 0) continue;
+    if (stages_->may_cut({left.code, right.code}, first_character(text.substr(at + right.size)).code)) return at;
+  }
+  return text.size();
+}
+
+}  // namespace trainer

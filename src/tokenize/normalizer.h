@@ -1,0 +1,45 @@
+// The "normalizer" of a tokenizer.json: changes to a text before it is split.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "tokenize/definition.h"
+#include "tokenize/normal_form.h"
+#include "tokenize/seam.h"
+
+namespace trainer {
+
+struct Replacement {
+  char32_t from;
+  char32_t to;
+
+  std::string apply(std::string_view text) const;
+  char32_t image(char32_t code) const { return code == from ? to : code; }
+};
+
+class Normalizer {
+ public:
+  explicit Normalizer(const Field& definition);
+
+  bool is_identity() const { return steps_.empty(); }
+  // The result lies in `text` or in `storage`.
+  std::string_view apply(std::string_view text, Preceded preceded, std::string& storage) const;
+  // What a seam becomes, if its sides are sure to be normalized apart as they are together. `following` comes after
+  // the right side, and might combine with it.
+  std::optional<Seam> image(Seam seam, char32_t following) const;
+
+ private:
+  struct Prefix {
+    char32_t code;
+  };
+
+  std::optional<char32_t> image(char32_t code) const;
+
+  std::vector<std::variant<NormalForm, Replacement, Prefix>> steps_;
+};
+
+}  // namespace trainer

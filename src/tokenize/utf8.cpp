@@ -1,0 +1,70 @@
+#include "tokenize/utf8.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+#include <cstring>
+
+namespace trainer {
+namespace {
+
+constexpr size_t kLongestCharacter = 4;
+// By size in bytes: the lowest code point that needs so many.
+constexpr char32_t kLowestCode[] = {0, 0, 0x80, 0x800, 0x10000};
+
+bool is_continuation(char byte) { return (byte & 0xc0) == 0x80; }
+
+bool starts_with_eight_ascii(std::string_view text) {
+  uint64_t bytes = 0;
+  if (text.size() < sizeof bytes) return false;
+  std::memcpy(&bytes, text.data(), sizeof bytes);
+  return (bytes & 0x8080808080808080ULL) == 0;
+}
+
+}  // namespace
+
+std::optional<size_t> first_invalid_utf8(std::string_view text) {
+  for (std::string_view rest = text; !rest.empty();) {
+    const size_t valid = starts_with_eight_ascii(rest) ? 8 : first_character(rest).size;
+    if (valid == 0) return text.size() - rest.size();
+    rest.remove_prefix(valid);
+  }
+  return std::nullopt;
+}
+
+Character first_character(std::string_view text) {
+  if (text.empty()) return {};
+  const auto lead = static_cast<uint8_t>(text[0]);
+  if (lead < 0x80) return {lead, 1};
+  const size_t size = std::countl_one(lead);
+  if (size == 1 || size > std::min(kLongestCharacter, text.size())) return {};
+  char32_t code = lead & (0x7f >> size);
+  for (size_t i = 1; i < size; ++i) {
+    if (!is_continuation(text[i])) return {};
+    code = code << 6 | (text[i] & 0x3f);
+  }
+  const bool surrogate = code >= 0xd800 && code <= 0xdfff;
+  if (code < kLowestCode[size] || code > 0x10ffff || surrogate) return {};
+  return {code, size};
+}
+
+Character last_character(std::string_view text) {
+  for (size_t size = 1; size <= std::min(kLongestCharacter, text.size()); ++size) {
+    const std::string_view tail = text.substr(text.size() - size);
+    if (is_continuation(tail[0])) continue;
+    const Character character = first_character(tail);
+    return character.size == size ? character : Character{};
+  }
+  return {};
+}
+
+std::string to_utf8(char32_t code) {
+  if (code < kLowestCode[2]) return {static_cast<char>(code)};
+  const size_t size = code < kLowestCode[3] ? 2 : code < kLowestCode[4] ? 3 : 4;
+  std::string bytes(size, '\0');
+  for (size_t i = size - 1; i > 0; --i, code >>= 6) bytes[i] = static_cast<char>(0x80 | (code & 0x3f));
+  bytes[0] = static_cast<char>(0xff00 >> size | code);
+  return bytes;
+}
+
+}  // namespace trainer
