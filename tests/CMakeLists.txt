@@ -18,6 +18,7 @@ if(TRAINER_HAS_CUDA)
 endif()
 add_subdirectory(kernels)
 add_subdirectory(comm)
+add_subdirectory(tokenize)
 
 add_executable(unit_tests
   base/text_test.cpp data/readers_test.cpp metrics/history_test.cpp model/files_test.cpp train/config_test.cpp)

@@ -1,0 +1,137 @@
+// Lets the tests call the tokenizer: each line of input is a request in JSON, and each line of output its answer.
+#include <future>
+#include <iostream>
+#include <map>
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "tokenize/chat.h"
+#include "tokenize/encoder.h"
+#include "tokenize/jinja_outline.h"
+#include "tokenize/utf8.h"
+
+namespace trainer {
+namespace {
+
+using Ids = std::vector<int32_t>;
+
+// A list of numbers stands for bytes that JSON cannot hold as a string.
+std::string bytes_of(const Json& value) {
+  if (value.is_string()) return value;
+  const std::vector<uint8_t> bytes = value;
+  return {bytes.begin(), bytes.end()};
+}
+
+template <class T>
+Json or_null(const std::optional<T>& value) {
+  return value ? Json(*value) : Json();
+}
+
+Json describe(const Encoder& encoder, const Json& request) {
+  Json ids = Json::array();
+  for (const Json& token : request.at("tokens")) ids.push_back(or_null(encoder.id_of(bytes_of(token))));
+  return {{"vocab", encoder.vocab()}, {"prefix", encoder.prefix()}, {"suffix", encoder.suffix()}, {"ids", ids}};
+}
+
+Json encode(const Encoder& encoder, const Json& request) {
+  Json answers = Json::array();
+  for (const Json& text : request.at("texts")) {
+    Ids ids;
+    encoder.encode(bytes_of(text), ids);
+    answers.push_back(ids);
+  }
+  return answers;
+}
+
+// Cuts each text wherever it may, a stride apart, and encodes the parts.
+Json encode_in_parts(const Encoder& encoder, const Json& request) {
+  const size_t stride = request.at("stride");
+  Json answers = Json::array();
+  for (const Json& given : request.at("texts")) {
+    const std::string text = bytes_of(given);
+    Ids ids;
+    std::vector<size_t> ends;
+    for (size_t begin = 0; begin < text.size(); begin = ends.back()) {
+      ends.push_back(encoder.next_cut(text, begin + stride));
+      encoder.encode(text, begin, ends.back(), ids);
+    }
+    answers.push_back({{"ids", ids}, {"ends", ends}});
+  }
+  return answers;
+}
+
+Json encode_on_threads(const Encoder& encoder, const Json& request) {
+  std::vector<std::future<Json>> threads(request.at("threads").get<size_t>());
+  for (auto& thread : threads) thread = std::async(std::launch::async, [&] { return encode(encoder, request); });
+  Json answers = Json::array();
+  for (auto& thread : threads) answers.push_back(thread.get());
+  return answers;
+}
+
+ChatTemplate chat_template(const Encoder& encoder, const Json& request) {
+  if (request.contains("name")) return ChatTemplate::named(bytes_of(request["name"]), encoder);
+  if (request.contains("jinja"))
+    return ChatTemplate::recognise(bytes_of(request["jinja"]), encoder, "chat_template.jinja");
+  const std::map<std::string, ChatFormat> formats = {{"thinking", {kChatMl, ChatDialect::kThinking}},
+                                                     {"dated", {kLlama3Markup, ChatDialect::kDated}},
+                                                     {"prompted", {kChatMl, ChatDialect::kPlain, "Be brief."}}};
+  return {formats.at(request.at("format")), "", encoder};
+}
+
+Json chat(const Encoder& encoder, const Json& request) {
+  const ChatTemplate chosen = chat_template(encoder, request);
+  Ids ids;
+  Ids labels;
+  for (const Json& conversation : request.at("conversations")) {
+    std::vector<Message> messages;
+    for (const Json& message : conversation) messages.push_back({message.at("role"), message.at("content")});
+    chosen.encode(messages, ids, labels);
+  }
+  return {{"jinja", chosen.jinja()}, {"ids", ids}, {"labels", labels}};
+}
+
+Json outline(const Json& request) {
+  const std::optional<JinjaOutline> found = outline_of(bytes_of(request.at("jinja")));
+  if (!found) return nullptr;
+  return {{"fingerprint", found->fingerprint}, {"default_system", or_null(found->default_system)}};
+}
+
+Json answer(const Json& request, std::optional<Encoder>& encoder) {
+  const std::string call = request.at("call");
+  if (call == "first_invalid_utf8") return or_null(first_invalid_utf8(bytes_of(request.at("text"))));
+  if (call == "outline") return outline(request);
+  if (call == "load") return encoder.emplace(bytes_of(request.at("definition")), "tokenizer.json").vocab();
+  const std::map<std::string, Json (*)(const Encoder&, const Json&)> calls = {{"describe", describe},
+                                                                              {"encode", encode},
+                                                                              {"encode_in_parts", encode_in_parts},
+                                                                              {"encode_on_threads", encode_on_threads},
+                                                                              {"chat", chat}};
+  return calls.at(call)(encoder.value(), request);
+}
+
+void serve() {
+  std::optional<Encoder> encoder;
+  for (std::string line; std::getline(std::cin, line);) {
+    Json reply;
+    try {
+      reply["answer"] = answer(Json::parse(line), encoder);
+    } catch (const InputError& error) {
+      reply = {{"refusal", error.what()}};
+    }
+    std::cout << to_text(reply) << '\n' << std::flush;
+  }
+}
+
+}  // namespace
+}  // namespace trainer
+
+int main() {
+  std::ios::sync_with_stdio(false);
+  try {
+    trainer::serve();
+  } catch (const std::exception& error) {
+    std::cerr << error.what() << '\n';
+    return trainer::kExitFailure;
+  }
+}
