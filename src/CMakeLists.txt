@@ -15,6 +15,7 @@ add_layer(base SOURCES files hash json length options text
   USES trainer_settings nlohmann_json::nlohmann_json PkgConfig::xxhash)
 add_subdirectory(comm)
 add_subdirectory(tokenize)
+add_subdirectory(storage)
 add_layer(metrics SOURCES history log spans statistics table USES trainer_base)
 add_layer(data SOURCES corpus dataset formats jsonl listing loader npy order rows text tokenizer USES trainer_base)
 add_layer(model SOURCES architecture hf_config layout options parameters safetensors transformer weight_files

@@ -1,0 +1,56 @@
+#include "storage/compression.h"
+
+#include <unistd.h>
+
+#include <cerrno>
+#include <system_error>
+
+#include "base/error.h"
+
+namespace trainer {
+namespace {
+
+constexpr size_t kBlockBytes = 1 << 17;
+
+Compression compression_of(std::string_view start) {
+  if (start.starts_with("\x1f\x8b")) return Compression::kGzip;
+  // pzstd opens with a skippable frame, of which there are sixteen kinds.
+  const bool skippable = start.size() >= 4 && (start[0] & 0xf0) == 0x50 && start.substr(1, 3) == "\x2a\x4d\x18";
+  return skippable || start.starts_with("\x28\xb5\x2f\xfd") ? Compression::kZstd : Compression::kNone;
+}
+
+}  // namespace
+
+Decompressor::Decompressor(const fs::path& path) : name_(path.string()), file_(File::open(path)), block_(kBlockBytes) {
+  load_block();
+  compression_ = compression_of(pending_);
+  decoder_ = Decoder::make(compression_, name_);
+}
+
+size_t Decompressor::read(std::span<char> bytes) {
+  if (bytes.empty()) return 0;
+  do {
+    if (const size_t count = decoder_->decode(pending_, bytes)) return count;
+  } while (load_block());
+  decoder_->finish();
+  return 0;
+}
+
+bool Decompressor::load_block() {
+  // A pipe may deliver less than the bytes that tell the format, so fill the block.
+  size_t size = 0;
+  while (size < block_.size()) {
+    const ssize_t count = ::read(file_.descriptor(), block_.data() + size, block_.size() - size);
+    if (count == 0) break;
+    if (count > 0) {
+      size += count;
+    } else if (errno != EINTR) {
+      throw InputError("cannot read {}: {}", name_, std::generic_category().message(errno));
+    }
+  }
+  pending_ = {block_.data(), size};
+  bytes_loaded_ += std::ssize(pending_);
+  return size > 0;
+}
+
+}  // namespace trainer

@@ -1,0 +1,83 @@
+// Reads a data set in the MDS format of mosaicml-streaming, from a folder or a server.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/hash.h"
+#include "storage/cache.h"
+
+namespace trainer {
+
+class MdsShard;
+struct MdsValue;
+
+// Keeps its shard mapped and in the cache, so do not hold many for long.
+class MdsSample {
+ public:
+  MdsSample(std::shared_ptr<const MdsShard> shard, int64_t index) : shard_(std::move(shard)), index_(index) {}
+
+  std::optional<MdsValue> column(std::string_view name) const;
+  // Throws an InputError that names the shard and the sample's place in it.
+  [[noreturn]] void refuse(std::string_view why) const;
+
+ private:
+  std::shared_ptr<const MdsShard> shard_;
+  int64_t index_;
+};
+
+// One column of one sample.
+struct MdsValue {
+  std::string_view encoding;
+  std::string_view bytes;
+  std::string_view name;
+  MdsSample sample;  // keeps the views valid
+
+  // An ndarray of integers, flattened, or `bytes` as int64, which is how llm-foundry used to write tokens.
+  std::vector<int64_t> integers() const;
+};
+
+// Every const member may be used from many threads at once.
+class MdsReader {
+ public:
+  // True of any URL, and of a folder with an MDS index.json or that file itself.
+  static bool is_at(const std::string& location);
+
+  // Reads only the index.
+  MdsReader(const std::string& location, const CacheOptions& cache);
+  MdsReader(MdsReader&&) noexcept;
+  MdsReader& operator=(MdsReader&&) noexcept;
+  ~MdsReader();
+
+  int64_t size() const { return shard_starts().back(); }
+  // The first sample of each shard, then `size()`. A shard may be empty.
+  std::span<const int64_t> shard_starts() const;
+  // Uncompressed.
+  int64_t shard_bytes(int64_t shard) const;
+  // Whether any shard has to be downloaded or expanded.
+  bool uses_cache() const;
+  // Of the first shard.
+  const std::vector<std::string>& column_names() const;
+  // From the index alone, so all copies of a data set are alike.
+  void identify(Hasher& hasher) const;
+
+  // Waits for the sample's shard if need be.
+  MdsSample read(int64_t index) const;
+  // Names the shards that are needed now and next, the most urgent first, in place of the last wish, and returns at
+  // once. Once read, each stays in the cache until a wish leaves it out, so wish for nothing when done for a while.
+  // A shard that cannot be fetched ahead is left to `read`, which tries again and reports the failure.
+  void prefetch(std::vector<int64_t> shards) const;
+  // From now on, a `read` that has to wait throws instead. Lets the threads that read be joined promptly.
+  void cancel() const;
+
+ private:
+  class State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace trainer

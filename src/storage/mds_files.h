@@ -1,0 +1,46 @@
+// The files of an MDS data set, in a folder or on a server, and how a shard gets from there into the cache.
+#pragma once
+
+#include <chrono>
+#include <optional>
+#include <stop_token>
+#include <string>
+#include <vector>
+
+#include "base/files.h"
+#include "storage/mds_index.h"
+#include "storage/remote.h"
+
+namespace trainer {
+
+class MdsFiles {
+ public:
+  static bool is_local_index_at(const fs::path& location);
+
+  // Reads the index.
+  MdsFiles(const std::string& location, std::chrono::milliseconds patience);
+
+  const std::vector<MdsShardEntry>& shards() const { return shards_; }
+  const std::string& index_digest() const { return index_digest_; }
+
+  // For messages.
+  std::string name_of(const MdsFile& file) const;
+  // The uncompressed shard, if it can be read where it is.
+  std::optional<fs::path> in_place(const MdsShardEntry& shard) const;
+  uint64_t cache_key(const MdsShardEntry& shard) const;
+  // Writes the uncompressed shard from the start of `target`, and checks it against the index.
+  void copy(const MdsShardEntry& shard, File& target, const std::stop_token& stop) const;
+
+ private:
+  void download_index(const Request& request);
+  void read_index(std::string_view text, const std::string& origin);
+
+  std::chrono::milliseconds patience_;
+  std::optional<RemoteFolder> remote_;
+  fs::path folder_;  // if there is no remote one
+  std::vector<MdsShardEntry> shards_;
+  std::string index_digest_;
+  std::string index_version_;  // as the server tells it
+};
+
+}  // namespace trainer
