@@ -19,6 +19,7 @@ endif()
 add_subdirectory(kernels)
 add_subdirectory(comm)
 add_subdirectory(tokenize)
+add_subdirectory(storage)
 
 add_executable(unit_tests
   base/text_test.cpp data/readers_test.cpp metrics/history_test.cpp model/files_test.cpp train/config_test.cpp)

@@ -1,0 +1,74 @@
+// Only builds requests: nothing here is sent.
+#include "storage/remote.h"
+
+#include <cstdlib>
+#include <map>
+
+#include "tests/support/catch.h"
+#include "tests/support/folder.h"
+
+namespace trainer {
+namespace {
+
+using Variables = std::map<std::string, std::string>;
+
+Request request_for(const std::string& location, const Variables& variables = {}, std::string_view file = "a.mds") {
+  for (const char* name : {"AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_REGION",
+                           "AWS_DEFAULT_REGION", "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "S3_ENDPOINT_URL",
+                           "AWS_CA_BUNDLE", "SSL_CERT_FILE", "CURL_CA_BUNDLE"}) {
+    ::unsetenv(name);
+  }
+  for (const auto& [name, value] : variables) ::setenv(name.c_str(), value.c_str(), 1);
+  return RemoteFolder(location, "index.json").request(file);
+}
+
+std::string refusal(const std::string& location, const Variables& variables = {}) {
+  return test::refusal_of([&] { request_for(location, variables); });
+}
+
+TEST_CASE("a bucket is found at Amazon by its name and region") {
+  CHECK(request_for("s3://data/c4").url == "https://data.s3.us-east-1.amazonaws.com/c4/a.mds");
+  CHECK(request_for("s3://my.data", {{"AWS_DEFAULT_REGION", "eu-west-1"}}).url ==
+        "https://s3.eu-west-1.amazonaws.com/my.data/a.mds");
+  CHECK(request_for("s3://data/index.json", {{"AWS_REGION", "cn-north-1"}, {"AWS_DEFAULT_REGION", "x"}}).url ==
+        "https://data.s3.cn-north-1.amazonaws.com.cn/a.mds");
+}
+
+TEST_CASE("the most specific variable wins") {
+  Variables variables{{"S3_ENDPOINT_URL", "http://c"}, {"CURL_CA_BUNDLE", "c.pem"}};
+  CHECK(request_for("s3://data", variables).url == "http://c/data/a.mds");
+  CHECK(request_for("s3://data", variables).ca_bundle == "c.pem");
+  variables.insert({{"AWS_ENDPOINT_URL", "http://b:9000/"}, {"SSL_CERT_FILE", "b.pem"}});
+  CHECK(request_for("s3://data", variables).url == "http://b:9000/data/a.mds");
+  variables.insert({{"AWS_ENDPOINT_URL_S3", "https://a/s3"}, {"AWS_CA_BUNDLE", "a.pem"}});
+  CHECK(request_for("s3://data", variables).url == "https://a/s3/data/a.mds");
+  CHECK(request_for("s3://data", variables).ca_bundle == "a.pem");
+  CHECK(request_for("https://host", variables).ca_bundle == "b.pem");
+}
+
+TEST_CASE("names are encoded once, and a query goes with every file") {
+  CHECK(request_for("s3://data/a b=%", {{"AWS_ENDPOINT_URL", "http://e"}}, "x/?#+.mds").url ==
+        "http://e/data/a%20b%3D%25/x/%3F%23%2B.mds");
+  const Request request = request_for("HTTPS://me:word@host/a%2Bb c\r\n/index.json?key=1#top", {}, "%2e");
+  CHECK(request.url == "https://me:word@host/a%2Bb%20c%0D%0A/%252e?key=1");
+}
+
+TEST_CASE("a location is shown without its secrets") {
+  CHECK(without_secrets("https://me:word@host:8/a@b?key=c@d") == "https://host:8/a@b");
+  CHECK(without_secrets("https://host:8/a@b#c") == "https://host:8/a@b");
+  CHECK(without_secrets("s3://key:se/cr?et@data/a") == "s3://data/a");
+  CHECK(without_secrets("data/what?@") == "data/what?@");
+}
+
+TEST_CASE("settings that could change the meaning of a request are refused") {
+  CHECK_THAT(refusal("gs://data"), ContainsSubstring("gs:// is not supported"));
+  CHECK_THAT(refusal("s3://key:secret@data"), ContainsSubstring("s3://data/: write s3://BUCKET"));
+  CHECK_THAT(refusal("s3://"), ContainsSubstring("write s3://BUCKET"));
+  CHECK_THAT(refusal("s3://data", {{"AWS_REGION", "other.example/"}}), ContainsSubstring("AWS_REGION holds"));
+  CHECK_THAT(refusal("s3://data", {{"AWS_SESSION_TOKEN", "a\r\nb: c"}}), ContainsSubstring("AWS_SESSION_TOKEN holds"));
+  CHECK_THAT(refusal("s3://data", {{"AWS_ACCESS_KEY_ID", "id"}}), ContainsSubstring("set both"));
+  CHECK_THAT(refusal("s3://data", {{"AWS_ENDPOINT_URL", "file:///"}}), ContainsSubstring("must begin with http"));
+}
+
+}  // namespace
+}  // namespace trainer
