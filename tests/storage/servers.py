@@ -160,11 +160,15 @@ def s3(tmp_path_factory: pytest.TempPathFactory) -> Iterator[S3]:
     options = f"server -dir=. -ip={LOOPBACK} -ip.bind={LOOPBACK} -master.telemetry=false -master.volumeSizeLimitMB=16"
     options += " -master.raftHashicorp -master.electionTimeout=500ms -volume.max=64 -volume.minFreeSpace=0"
     options += " -filer.localSocket=filer.sock -s3 -s3.config=s3.json -s3.port.iceberg=0 -s3.localSocket=s3.sock"
+    # Small files stay in the filer, and so do not wait the 15 seconds that a new master takes to hand out volumes.
+    options += " -filer.saveToFilerLimit=1000000"
     command = [weed, *options.split(), *(f"-{name}={port}" for name, port in ports.items())]
     with serving(command, folder, ports["s3.port"]):
         server = S3(ports["s3.port"], ports["filer.port"])
         wait_until(lambda: server.put("private/ready", b"ready"))
         yield server
+    for name, port in ports.items():  # no option moves these
+        Path(f"/tmp/seaweedfs-{name.split('.')[0]}-grpc-{port}.sock").unlink(missing_ok=True)
 
 
 class FaultyServer(http.server.ThreadingHTTPServer):
