@@ -28,8 +28,6 @@ struct DeviceInfo {
 struct Workload {
   DType dtype = DType::kF32;
   int64_t tokens = 0;
-  int64_t rows = 0;
-  int64_t longest_row = 0;
   int64_t width = 0;
   int64_t ffn_width = 0;  // F; a gated layer's first matrix has 2 F outputs
   int64_t vocab = 0;      // padded

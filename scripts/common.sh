@@ -44,3 +44,15 @@ need_cuda_toolkit() {
   fi
   export PATH=$root/bin:$PATH CUDAToolkit_ROOT=$root
 }
+
+# nginx is only unpacked, because installing it would start a public service.
+need_servers() {
+  if [[ ! -x $tools/servers/usr/sbin/nginx ]]; then
+    mkdir -p "$tools/servers"
+    (cd "$tools/servers" && apt-get download -qq nginx && dpkg -x nginx_*.deb . && rm nginx_*.deb) ||
+      echo "Cannot fetch nginx; apt-get update may help" >&2
+  fi
+  if [[ ! -x $tools/seaweedfs/bin/weed ]] && command -v micromamba >/dev/null; then
+    micromamba create -q -y -p "$tools/seaweedfs" -c conda-forge seaweedfs || echo "Cannot fetch SeaweedFS" >&2
+  fi
+}

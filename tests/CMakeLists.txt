@@ -22,7 +22,8 @@ add_subdirectory(tokenize)
 add_subdirectory(storage)
 
 add_executable(unit_tests
-  base/text_test.cpp data/readers_test.cpp metrics/history_test.cpp model/files_test.cpp train/config_test.cpp)
+  base/text_test.cpp data/order_test.cpp data/readers_test.cpp metrics/history_test.cpp
+  model/files_test.cpp train/config_test.cpp)
 target_link_libraries(unit_tests PRIVATE trainer_train test_main)
 target_compile_options(unit_tests PRIVATE -O0)
 target_compile_definitions(unit_tests PRIVATE TRAINER_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
@@ -42,7 +43,8 @@ function(add_cli_test name device label)
     LABELS ${label} TIMEOUT 1200 SKIP_RETURN_CODE 5 ENVIRONMENT "${environment}")
 endfunction()
 
-foreach(name commands layouts parity resume)
+add_cli_test(remote cpu cli)
+foreach(name commands data layouts parity resume)
   if(TRAINER_HAS_Gloo)
     add_cli_test(${name} cpu cli)
   endif()

@@ -1,4 +1,4 @@
-// The two ways in which a command fails. The type decides the exit status.
+// The ways in which a command fails. The type decides the exit status.
 #pragma once
 
 #include <fmt/core.h>
@@ -6,6 +6,7 @@
 #include <cstdio>
 #include <stdexcept>
 #include <string_view>
+#include <type_traits>
 #include <utility>
 
 namespace trainer {
@@ -27,7 +28,32 @@ class InputError : public Error {
   using Error::Error;
 };
 
+// A signal came during long work that has nothing to save.
+class Interrupted : public Error {
+ public:
+  Interrupted(int signal, std::string_view work) : Error("a signal came while {}", work), signal_(signal) {}
+  int signal() const { return signal_; }
+
+ private:
+  int signal_;
+};
+
+// Puts a key, or a file and line, before any complaint about the input of `work`. `place` may be a function.
+template <class Place, class Work>
+auto at_place(const Place& place, const Work& work) {
+  try {
+    return work();
+  } catch (const InputError& error) {
+    if constexpr (std::is_invocable_v<Place>) {
+      throw InputError("{}: {}", place(), error.what());
+    } else {
+      throw InputError("{}: {}", place, error.what());
+    }
+  }
+}
+
 inline int exit_status(const std::exception& error) {
+  if (const auto* interrupted = dynamic_cast<const Interrupted*>(&error)) return 128 + interrupted->signal();
   return dynamic_cast<const InputError*>(&error) != nullptr ? kExitBadInput : kExitFailure;
 }
 

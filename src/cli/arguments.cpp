@@ -8,7 +8,7 @@
 namespace trainer {
 namespace {
 
-const std::vector<std::string> kCommands = {"train", "plan", "eval"};
+const std::vector<std::string> kCommands = {"train", "plan", "eval", "prepare"};
 
 CLI::App* add_command(CLI::App& app, const std::string& name, const std::string& purpose, Arguments& arguments) {
   CLI::App* command = app.add_subcommand(name, purpose);
@@ -22,6 +22,21 @@ CLI::App* add_command(CLI::App& app, const std::string& name, const std::string&
       ->type_name("N")
       ->check(CLI::Range(1, 1 << 20).description(""));
   command->add_flag("--json", arguments.json, "Print one JSON record a line instead of the table");
+  return command;
+}
+
+CLI::App* add_prepare_command(CLI::App& app, PrepareArguments& arguments) {
+  CLI::App* command = app.add_subcommand("prepare", "Tokenize text or JSONL once, into an MDS data set");
+  command->add_option("INPUT", arguments.inputs, "Files, folders or patterns, as in data.train")
+      ->required()
+      ->type_name("");
+  command->add_option("--tokenizer", arguments.tokenizer, "A tokenizer.json or its folder, or bytes")
+      ->required()
+      ->type_name("T");
+  command->add_option("--seq-len", arguments.seq_len, "The most tokens in a sample")->required()->type_name("N");
+  command->add_option("--out", arguments.out, "A new or empty folder")->required()->type_name("DIR");
+  command->add_option("--end-token", arguments.end_token, "As data.end_token")->type_name("TEXT");
+  command->add_option("--chat-template", arguments.chat_template, "As data.chat_template")->type_name("NAME");
   return command;
 }
 
@@ -44,7 +59,7 @@ std::vector<std::string> reversed_words(int argc, char** argv) {
 
 }  // namespace
 
-std::variant<Invocation, std::string> parse_command_line(int argc, char** argv) {
+CommandLine parse_command_line(int argc, char** argv) {
   Invocation invocation;
   Arguments& arguments = invocation.arguments;
   std::optional<std::string> time_limit;
@@ -64,6 +79,8 @@ std::variant<Invocation, std::string> parse_command_line(int argc, char** argv) 
   const CLI::App* plan =
       add_command(app, "plan", "Show the full config, the steps and the memory; train nothing", arguments);
   const CLI::App* eval = add_command(app, "eval", "Evaluate model.from on data.eval", arguments);
+  PrepareArguments preparing;
+  const CLI::App* prepare = add_prepare_command(app, preparing);
 
   try {
     app.parse(reversed_words(argc, argv));
@@ -77,6 +94,7 @@ std::variant<Invocation, std::string> parse_command_line(int argc, char** argv) 
     throw InputError("{}; see trainer --help", error.what());
   }
 
+  if (prepare->parsed()) return preparing;
   if (time_limit) {
     constexpr double kTenYears = 3.2e8;
     const std::optional<double> seconds = parse_seconds(*time_limit);

@@ -13,7 +13,10 @@ struct Invocation {
   Arguments arguments;
 };
 
-// A command to run, or the text that --help or --version asked for. Throws InputError.
-std::variant<Invocation, std::string> parse_command_line(int argc, char** argv);
+// A command for ranks, one for a single process, or the text that --help or --version asked for.
+using CommandLine = std::variant<Invocation, PrepareArguments, std::string>;
+
+// Throws InputError.
+CommandLine parse_command_line(int argc, char** argv);
 
 }  // namespace trainer

@@ -23,6 +23,18 @@ struct Arguments {
   std::vector<std::string> allowed_changes;
 };
 
+struct PrepareArguments {
+  std::vector<std::string> inputs;
+  std::string tokenizer;
+  int64_t seq_len = 0;
+  std::string out;
+  std::optional<std::string> end_token;
+  std::string chat_template = "auto";
+};
+
+// One process does it all.
+void prepare_command(const PrepareArguments& arguments);
+
 // Each is one rank's part, and returns the exit status.
 int train_command(Config config, const Arguments& arguments, Job& job);
 int eval_command(Config config, const Arguments& arguments, Job& job);

@@ -1,11 +1,11 @@
 #include <cstdio>
 
+#include "base/signals.h"
 #include "cli/arguments.h"
 #include "comm/spawn.h"
 #include "kernels/devices.h"
 #include "train/config.h"
 #include "train/fitting.h"
-#include "train/stopping.h"
 
 namespace trainer {
 namespace {
@@ -15,14 +15,19 @@ int run_command(const Invocation& invocation, Config config, Job& job) {
   return kCommands.at(static_cast<size_t>(invocation.command))(std::move(config), invocation.arguments, job);
 }
 
+void run_alone(const CommandLine& parsed) {
+  if (const auto* text = std::get_if<std::string>(&parsed)) fmt::print("{}", *text);
+  if (const auto* arguments = std::get_if<PrepareArguments>(&parsed)) prepare_command(*arguments);
+}
+
 // The ranks meet before they read anything, so that even a typing error is reported once.
 int run_as_rank(const Placement& placement, int argc, char** argv) {
   catch_stop_signals();
   Job job(placement);
   return or_fail(job, [&] {
     const auto parsed = parse_command_line(argc, argv);
-    if (const auto* text = std::get_if<std::string>(&parsed)) {
-      if (job.rank() == 0) fmt::print("{}", *text);
+    if (!std::holds_alternative<Invocation>(parsed)) {
+      if (job.rank() == 0) run_alone(parsed);
       job.finish();
       return 0;
     }
@@ -33,8 +38,8 @@ int run_as_rank(const Placement& placement, int argc, char** argv) {
 
 int run_without_launcher(int argc, char** argv) {
   const auto parsed = parse_command_line(argc, argv);
-  if (const auto* text = std::get_if<std::string>(&parsed)) {
-    fmt::print("{}", *text);
+  if (!std::holds_alternative<Invocation>(parsed)) {
+    run_alone(parsed);
     return 0;
   }
   const auto& invocation = std::get<Invocation>(parsed);

@@ -3,6 +3,7 @@
 #include "base/text.h"
 #include "cli/commands.h"
 #include "kernels/devices.h"
+#include "storage/remote.h"
 #include "train/description.h"
 #include "train/fitting.h"
 #include "train/rank.h"
@@ -26,13 +27,22 @@ struct Plan {
   }
 };
 
+// A URL may hold a password, and a plan is what people paste into reports.
+Json fit_to_show(Json value) {
+  if (value.is_string()) return without_secrets(value.get<std::string>());
+  if (value.is_structured()) {
+    for (Json& part : value) part = fit_to_show(part);
+  }
+  return value;
+}
+
 Json as_record(const Plan& plan, const DeviceInfo& device) {
   const Timeline& timeline = *plan.recipe.timeline;
   Json memory = Json::object();
   for (size_t use = 0; use < kUseNames.size(); ++use) memory[std::string(kUseNames[use])] = plan.memory.bytes[use];
   memory["total"] = plan.memory.total();
   return {{"event", "plan"},
-          {"config", *plan.recipe.config.resolved},
+          {"config", fit_to_show(*plan.recipe.config.resolved)},
           {"world_size", plan.layout.replicas.count},
           {"replicas", plan.layout.replicas.count},
           {"device", device_name(device)},
@@ -104,7 +114,7 @@ void print_plan(Config config, const Arguments& arguments, const Job& job) {
   if (arguments.json) {
     fmt::print("{}\n", to_text(as_record(plan, device)));
   } else {
-    fmt::print("{}\n{}\n{}\n{}", describe_config(*recipe.config.resolved),
+    fmt::print("{}\n{}\n{}\n{}", describe_config(fit_to_show(*recipe.config.resolved)),
                describe_run(recipe, plan.layout, device, job.launcher(), threads), describe_split(plan),
                describe_memory(plan));
   }

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <nlohmann/json.hpp>
 
 #include "base/error.h"
 #include "base/text.h"
@@ -10,126 +9,85 @@
 namespace trainer {
 namespace {
 
-DataOptions::Entry read_entry(const Section& data, std::string_view key, const Json& value) {
-  const auto text = [&](const Json& part) {
-    if (!part.is_string() || part.get<std::string>().empty()) {
-      data.refuse(key, fmt::format("expected a path or a list of paths, not {}", quote(part)));
-    }
-    return part.get<std::string>();
-  };
-  if (!value.is_object()) return {text(value), ""};
-  DataOptions::Entry entry;
-  for (const auto& [field, part] : value.items()) {
-    if (field == "path") {
-      entry.path = text(part);
-    } else if (field == "name" && key == "eval") {
-      entry.name = text(part);
-    } else if (field == "weight") {
-      data.refuse(key, "\"weight\" is not supported: each source counts by its size");
-    } else {
-      data.refuse(key, fmt::format("unknown key {} in an entry, which takes \"path\"{}", quote(field),
-                                   key == "eval" ? " and \"name\"" : ""));
-    }
-  }
-  if (entry.path.empty()) data.refuse(key, fmt::format("the entry {} has no \"path\"", quote(value)));
-  return entry;
+using NamedRows = std::vector<std::pair<std::string, Dataset>>;
+
+Dataset& rows_named(const std::string& name, NamedRows& sets) {
+  const auto found = std::ranges::find(sets, name, &NamedRows::value_type::first);
+  return (found != sets.end() ? *found : sets.emplace_back(name, Dataset{})).second;
 }
 
-std::vector<DataOptions::Entry> read_entries(const Section& data, std::string_view key, const Json& value) {
-  if (value.is_null()) return {};
-  if (!value.is_array()) return {read_entry(data, key, value)};
-  std::vector<DataOptions::Entry> entries;
-  for (const Json& element : value) entries.push_back(read_entry(data, key, element));
-  return entries;
-}
-
-// Puts the key before any complaint about its files.
-template <class Read>
-auto under_key(std::string_view key, const Read& read) {
-  try {
-    return read();
-  } catch (const InputError& error) {
-    throw InputError("{}: {}", key, error.what());
-  }
-}
-
-Dataset open_entry(std::string_view key, const SourceFiles& files, const Reading& reading) {
-  Dataset samples;
-  for (const auto& source : under_key(key, [&] { return files.open(reading); })) samples.add(source);
-  if (samples.size() == 0) {
-    throw InputError("{}: {} holds no sample; one takes a row, or data.seq_len + 1 = {} tokens", key, files.pattern(),
-                     reading.seq_len + 1);
-  }
-  return samples;
-}
-
-Dataset& set_named(const std::string& name, std::vector<EvalSet>& sets) {
-  const auto found = std::ranges::find(sets, name, &EvalSet::name);
-  return found != sets.end() ? found->samples : sets.emplace_back(EvalSet{name, {}}).samples;
+Dataset first_of(const Dataset& rows, int64_t count) {
+  Dataset part;
+  part.add(rows, 0, count);
+  return part;
 }
 
 }  // namespace
 
-DataOptions read_data_options(Section data) {
-  DataOptions options;
-  options.train = read_entries(
-      data, "train", data.any("train", "null", "A file, folder or pattern, or a list of them. Training needs it."));
-  const Json eval = data.any("eval", "null",
-                             "The same forms, where an entry may be `{\"path\", \"name\"}`; or a fraction, which holds "
-                             "out that last part of each training source.");
-  if (eval.is_number()) {
-    options.held_out = eval.get<double>();
-    if (!(options.held_out > 0 && options.held_out < 1)) data.refuse("eval", "a fraction must be above 0 and below 1");
-  } else {
-    options.eval = read_entries(data, "eval", eval);
-  }
-  options.seq_len = data.required<int64_t>("seq_len", "The most tokens in a sample.", kSize);
-  options.tokenizer = data.choice("tokenizer", "auto", {"auto", "bytes"},
-                                  "`auto` is the model's own if it has one, else `bytes` if text is read.");
-  options.shuffle = data.get("shuffle", true, "Whether each epoch has a random order of its own.");
-  options.keep_tail =
-      data.choice("tail", "keep", {"keep", "drop"}, "What becomes of an epoch's short last step.") == "keep";
-  return options;
-}
-
 CorpusFiles::CorpusFiles(DataOptions options, bool for_training, std::vector<std::string>& notes)
     : options_(std::move(options)), for_training_(for_training) {
+  const CacheOptions downloads{options_.cache, options_.cache_bytes};
   if (for_training || options_.held_out > 0) {
     if (options_.train.empty()) throw InputError("data.train is missing. Name a file, a folder or a pattern.");
-    for (const auto& entry : options_.train) under_key("data.train", [&] { train_.emplace_back(entry.path, notes); });
+    for (const auto& entry : options_.train)
+      at_place("data.train", [&] { train_.emplace_back(entry.path, downloads, notes); });
   }
-  for (const auto& entry : options_.eval) under_key("data.eval", [&] { eval_.emplace_back(entry.path, notes); });
+  for (const auto& entry : options_.eval)
+    at_place("data.eval", [&] { eval_.emplace_back(entry.path, downloads, notes); });
 }
 
-bool CorpusFiles::has_text() const {
-  return std::ranges::any_of(train_, &SourceFiles::is_text) || std::ranges::any_of(eval_, &SourceFiles::is_text);
+Content CorpusFiles::content() const {
+  Content most = Content::kIds;
+  for (const auto* sources : {&train_, &eval_}) {
+    for (const SourceFiles& files : *sources) most = std::max(most, files.content());
+  }
+  return most;
 }
 
-Corpus CorpusFiles::open(const Reading& reading, std::optional<int64_t> eval_limit) const {
+bool CorpusFiles::trains_on_text_alone() const {
+  return std::ranges::all_of(train_, [](const SourceFiles& files) { return files.content() == Content::kText; });
+}
+
+Samples CorpusFiles::training_samples(const SourceFiles& files, Dataset rows, std::vector<std::string>& notes) const {
+  if (rows.size() == 0) throw InputError("data.eval: it holds out all of {}", files.name());
+  if (!rows.has_targets()) throw InputError("data.train: {}: no sample has a target", files.name());
+  Samples samples(std::move(rows));
+  if (!options_.pack) return samples;
+  if (files.is_streamed()) {
+    throw InputError("data.pack: packing needs every row at hand, and {} is remote or compressed", files.name());
+  }
+  samples.pack(options_.seq_len);
+  if (samples.is_packed()) {
+    notes.push_back(fmt::format("{}: packed {} into {}", files.name(), counted(samples.rows().size(), "row"),
+                                counted(samples.size(), "sample")));
+  }
+  return samples;
+}
+
+Corpus CorpusFiles::open(const Tokenizer& tokenizer, const Reading& reading, std::optional<int64_t> eval_limit) const {
+  const TokenCache cache{options_.cache / "tokens", tokenizer};
   Corpus corpus;
-  for (const SourceFiles& files : train_) {
-    const Dataset samples = open_entry("data.train", files, reading);
+  NamedRows eval;
+  for (size_t i = 0; i < train_.size(); ++i) {
+    const Dataset rows = at_place("data.train", [&] { return train_[i].open(cache, reading); });
     int64_t held = 0;
     if (options_.held_out > 0) {
-      held = std::max<int64_t>(1, std::llround(options_.held_out * static_cast<double>(samples.size())));
-      set_named("", corpus.eval).add(samples, samples.size() - held, held);
+      held = std::max<int64_t>(1, std::llround(options_.held_out * static_cast<double>(rows.size())));
+      rows_named("", eval).add(rows, rows.size() - held, held);
     }
-    corpus.train.add(samples, 0, samples.size() - held);
+    if (!for_training_) continue;
+    corpus.train.add(training_samples(train_[i], first_of(rows, rows.size() - held), reading.notes),
+                     options_.train[i].weight);
   }
-  if (for_training_ && corpus.train.size() == 0) throw InputError("data.eval: it holds out all of data.train");
-  if (for_training_ && !corpus.train.has_targets()) throw InputError("data.train: no sample has a target");
-
   for (size_t i = 0; i < eval_.size(); ++i) {
-    const Dataset samples = open_entry("data.eval", eval_[i], reading);
-    set_named(options_.eval[i].name, corpus.eval).add(samples, 0, samples.size());
+    const Dataset rows = at_place("data.eval", [&] { return eval_[i].open(cache, reading); });
+    rows_named(options_.eval[i].name, eval).add(rows, 0, rows.size());
   }
-  for (EvalSet& set : corpus.eval) {
-    Dataset limited;
-    limited.add(set.samples, 0, eval_limit.value_or(set.samples.size()));
-    if (!limited.has_targets()) {
-      throw InputError("data.eval: no sample{} has a target", set.name.empty() ? "" : " of " + set.name);
-    }
-    set.samples = std::move(limited);
+  for (const auto& [name, rows] : eval) {
+    Dataset limited = first_of(rows, eval_limit.value_or(rows.size()));
+    if (!limited.has_targets())
+      throw InputError("data.eval: no sample{} has a target", name.empty() ? "" : " of " + name);
+    corpus.eval.emplace_back(EvalSet{name}).samples.add(Samples(std::move(limited)));
   }
   return corpus;
 }

@@ -1,50 +1,37 @@
-// The `data` section of the config, and the data sets that it describes.
+// The data sets that a config describes.
 #pragma once
 
-#include "base/options.h"
-#include "data/dataset.h"
 #include "data/formats.h"
+#include "data/mixture.h"
+#include "data/options.h"
 
 namespace trainer {
 
-struct DataOptions {
-  struct Entry {
-    std::string path;
-    std::string name;
-  };
-
-  std::vector<Entry> train;
-  std::vector<Entry> eval;
-  double held_out = 0;  // the fraction of each training source that is evaluated on instead
-  int64_t seq_len = 0;
-  std::string tokenizer;
-  bool shuffle = true;
-  bool keep_tail = true;
-};
-
-DataOptions read_data_options(Section data);
-
 struct EvalSet {
   std::string name;  // empty for the set of all entries without one
-  Dataset samples;
+  Mixture samples;
 };
 
 struct Corpus {
-  Dataset train;
+  Mixture train;
   std::vector<EvalSet> eval;
 };
 
-// Opening takes two steps, because whether there is text decides the vocabulary that ids are checked against.
+// Opening takes two steps: what the files hold decides the tokenizer, and that the vocabulary of a new model.
 class CorpusFiles {
  public:
   // Without `for_training`, the training data is touched only if part of it is held out.
   CorpusFiles(DataOptions options, bool for_training, std::vector<std::string>& notes);
 
-  bool has_text() const;
+  // The most demanding that any source has.
+  Content content() const;
+  bool trains_on_text_alone() const;
   // `eval_limit` is the most samples of each evaluation set.
-  Corpus open(const Reading& reading, std::optional<int64_t> eval_limit) const;
+  Corpus open(const Tokenizer& tokenizer, const Reading& reading, std::optional<int64_t> eval_limit) const;
 
  private:
+  Samples training_samples(const SourceFiles& files, Dataset rows, std::vector<std::string>& notes) const;
+
   DataOptions options_;
   bool for_training_;
   std::vector<SourceFiles> train_;

@@ -1,12 +1,13 @@
 #include "data/dataset.h"
 
 #include <algorithm>
+#include <map>
 
 namespace trainer {
 
 void Dataset::add(const std::shared_ptr<const Source>& source, int64_t first, int64_t count) {
   if (count <= 0) return;
-  parts_.push_back({source, first});
+  parts_.push_back({source, first - size()});
   starts_.push_back(size() + count);
 }
 
@@ -14,30 +15,65 @@ void Dataset::add(const Dataset& other, int64_t first, int64_t count) {
   for (size_t p = 0; p < other.parts_.size(); ++p) {
     const int64_t begin = std::max(first, other.starts_[p]);
     const int64_t end = std::min(first + count, other.starts_[p + 1]);
-    add(other.parts_[p].source, other.parts_[p].first + begin - other.starts_[p], end - begin);
+    add(other.parts_[p].source, begin + other.parts_[p].shift, end - begin);
   }
 }
 
-void Dataset::append(int64_t index, Batch& batch) const {
-  const auto p = std::ranges::upper_bound(starts_, index) - starts_.begin() - 1;
-  parts_[p].source->append(parts_[p].first + index - starts_[p], batch);
+const Dataset::Part& Dataset::part_with(int64_t index) const {
+  return parts_[std::ranges::upper_bound(starts_, index) - starts_.begin() - 1];
+}
+
+Row Dataset::read(int64_t index) const {
+  const auto& [source, shift] = part_with(index);
+  return source->read(index + shift);
+}
+
+int64_t Dataset::tokens_in(int64_t index) const {
+  const auto& [source, shift] = part_with(index);
+  return source->tokens_in(index + shift);
+}
+
+void Dataset::identify(Hasher& hasher) const {
+  for (size_t p = 0; p < parts_.size(); ++p)
+    parts_[p].source->identify(hasher.add(parts_[p].shift).add(starts_[p + 1]));
+}
+
+std::vector<int64_t> Dataset::shard_starts() const {
+  std::vector<int64_t> starts;
+  bool any_shard = false;
+  for (size_t p = 0; p < parts_.size(); ++p) {
+    starts.push_back(starts_[p]);
+    for (const int64_t start : parts_[p].source->shard_starts()) {
+      any_shard = true;
+      const int64_t index = start - parts_[p].shift;
+      if (index > starts.back() && index < starts_[p + 1]) starts.push_back(index);
+    }
+  }
+  return any_shard ? starts : std::vector<int64_t>{};
+}
+
+void Dataset::expect(const std::vector<int64_t>& indices) const {
+  std::map<const Source*, std::vector<int64_t>> by_source;
+  for (const Part& part : parts_) by_source[part.source.get()] = {};
+  for (const int64_t index : indices) {
+    const auto& [source, shift] = part_with(index);
+    by_source[source.get()].push_back(index + shift);
+  }
+  for (const auto& [source, its_indices] : by_source) source->expect(its_indices);
+}
+
+void Dataset::abandon() const {
+  for (const Part& part : parts_) part.source->abandon();
 }
 
 bool Dataset::has_targets() const {
-  Batch batch;
   for (int64_t index = 0; index < size(); ++index) {
-    batch.clear();
-    append(index, batch);
-    if (batch.count_targets(0, 1) > 0) return true;
+    const Row row = read(index);
+    if (std::any_of(row.labels.end() - row.tokens(), row.labels.end(), [](int32_t id) { return id != kNoTarget; })) {
+      return true;
+    }
   }
   return false;
-}
-
-std::string Dataset::fingerprint() const {
-  Hasher hasher;
-  for (size_t p = 0; p < parts_.size(); ++p)
-    parts_[p].source->identify(hasher.add(parts_[p].first).add(starts_[p + 1]));
-  return hasher.digest();
 }
 
 }  // namespace trainer

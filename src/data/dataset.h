@@ -10,19 +10,25 @@ class Dataset {
   void add(const std::shared_ptr<const Source>& source) { add(source, 0, source->size()); }
   void add(const Dataset& other, int64_t first, int64_t count);
 
+  // These are as Source has them.
   int64_t size() const { return starts_.back(); }
-  void append(int64_t index, Batch& batch) const;
+  Row read(int64_t index) const;
+  int64_t tokens_in(int64_t index) const;
+  void identify(Hasher& hasher) const;
+  std::vector<int64_t> shard_starts() const;
+  void expect(const std::vector<int64_t>& indices) const;
+  void abandon() const;
+
   bool has_targets() const;
-  // Equal for the same samples in the same files, wherever those lie.
-  std::string fingerprint() const;
 
  private:
   struct Part {
     std::shared_ptr<const Source> source;
-    int64_t first;
+    int64_t shift;  // from an index here to one in the source
   };
 
   void add(const std::shared_ptr<const Source>& source, int64_t first, int64_t count);
+  const Part& part_with(int64_t index) const;
 
   std::vector<Part> parts_;
   std::vector<int64_t> starts_{0};

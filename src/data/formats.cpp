@@ -1,98 +1,118 @@
 #include "data/formats.h"
 
 #include <algorithm>
+#include <set>
 
 #include "base/error.h"
 #include "base/text.h"
-#include "data/jsonl.h"
+#include "data/bin.h"
 #include "data/listing.h"
+#include "data/mds_rows.h"
 #include "data/npy.h"
-#include "data/rows.h"
+#include "storage/mds.h"
+#include "storage/remote.h"
 
 namespace trainer {
 namespace {
 
-constexpr std::string_view kWhatIsRead = "data may be UTF-8 text, .jsonl or .npy";
+constexpr std::string_view kWhatIsRead = "data may be UTF-8 text or .jsonl, also as .gz or .zst; .npy; .bin; or MDS";
+
+struct BinaryFormat {
+  std::string_view extension;
+  std::unique_ptr<Source> (*open)(const fs::path&, const Reading&);
+};
+
+constexpr BinaryFormat kBinaryFormats[] = {{".npy", open_npy}, {".bin", open_bin}};
 
 // These hold training data. Passing one over, or reading it as text, would quietly train on the wrong thing.
-constexpr std::string_view kRefusedExtensions[] = {".bin", ".idx", ".mds", ".gz", ".zst",   ".zstd",   ".bz2",
-                                                   ".xz",  ".zip", ".npz", ".pt", ".arrow", ".parquet"};
+constexpr std::string_view kRefusedExtensions[] = {".bz2", ".xz", ".zip",   ".tar",    ".tgz",
+                                                   ".npz", ".pt", ".arrow", ".parquet"};
 
-bool looks_binary(const fs::path& path) {
-  std::string start(std::min<uintmax_t>(fs::file_size(path), 8192), '\0');
-  read_part(path, 0, start);
-  return without_byte_order_mark(start, path.string()).find('\0') != std::string_view::npos;
-}
-
-// Data sets are often saved as JSON lines under the name .json.
-bool starts_with_record(const fs::path& path) {
-  try {
-    const JsonlFile file(path);
-    const JsonlRecord record = file.first() ? file.read(*file.first()) : JsonlRecord{};
-    return record.input_ids || record.text;
-  } catch (const InputError&) {
-    return false;
+// Megatron's data is a pair of files, which people name by either, or by what their names share.
+std::vector<fs::path> list_data_files(const std::string& pattern) {
+  const bool is_prefix = !fs::exists(pattern) && fs::exists(pattern + ".idx");
+  std::set<std::string> files;
+  for (const fs::path& path : list_files(is_prefix ? pattern + ".idx" : pattern)) {
+    const fs::path data = extension_of(path) == ".idx" ? sibling_with(path, ".bin") : path;
+    if (data.empty()) throw InputError("{} has no .bin beside it", path.string());
+    files.insert(data);
   }
+  return {files.begin(), files.end()};
 }
 
 }  // namespace
 
-SourceFiles::SourceFiles(const std::string& pattern, std::vector<std::string>& notes) : pattern_(pattern) {
-  const std::vector<fs::path> files = list_files(pattern);
-  if (files.size() == 1 && lower_case(files[0].extension().string()) == ".json") {
-    add_jsonl(files[0]);  // on its own it can only be meant as records, so a fault in it is reported
+SourceFiles::SourceFiles(const std::string& pattern, const CacheOptions& downloads, std::vector<std::string>& notes)
+    : name_(without_secrets(pattern)) {
+  if (MdsReader::is_at(pattern)) {
+    add_mds(pattern, downloads);
     return;
   }
+  const std::vector<fs::path> files = list_data_files(pattern);
   std::vector<fs::path> binary;
   for (const fs::path& path : files) {
-    if (!add(path)) binary.push_back(path);
+    if (!add_file(path, files.size() == 1)) binary.push_back(path);
   }
   if (binary.size() == files.size()) throw InputError("{} is a binary file; {}", binary[0].string(), kWhatIsRead);
   if (!binary.empty()) {
     notes.push_back(fmt::format("{}: passed over {}, such as {}", pattern, counted(std::ssize(binary), "binary file"),
                                 binary[0].string()));
   }
-  if (!text_.empty() && !tokenized_.empty()) {
-    throw InputError("{} holds both token ids ({}) and text ({}); choose with a pattern such as *{}", pattern,
-                     tokenized_[0].first.string(), text_[0].path.string(), tokenized_[0].first.extension().string());
+  if (!text_.empty() && !rows_.empty()) {
+    throw InputError("{} holds both {} ({}) and text ({}); choose with a pattern such as *{}", pattern,
+                     content_ == Content::kConversations ? "conversations" : "token ids", rows_[0].first, text_[0].name,
+                     fs::path(rows_[0].first).extension().string());
   }
 }
 
-bool SourceFiles::add(const fs::path& path) {
-  const std::string extension = lower_case(path.extension().string());
-  if (extension == ".npy") {
-    tokenized_.emplace_back(path, open_npy);
-  } else if (extension == ".jsonl" || extension == ".ndjson" || (extension == ".json" && starts_with_record(path))) {
-    add_jsonl(path);
-  } else if (std::ranges::count(kRefusedExtensions, extension) > 0) {
+void SourceFiles::add_mds(const std::string& location, const CacheOptions& downloads) {
+  const auto mds = std::make_shared<const MdsReader>(location, downloads);
+  if (mds->size() == 0) return;
+  const MdsSample first = mds->read(0);
+  const Content content = at_place(first.place(), [&] { return Record::of(first).content(); });
+  if (content != Content::kIds) return add({name_, Input::Form::kMds, content, mds});
+  is_streamed_ = mds->uses_cache();
+  rows_.emplace_back(name_, [=](const TokenCache&, const Reading& reading) { return open_mds_rows(mds, reading); });
+}
+
+bool SourceFiles::add_file(const fs::path& path, bool is_alone) {
+  const std::string extension = extension_of(path);
+  if (extension == ".mds") {
+    throw InputError("{} is a shard of an MDS data set; name the folder with its index.json", path.string());
+  }
+  if (std::ranges::count(kRefusedExtensions, extension) > 0) {
     throw InputError("{}: {} files cannot be read; {}", path.string(), extension, kWhatIsRead);
-  } else if (looks_binary(path)) {
-    return false;
-  } else {
-    text_.push_back({path});
   }
-  return true;
+  if (const auto* format = std::ranges::find(kBinaryFormats, extension, &BinaryFormat::extension);
+      format != std::end(kBinaryFormats)) {
+    if (lower_case(path.extension().string()) != extension) throw InputError("{}: decompress it first", path.string());
+    rows_.emplace_back(path, [=](const TokenCache&, const Reading& reading) { return format->open(path, reading); });
+    return true;
+  }
+  bool is_binary = false;
+  if (const auto input = Input::examine(path, is_alone, is_binary)) add(*input);
+  return !is_binary;
 }
 
-void SourceFiles::add_jsonl(const fs::path& path) {
-  const JsonlFile file(path);
-  const std::optional<int64_t> first = file.first();
-  if (!first) return;
-  const JsonlRecord record = file.read(*first);
-  if (record.input_ids) {
-    tokenized_.emplace_back(path, open_rows);
-  } else if (record.text) {
-    text_.push_back({path, /*is_jsonl=*/true});
-  } else {
-    file.refuse(*first, R"(a record needs a list "input_ids" or a string "text")");
-  }
+void SourceFiles::add(const Input& input) {
+  content_ = std::max(content_, input.content);
+  if (input.content == Content::kText) return text_.push_back(input);
+  rows_.emplace_back(input.name, [=](const TokenCache& cache, const Reading& reading) {
+    return cache.open({&input, 1}, reading);
+  });
 }
 
-std::vector<std::shared_ptr<const Source>> SourceFiles::open(const Reading& reading) const {
-  std::vector<std::shared_ptr<const Source>> sources;
-  if (is_text()) sources.push_back(open_text(text_, reading));
-  for (const auto& [path, open_format] : tokenized_) sources.push_back(open_format(path, reading));
-  return sources;
+Dataset SourceFiles::open(const TokenCache& cache, Reading reading) const {
+  // Enough to find the wrong vocabulary in any file, and little enough that a thousand large ones open at once.
+  reading.ids_to_check = std::max<int64_t>(1 << 10, (1 << 22) / std::max<int64_t>(1, std::ssize(rows_)));
+  Dataset rows;
+  if (!text_.empty()) rows.add(cache.open(text_, reading));
+  for (const auto& [name, open_one] : rows_) rows.add(open_one(cache, reading));
+  if (rows.size() == 0) {
+    throw InputError("{} holds no sample; one takes a row, or data.seq_len + 1 = {} tokens", name_,
+                     reading.seq_len + 1);
+  }
+  return rows;
 }
 
 }  // namespace trainer

@@ -1,30 +1,39 @@
 // Tells files apart, and opens each with its format's reader.
 #pragma once
 
-#include "data/source.h"
-#include "data/text.h"
+#include "data/dataset.h"
+#include "data/token_cache.h"
+#include "storage/cache.h"
 
 namespace trainer {
 
-// The files of one entry of `data.train` or `data.eval`: all text, or all token ids.
+// The files of one entry of `data.train` or `data.eval`: documents of text, or else token ids and conversations.
 class SourceFiles {
  public:
-  SourceFiles(const std::string& pattern, std::vector<std::string>& notes);
+  SourceFiles(const std::string& pattern, const CacheOptions& downloads, std::vector<std::string>& notes);
 
-  const std::string& pattern() const { return pattern_; }
-  bool is_text() const { return !text_.empty(); }
-  std::vector<std::shared_ptr<const Source>> open(const Reading& reading) const;
+  // For messages: a URL is without its secrets.
+  const std::string& name() const { return name_; }
+  // The most demanding that any of the files has.
+  Content content() const { return content_; }
+  // Whether its rows come through the cache of shards, so that reading them out of turn is costly.
+  bool is_streamed() const { return is_streamed_; }
+
+  Dataset open(const TokenCache& cache, Reading reading) const;
 
  private:
-  using Open = std::unique_ptr<Source> (*)(const fs::path&, const Reading&);
+  using Open = std::function<std::unique_ptr<Source>(const TokenCache&, const Reading&)>;
 
-  // False if the file is not data.
-  bool add(const fs::path& path);
-  void add_jsonl(const fs::path& path);
+  void add_mds(const std::string& location, const CacheOptions& downloads);
+  // False if the file is binary, and no data.
+  bool add_file(const fs::path& path, bool is_alone);
+  void add(const Input& input);
 
-  std::string pattern_;
-  std::vector<TextFile> text_;
-  std::vector<std::pair<fs::path, Open>> tokenized_;
+  std::string name_;
+  Content content_ = Content::kIds;
+  bool is_streamed_ = false;
+  std::vector<Input> text_;
+  std::vector<std::pair<std::string, Open>> rows_;
 };
 
 }  // namespace trainer

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "base/error.h"
+#include "base/text.h"
 
 namespace trainer {
 namespace {
@@ -72,7 +73,6 @@ class Lister {
 }  // namespace
 
 std::vector<fs::path> list_files(const std::string& pattern) {
-  if (pattern.find("://") != std::string::npos) throw InputError("{}: data must be local, not a URL", pattern);
   const fs::path path = pattern;
   Lister lister;
   try {
@@ -89,6 +89,11 @@ std::vector<fs::path> list_files(const std::string& pattern) {
     throw InputError("cannot read {}: {}", error.path1().string(), error.code().message());
   }
   return {lister.files.begin(), lister.files.end()};
+}
+
+std::string extension_of(const fs::path& path) {
+  const std::string last = lower_case(path.extension().string());
+  return last == ".gz" || last == ".zst" || last == ".zstd" ? lower_case(path.stem().extension().string()) : last;
 }
 
 }  // namespace trainer

@@ -12,4 +12,7 @@ namespace trainer {
 // never empty. Hidden files and folders are left out unless they are named.
 std::vector<fs::path> list_files(const std::string& pattern);
 
+// In lower case, and without one that only says that the file is compressed: ".jsonl" for "A.JSONL.gz".
+std::string extension_of(const fs::path& path);
+
 }  // namespace trainer

@@ -1,28 +1,83 @@
 #include "data/loader.h"
 
+#include <utility>
+
+#include "base/error.h"
 #include "base/random.h"
+#include "base/signals.h"
 
 namespace trainer {
 
+using namespace std::chrono_literals;
+
+Loader::~Loader() {
+  const bool is_stuck = reading_.valid() && reading_.wait_for(1s) != std::future_status::ready;
+  for (const Samples& source : mixture_.sources()) is_stuck ? source.rows().abandon() : source.rows().expect({});
+}
+
 Batch& Loader::load(const Stretch& stretch, const std::optional<Stretch>& following) {
-  if (reading_.valid()) reading_.get();
-  if (stretch_ahead_ == stretch) {
-    std::swap(current_, ahead_);
-  } else {
-    read(stretch, current_);
+  if (stretch_ahead_ != stretch) {
+    finish_reading();
+    start_reading(stretch);
   }
-  stretch_ahead_ = following;
-  if (following) reading_ = std::async(std::launch::async, [this, next = *following] { read(next, ahead_); });
+  finish_reading();
+  std::swap(current_, ahead_);
+  if (following) start_reading(*following);
   return current_;
 }
 
-void Loader::read(const Stretch& stretch, Batch& batch) const {
-  const Permutation shuffled(samples_.size(),
-                             random_bits(random_key(seed_.value_or(0), Purpose::kSampleOrder), stretch.epoch));
+void Loader::start_reading(const Stretch& stretch) {
+  stretch_ahead_ = stretch;
+  reading_ = std::async(std::launch::async, [this, stretch] { read(stretch, ahead_); });
+}
+
+void Loader::finish_reading() {
+  if (!reading_.valid()) return;
+  while (reading_.wait_for(2s) != std::future_status::ready) {
+    if (stop_signal() != 0) throw Interrupted(stop_signal(), "waiting for data");
+  }
+  stretch_ahead_.reset();
+  reading_.get();
+}
+
+void Loader::read(const Stretch& stretch, Batch& batch) {
+  // Again in every step, because an evaluation of held-out rows tells the same source of other shards.
+  for (size_t source = 0; source < passes_.size(); ++source) {
+    const std::optional<Pass>& pass = passes_[source];
+    if (pass && pass->has_shards) mixture_.sources()[source].rows().expect(pass->expected);
+  }
   batch.clear();
   for (int64_t position = stretch.first; position < stretch.first + stretch.count; ++position) {
-    samples_.append(seed_ ? shuffled(position) : position, batch);
+    const Mixture::Draw draw = mixture_.draw(stretch.epoch, position, /*interleave=*/shuffle_.has_value());
+    mixture_.sources()[draw.source].append(index_of(draw), batch);
   }
+}
+
+int64_t Loader::index_of(const Mixture::Draw& draw) {
+  const Samples& samples = mixture_.sources()[draw.source];
+  const int64_t number = draw.number / samples.size();
+  const int64_t position = draw.number % samples.size();
+  std::optional<Pass>& pass = passes_[draw.source];
+  if (!pass || pass->number != number) pass = pass_of(draw.source, number);
+
+  const int64_t window = pass->order.window_at(position);
+  if (pass->has_shards && std::exchange(pass->window, window) != window) {
+    const std::vector<int64_t> next = window + 1 < pass->order.windows()
+                                          ? pass->order.shards_of(window + 1)
+                                          : pass_of(draw.source, number + 1).order.shards_of(0);
+    pass->expected = pass->order.shards_of(window);
+    pass->expected.insert(pass->expected.end(), next.begin(), next.end());
+    samples.rows().expect(pass->expected);
+  }
+  return pass->order(position);
+}
+
+Loader::Pass Loader::pass_of(size_t source, int64_t number) const {
+  const Samples& samples = mixture_.sources()[source];
+  const std::vector<int64_t> shards = samples.is_packed() ? std::vector<int64_t>{} : samples.rows().shard_starts();
+  if (!shuffle_) return {number, {samples.size(), shards, std::nullopt, /*window_shards=*/1}, !shards.empty()};
+  const uint64_t key = random_bits(random_key(shuffle_->seed, Purpose::kSampleOrder) ^ mix64(source), number);
+  return {number, {samples.size(), shards, key, shuffle_->shards}, !shards.empty()};
 }
 
 }  // namespace trainer

@@ -2,7 +2,7 @@
 
 #include <future>
 
-#include "data/dataset.h"
+#include "data/mixture.h"
 #include "data/order.h"
 
 namespace trainer {
@@ -10,17 +10,36 @@ namespace trainer {
 // Reads whole steps, one ahead, on another thread. It knows nothing of ranks: each reads the same samples.
 class Loader {
  public:
-  // Without a seed, every epoch is in the data's own order.
-  Loader(const Dataset& samples, std::optional<uint64_t> shuffle_seed) : samples_(samples), seed_(shuffle_seed) {}
+  // Without `shuffle`, every pass over a source is in its own order.
+  Loader(const Mixture& mixture, const std::optional<Shuffle>& shuffle)
+      : mixture_(mixture), shuffle_(shuffle), passes_(mixture.sources().size()) {}
+  Loader(const Loader&) = delete;
+  Loader& operator=(const Loader&) = delete;
+  ~Loader();
 
   // The batch is the caller's to change, until the next call. `following` is what that call will ask for.
+  // Throws Interrupted if a signal asks the process to stop while it waits for a download.
   Batch& load(const Stretch& stretch, const std::optional<Stretch>& following);
 
  private:
-  void read(const Stretch& stretch, Batch& batch) const;
+  // Only remembered because it takes a moment to make: it follows from the seed, the source and its number.
+  struct Pass {
+    int64_t number;
+    PassOrder order;
+    bool has_shards;
+    int64_t window = -1;
+    std::vector<int64_t> expected;  // the shards of that window and the next
+  };
 
-  const Dataset& samples_;
-  std::optional<uint64_t> seed_;
+  void start_reading(const Stretch& stretch);
+  void finish_reading();
+  void read(const Stretch& stretch, Batch& batch);
+  int64_t index_of(const Mixture::Draw& draw);
+  Pass pass_of(size_t source, int64_t number) const;
+
+  const Mixture& mixture_;
+  std::optional<Shuffle> shuffle_;
+  std::vector<std::optional<Pass>> passes_;  // by source
   Batch current_;
   Batch ahead_;
   std::optional<Stretch> stretch_ahead_;

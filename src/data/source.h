@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <memory>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -12,22 +11,32 @@
 
 namespace trainer {
 
-// Numbered samples. Reading keeps no state, so any sample can be had at once and from any thread.
+// Numbered rows of at most `seq_len` tokens. Reading keeps no state, so any row can be had at once and from any thread.
 class Source {
  public:
   virtual ~Source() = default;
 
   virtual int64_t size() const = 0;
-  virtual void append(int64_t index, Batch& batch) const = 0;
+  virtual Row read(int64_t index) const = 0;
+  // A source that knows this without reading the row should say so.
+  virtual int64_t tokens_in(int64_t index) const { return read(index).tokens(); }
   // Adds what tells this data from other data, wherever it lies.
   virtual void identify(Hasher& hasher) const = 0;
+
+  // For data that comes in shards, of which only a few should be in use at a time: the first row of each.
+  virtual std::vector<int64_t> shard_starts() const { return {}; }
+  // Says that the shards of these rows will be read next, in this order, and no others.
+  virtual void expect(const std::vector<int64_t>& /*indices*/) const {}
+  // From now on, a read that would wait for a shard throws instead.
+  virtual void abandon() const {}
 };
 
-// What a format needs in order to cut samples, and where it tells the user what it did to them.
+// What a format needs in order to cut rows, and where it tells the user what it did to them.
 struct Reading {
   int64_t seq_len = 0;
   int64_t vocab = 0;
   std::vector<std::string>& notes;
+  int64_t ids_to_check = 0;  // of a file, before training; the rest are checked as they are read
 };
 
 }  // namespace trainer

@@ -1,69 +1,131 @@
 #include "data/tokenizer.h"
 
-#include <nlohmann/json.hpp>
+#include <algorithm>
 
 #include "base/error.h"
-#include "base/json.h"
+#include "base/hash.h"
+#include "data/tokenizer_files.h"
+#include "tokenize/encoder.h"
+#include "tokenize/utf8.h"
 
 namespace trainer {
-namespace {
 
-constexpr const char* kEndToken = "<|endoftext|>";
-constexpr const char* kFileNames[] = {
-    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json",
-    "merges.txt",     "tokenizer.model",       "chat_template.jinja"};
-
-// Byte-level BPE spells a printable byte as itself, and the others as the code points from 256 on.
-Json byte_vocabulary() {
-  Json vocabulary = Json::object();
-  int next_stand_in = 256;
-  for (int byte = 0; byte < 256; ++byte) {
-    const bool printable = (byte >= '!' && byte <= '~') || (byte >= 0xa1 && byte != 0xad);
-    const int code = printable ? byte : next_stand_in++;
-    const std::string spelling =
-        code < 0x80 ? std::string{static_cast<char>(code)}
-                    : std::string{static_cast<char>(0xc0 | code >> 6), static_cast<char>(0x80 | (code & 0x3f))};
-    vocabulary[spelling] = byte;
+Tokenizer::Tokenizer(const TokenizerOptions& options, const std::optional<fs::path>& model_folder, Content content) {
+  const fs::path path = options.is_path() ? fs::path(options.source) : model_folder.value_or("");
+  if (options.source != "bytes" && !path.empty() && (options.is_path() || fs::is_directory(path))) {
+    files_ = at_place("data.tokenizer", [&] { return read_tokenizer_files(path); });
   }
-  return vocabulary;
+  const Files bytes = bytes_tokenizer_files();
+  const bool is_bytes =
+      files_.contains(kDefinitionFile)
+          ? files_[kDefinitionFile] == bytes.at(kDefinitionFile)
+          : options.source == "bytes" || (!options.is_path() && files_.empty() && content != Content::kIds);
+  if (is_bytes) {
+    if (options.end_token) throw InputError("data.end_token: the bytes tokenizer has only its own");
+    files_ = bytes;
+    end_token_ = kEndOfBytes;
+    vocab_ = kEndOfBytes + 1;
+  } else if (options.is_path() || content != Content::kIds) {
+    at_place("data.tokenizer", [&] { load(path, options, model_folder); });
+  }
+  if (content != Content::kIds && !end_token_) {
+    throw InputError("data.end_token is missing, and {} does not say which token ends a document", path.string());
+  }
+  if (content == Content::kConversations) {
+    at_place("data.chat_template", [&] { choose_chat_template(options.chat_template, path.string()); });
+  }
 }
 
-// `bytes` is a byte-level BPE without merges.
-Tokenizer bytes_tokenizer() {
-  const Json byte_level = {
-      {"type", "ByteLevel"}, {"add_prefix_space", false}, {"trim_offsets", false}, {"use_regex", false}};
-  const Json end_token = {{"id", kEndOfBytes}, {"content", kEndToken}, {"single_word", false}, {"lstrip", false},
-                          {"rstrip", false},   {"normalized", false},  {"special", true}};
-  const Json tokenizer = {{"version", "1.0"},
-                          {"added_tokens", Json::array({end_token})},
-                          {"pre_tokenizer", byte_level},
-                          {"decoder", byte_level},
-                          {"model", {{"type", "BPE"}, {"vocab", byte_vocabulary()}, {"merges", Json::array()}}}};
-  const Json settings = {{"tokenizer_class", "PreTrainedTokenizerFast"}, {"eos_token", kEndToken}};
-  return {true,
-          {{"tokenizer.json", to_text(tokenizer) + "\n"}, {"tokenizer_config.json", to_text(settings, 2) + "\n"}}};
+void Tokenizer::load(const fs::path& path, const TokenizerOptions& options,
+                     const std::optional<fs::path>& model_folder) {
+  if (!files_.contains(kDefinitionFile)) {
+    throw InputError("{} has no {}; in transformers, a tokenizer's save_pretrained writes one", path.string(),
+                     kDefinitionFile);
+  }
+  const fs::path definition = fs::is_directory(path) ? path / kDefinitionFile : path;
+  encoder_ = std::make_shared<Encoder>(files_[kDefinitionFile], definition.string());
+  vocab_ = encoder_->vocab();
+  if (options.is_path()) state_class_if_missing(files_);
+  if (options.end_token) state_end_token(files_, *options.end_token);
+
+  if (const auto text = stated_end_token(files_)) {
+    end_token_ = encoder_->id_of(*text);
+    if (!end_token_) throw InputError("the end token, {}, is not in {}", *text, definition.string());
+  } else if (const auto id = models_end_token(model_folder.value_or(definition.parent_path())); id && id < vocab_) {
+    end_token_ = static_cast<int32_t>(*id);
+  }
 }
 
-}  // namespace
-
-Tokenizer choose_tokenizer(const std::string& option, const std::optional<fs::path>& model_folder, bool reads_text) {
-  Tokenizer bytes = bytes_tokenizer();
-  if (option == "bytes") return bytes;
-
-  Tokenizer own;
-  for (const char* name : kFileNames) {
-    if (model_folder && fs::exists(*model_folder / name)) own.files[name] = read_file(*model_folder / name);
+void Tokenizer::choose_chat_template(const std::string& name, const std::string& origin) {
+  if (name == "none") return;
+  if (name == "auto") {
+    const auto jinja = encoder_ ? stated_chat_template(files_) : std::nullopt;
+    if (jinja) chat_ = std::make_shared<ChatTemplate>(ChatTemplate::recognise(*jinja, *encoder_, origin));
+    return;
   }
-  if (own.files.empty()) return reads_text ? bytes : own;
-  const auto definition = own.files.find("tokenizer.json");
-  own.is_bytes = definition != own.files.end() && definition->second == bytes.files["tokenizer.json"];
-  if (reads_text && !own.is_bytes) {
+  if (!encoder_) throw InputError("the bytes tokenizer lacks the special tokens of {}", name);
+  chat_ = std::make_shared<ChatTemplate>(ChatTemplate::named(name, *encoder_));
+  // A base model's end token is not the one that ends a turn, and generation must stop at both.
+  const Row turn = encode_conversation({.messages = {{{"user", "a"}, {"assistant", "b"}}}});
+  const auto end_of_turn =
+      std::find_if(turn.labels.rbegin(), turn.labels.rend(), [](int32_t id) { return id != kNoTarget; });
+  state_chat_template(files_, chat_->jinja(), {*end_of_turn, *end_token_});
+}
+
+std::string Tokenizer::fingerprint() const {
+  Hasher hasher;
+  for (const auto& [name, text] : files_) hasher.add(name).add(std::ssize(text)).add(text);
+  return hasher.add(end_token_.value_or(-1)).add(chat_ ? 1 : 0).digest();
+}
+
+void Tokenizer::encode(std::string_view text, size_t begin, size_t end, std::vector<int32_t>& ids) const {
+  if (encoder_) return encoder_->encode(text, begin, end, ids);
+  const auto* bytes = reinterpret_cast<const unsigned char*>(text.data());
+  ids.insert(ids.end(), bytes + begin, bytes + end);
+}
+
+size_t Tokenizer::next_cut(std::string_view text, size_t from) const {
+  return encoder_ ? encoder_->next_cut(text, from) : std::min(from, text.size());
+}
+
+std::optional<size_t> Tokenizer::first_unreadable(std::string_view text) const {
+  return encoder_ ? first_invalid_utf8(text) : std::nullopt;
+}
+
+void Tokenizer::begin_document(std::vector<int32_t>& ids) const {
+  if (encoder_) ids.insert(ids.end(), encoder_->prefix().begin(), encoder_->prefix().end());
+}
+
+void Tokenizer::end_document(std::vector<int32_t>& ids) const {
+  if (encoder_) ids.insert(ids.end(), encoder_->suffix().begin(), encoder_->suffix().end());
+  ids.push_back(*end_token_);
+}
+
+Row Tokenizer::encode_conversation(const Record& record) const {
+  if (!record.messages) throw InputError("it is no conversation, as the first record is");
+  const std::vector<Message>& messages = *record.messages;
+  for (const Message& message : messages) {
+    if (first_unreadable(message.role) || first_unreadable(message.content)) throw InputError("it is not UTF-8");
+  }
+  Row row;
+  if (chat_) {
+    chat_->encode(messages, row.ids, row.labels);
+    return row;
+  }
+  if (!record.is_pair) {
     throw InputError(
-        "data.tokenizer: {} has a tokenizer of its own, and text can be read only with \"bytes\"; "
-        "give its token ids instead, as .npy or as JSONL with input_ids",
-        model_folder->string());
+        R"(messages need a chat template, and there is none; set data.chat_template to "chatml" or "llama3")");
   }
-  return own;
+  // Apart, because a model is given its prompt's tokens before there is a completion for them to merge with.
+  const std::string &prompt = messages[0].content, &completion = messages[1].content;
+  begin_document(row.ids);
+  encode(prompt, 0, prompt.size(), row.ids);
+  const size_t prompt_ids = row.ids.size();
+  encode(completion, 0, completion.size(), row.ids);
+  row.ids.push_back(*end_token_);
+  row.labels = row.ids;
+  std::fill_n(row.labels.begin(), prompt_ids, kNoTarget);
+  return row;
 }
 
 }  // namespace trainer

@@ -1,25 +1,60 @@
-// Which tokenizer a run has, and the files that carry it into a checkpoint.
+// A run's tokenizer: what turns its text into ids, and the files that carry it into a checkpoint.
 #pragma once
 
-#include <cstdint>
 #include <map>
-#include <optional>
-#include <string>
+#include <memory>
 
 #include "base/files.h"
+#include "data/record.h"
 
 namespace trainer {
 
-// `bytes` has the 256 byte values and this end token.
-inline constexpr int32_t kEndOfBytes = 256;
-inline constexpr int64_t kBytesVocab = 257;
+class Encoder;
 
-struct Tokenizer {
-  bool is_bytes = false;
-  std::map<std::string, std::string> files;  // by name, as transformers reads them; none if there is no tokenizer
+struct TokenizerOptions {
+  std::string source = "auto";
+  std::optional<std::string> end_token;
+  std::string chat_template = "auto";
+
+  bool is_path() const { return source != "auto" && source != "bytes"; }
 };
 
-// `option` is data.tokenizer. Text can be read with `bytes` alone, so a model's own is refused if `reads_text`.
-Tokenizer choose_tokenizer(const std::string& option, const std::optional<fs::path>& model_folder, bool reads_text);
+class Tokenizer {
+ public:
+  using Files = std::map<std::string, std::string>;  // by name, as transformers reads them
+
+  // A run without one.
+  Tokenizer() = default;
+  // `content` is the most demanding that the data has. For token ids, a model's own files are only carried along.
+  Tokenizer(const TokenizerOptions& options, const std::optional<fs::path>& model_folder, Content content);
+
+  const Files& files() const { return files_; }
+  std::optional<int64_t> vocab() const { return vocab_; }
+  std::optional<int32_t> end_token() const { return end_token_; }
+  // Equal for tokenizers that give the same ids, wherever they lie.
+  std::string fingerprint() const;
+
+  // Appends the ids of text[begin, end), where `text` is a document or some of it. See Encoder::next_cut.
+  void encode(std::string_view text, size_t begin, size_t end, std::vector<int32_t>& ids) const;
+  size_t next_cut(std::string_view text, size_t from) const;
+  // The offset of the first byte that it cannot read, if there is one.
+  std::optional<size_t> first_unreadable(std::string_view text) const;
+  // Append the special tokens that stand around a document.
+  void begin_document(std::vector<int32_t>& ids) const;
+  void end_document(std::vector<int32_t>& ids) const;
+
+  // Only the assistant's tokens, and the token that ends its turn, have labels.
+  Row encode_conversation(const Record& record) const;
+
+ private:
+  void load(const fs::path& path, const TokenizerOptions& options, const std::optional<fs::path>& model_folder);
+  void choose_chat_template(const std::string& name, const std::string& origin);
+
+  Files files_;
+  std::optional<int64_t> vocab_;
+  std::optional<int32_t> end_token_;
+  std::shared_ptr<const Encoder> encoder_;  // null for `bytes`, which reads any bytes and knows no special text
+  std::shared_ptr<const ChatTemplate> chat_;
+};
 
 }  // namespace trainer

@@ -4,16 +4,12 @@
 #include <unistd.h>
 
 #include <cstdio>
-#include <cstdlib>
 #include <nlohmann/json.hpp>
+
+#include "base/progress.h"
 
 namespace trainer {
 namespace {
-
-bool stdout_is_terminal() {
-  const char* kind = std::getenv("TERM");
-  return ::isatty(STDOUT_FILENO) != 0 && (kind == nullptr || std::string_view(kind) != "dumb");
-}
 
 // A closed pipe is no reason to lose a run, so errors are not checked here.
 void print(const std::string& text) {
@@ -31,7 +27,7 @@ Json end_record(int64_t step, std::string_view reason) {
 
 Log::Log(const Settings& settings)
     : settings_(settings),
-      table_({settings.polyak, settings.peak_tokens_per_s.has_value(), settings.hash}, stdout_is_terminal()) {}
+      table_({settings.polyak, settings.peak_tokens_per_s.has_value(), settings.hash}, is_terminal(STDOUT_FILENO)) {}
 
 bool Log::keep_history(const fs::path& path, int64_t resumed_step) {
   return !settings_.silent && history_.emplace(path, resumed_step).has_evaluation();

@@ -31,7 +31,7 @@ struct Votes {
   int64_t sigint = 0;
   int64_t sigusr1 = 0;
   int64_t stop = 0;        // the time is up, or there is a STOP file
-  int64_t unreadable = 0;  // the next step's data could not be read
+  int64_t unreadable = 0;  // the next samples could not be read
   int64_t writing = 0;     // a checkpoint file is still being written
 };
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "base/progress.h"
 #include "base/text.h"
 
 namespace trainer {
@@ -12,7 +13,6 @@ namespace {
 
 constexpr int64_t kRowsPerHeader = 40;
 constexpr int64_t kRowsInTimeEstimate = 50;
-constexpr int kBarCells = 30;
 
 // Blank where the field does not apply, and a dash where it has no value.
 std::string cell(const Json& record, const char* key, fmt::format_string<double> format, double scale = 1) {
@@ -56,7 +56,7 @@ std::string Table::render(const Json& record) {
     text += end_line(record);
   }
   bar_shown_ = on_terminal_ && event != "end" && step_ < total_steps_;
-  return bar_shown_ ? text + progress_bar() : text;
+  return bar_shown_ ? text + status_line() : text;
 }
 
 std::string Table::header() const {
@@ -93,11 +93,9 @@ std::string Table::time_left() const {
   return format_seconds(mean_step_s_ * static_cast<double>(total_steps_ - step_));
 }
 
-std::string Table::progress_bar() const {
-  const double done = static_cast<double>(step_) / static_cast<double>(total_steps_);
-  const auto filled = static_cast<int>(done * kBarCells);
-  return fmt::format("[{:=<{}}{:<{}}] {:3d}%{}", "", filled, ">", kBarCells - filled, static_cast<int>(100 * done),
-                     rows_ > 0 ? fmt::format(", {} left ", time_left()) : " ");
+std::string Table::status_line() const {
+  return progress_bar(static_cast<double>(step_) / static_cast<double>(total_steps_)) +
+         (rows_ > 0 ? fmt::format(", {} left ", time_left()) : " ");
 }
 
 }  // namespace trainer

@@ -24,7 +24,7 @@ class Table {
  private:
   std::string header() const;
   std::string step_row(const Json& record);
-  std::string progress_bar() const;
+  std::string status_line() const;
   std::string time_left() const;
 
   Columns columns_;

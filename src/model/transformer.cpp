@@ -295,8 +295,6 @@ Transformer::Transformer(const Architecture& model, const TransformerLayout& lay
   if (model.rope) angles_ = memory.take(Use::kInput, DType::kF32, capacity.seq_len, heads.size);
   memory.reserve_scratch({.dtype = capacity.dtype,
                           .tokens = tokens,
-                          .rows = capacity.rows,
-                          .longest_row = capacity.seq_len,
                           .width = model.width,
                           .ffn_width = model.ffn_width,
                           .vocab = model.padded_vocab(),

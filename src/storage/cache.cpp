@@ -87,7 +87,7 @@ class RemoveAtExit {
 Cache::Cache(const CacheOptions& options, int64_t largest_item)
     : options_(options), folder_(options.folder / "mds-shards") {
   if (largest_item > options.limit_bytes) {
-    throw InputError("data.cache_limit is {}, less than a single shard of {}", format_bytes(options.limit_bytes),
+    throw InputError("data.cache_gib is {}, less than a single shard of {}", format_bytes(options.limit_bytes),
                      format_bytes(largest_item));
   }
   std::error_code error;
@@ -105,7 +105,7 @@ Cache::Lease Cache::get(const Item& item, const std::function<void()>& when_full
   for (Room room; (room = fetch(item, Need::kNow, stop)) != Room::kFound; wait_for(kRoomPoll, stop)) {
     if (waited > options_.patience) {
       throw InputError(
-          "data.cache_limit of {} is too small: the shards that are being read fill {}, and another of {} is needed",
+          "data.cache_gib of {} is too small: the shards that are being read fill {}, and another of {} is needed",
           format_bytes(options_.limit_bytes), folder_.string(), format_bytes(item.bytes));
     }
     when_full();

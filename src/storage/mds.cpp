@@ -145,7 +145,7 @@ std::optional<MdsValue> MdsSample::column(std::string_view name) const {
   return MdsValue{columns.encodings[column], shard_->value(index_, column), columns.names[column], *this};
 }
 
-void MdsSample::refuse(std::string_view why) const { shard_->refuse(index_, why); }
+std::string MdsSample::place() const { return fmt::format("{}: sample {}", shard_->name(), index_); }
 
 bool MdsReader::is_at(const std::string& location) { return is_url(location) || MdsFiles::is_local_index_at(location); }
 

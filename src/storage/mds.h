@@ -23,8 +23,8 @@ class MdsSample {
   MdsSample(std::shared_ptr<const MdsShard> shard, int64_t index) : shard_(std::move(shard)), index_(index) {}
 
   std::optional<MdsValue> column(std::string_view name) const;
-  // Throws an InputError that names the shard and the sample's place in it.
-  [[noreturn]] void refuse(std::string_view why) const;
+  // The shard and the sample's number in it. Errors about a sample or its values leave this to the caller.
+  std::string place() const;
 
  private:
   std::shared_ptr<const MdsShard> shard_;

@@ -52,7 +52,7 @@ std::string_view MdsShard::value(int64_t sample, size_t column) const {
   const size_t begin = word_at(bytes, sample + 1);
   const size_t end = word_at(bytes, sample + 2);
   if (begin < header_bytes_ || begin + lengths_bytes_ > end || end > bytes.size()) {
-    refuse(sample, "its offsets are damaged");
+    throw InputError("its offsets are damaged");
   }
   const std::string_view lengths = bytes.substr(begin, lengths_bytes_);
   std::string_view rest = bytes.substr(begin + lengths_bytes_, end - begin - lengths_bytes_);
@@ -60,16 +60,12 @@ std::string_view MdsShard::value(int64_t sample, size_t column) const {
   for (size_t i = 0, varying = 0; i < columns_->sizes.size(); ++i) {
     const std::optional<uint32_t>& fixed = columns_->sizes[i];
     const size_t size = fixed ? *fixed : word_at(lengths, varying++);
-    if (size > rest.size()) refuse(sample, "its columns are longer than it is");
+    if (size > rest.size()) throw InputError("its columns are longer than it is");
     if (i == column) result = rest.substr(0, size);
     rest.remove_prefix(size);
   }
-  if (!rest.empty()) refuse(sample, "its columns are shorter than it is");
+  if (!rest.empty()) throw InputError("its columns are shorter than it is");
   return result;
-}
-
-void MdsShard::refuse(int64_t sample, std::string_view why) const {
-  throw InputError("{}: sample {}: {}", name_, sample, why);
 }
 
 }  // namespace trainer

@@ -19,7 +19,7 @@ class MdsShard {
   const MdsColumns& columns() const { return *columns_; }
   // Samples count from the start of the shard. The layout of the whole sample is checked.
   std::string_view value(int64_t sample, size_t column) const;
-  [[noreturn]] void refuse(int64_t sample, std::string_view why) const;
+  const std::string& name() const { return name_; }
 
  private:
   std::optional<LockFile> lease_;

@@ -56,7 +56,7 @@ class IntegerParser {
 
  private:
   [[noreturn]] void refuse(std::string_view why) const {
-    value_.sample.refuse(fmt::format("the column \"{}\" ({}) {}", value_.name, value_.encoding, why));
+    throw InputError("the column \"{}\" ({}) {}", value_.name, value_.encoding, why);
   }
 
   template <class Member, class Value>

@@ -18,11 +18,7 @@ class SeqLengthWarmup : public Algorithm {
     const size_t length =
         shortest_ + increment_ * ((timeline.seq_len() - shortest_) * steps_done / (steps * increment_));
     Batch shortened;
-    for (int64_t i = 0; i < batch.size(); ++i) {
-      const Batch::Sample sample = batch[i];
-      const size_t kept = std::min(length, sample.ids.size());
-      shortened.add({sample.ids.first(kept), sample.targets.first(kept)});
-    }
+    for (int64_t i = 0; i < batch.size(); ++i) shortened.add(batch[i].part(0, std::min(length, batch[i].ids.size())));
     batch = std::move(shortened);
   }
 

@@ -28,7 +28,7 @@ int64_t elements_written_by(int replica, const std::vector<SavedState>& states);
 struct Progress {
   Clock clock;
   Optimizer::Counters counters;
-  bool evaluation_owed = false;  // a signal cut this step's evaluation short
+  bool evaluation_owed = false;  // this step's evaluation was cut short
 };
 
 // run.json: the run's own state, and a checksum of every other file and of itself.

@@ -118,7 +118,7 @@ void CheckpointWriter::write_descriptions(int64_t step) {
   for (const SavedState& saved : engine_.saved_states) {
     std::map<std::string, std::string> texts;
     if (saved.stem == kModelStem) {
-      texts = engine_.recipe.tokenizer.files;
+      texts = engine_.recipe.tokenizer.files();
       texts["config.json"] = engine_.recipe.model.config_json;
     }
     if (saved.files.size() > 1) texts.insert(weight_index(saved.stem, saved.files));

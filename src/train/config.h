@@ -1,7 +1,7 @@
 // A whole config: each part's own options, and those of the loop.
 #pragma once
 
-#include "data/corpus.h"
+#include "data/options.h"
 #include "model/options.h"
 #include "optim/methods.h"
 #include "optim/schedule.h"

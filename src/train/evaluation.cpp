@@ -1,29 +1,41 @@
 #include "train/evaluation.h"
 
+#include "base/error.h"
 #include "data/loader.h"
 #include "train/stopping.h"
 
 namespace trainer {
 namespace {
 
-// The totals of the set, or of as much of it as came before a signal.
-Totals evaluate_set(const Dataset& samples, const Tensor& average, Engine& engine) {
+bool must_leave(const Votes& votes) { return agreed_signal(votes) != 0 || votes.unreadable > 0; }
+
+// The totals of the set, or of as much of it as came before a vote to leave.
+Totals evaluate_set(const Mixture& samples, const Tensor& average, Engine& engine, std::exception_ptr& unreadable) {
   const auto chunk_from = [&, size = engine.eval_feed->cut().global](int64_t first) -> std::optional<Stretch> {
     if (first >= samples.size()) return std::nullopt;
     return Stretch{.first = first, .count = std::min(size, samples.size() - first)};
   };
   Statistics& statistics = engine.statistics;
-  Loader loader(samples, /*shuffle_seed=*/std::nullopt);
+  Loader loader(samples, /*shuffle=*/std::nullopt);
   std::optional<Totals> totals;
-  for (auto chunk = chunk_from(0); chunk && !(totals && agreed_signal(totals->votes()) != 0);) {
+  for (auto chunk = chunk_from(0); chunk && !(totals && must_leave(totals->votes()));) {
     const auto following = chunk_from(chunk->first + chunk->count);
-    const MiniBatch share = engine.eval_feed->send(loader.load(*chunk, following)).front();
+    MiniBatch share;
+    bool could_read = true;
+    try {
+      share = engine.eval_feed->send(loader.load(*chunk, following)).front();
+    } catch (const Error&) {
+      unreadable = std::current_exception();
+      could_read = false;
+    }
     statistics.clear();
     for (const MicroBatch& micro : share.mine) {
       engine.model.evaluate({.weights = engine.weights.flat(), .loss = statistics.loss()}, micro);
       if (average) engine.model.evaluate({.weights = average, .loss = statistics.polyak_loss()}, micro);
     }
-    const Totals part = statistics.reduce(share.my_counts, StopConditions{}.vote(), /*updates=*/0);
+    Votes votes = StopConditions{}.vote();
+    votes.unreadable = could_read ? 0 : 1;
+    const Totals part = statistics.reduce(share.my_counts, votes, /*updates=*/0);
     totals ? * totals += part : totals.emplace(part);
     chunk = following;
   }
@@ -32,17 +44,18 @@ Totals evaluate_set(const Dataset& samples, const Tensor& average, Engine& engin
 
 }  // namespace
 
-int evaluate(Engine& engine, int64_t step, Log& log) {
+std::optional<Votes> evaluate(Engine& engine, int64_t step, Log& log, std::exception_ptr& unreadable) {
   const bool has_average = engine.optimizer && engine.optimizer->average();
   const Tensor average = has_average ? engine.gathered(*engine.optimizer->average(), engine.layout.dtype) : Tensor{};
   const std::vector<EvalSet>& sets = engine.recipe.corpus.eval;
   std::vector<Totals> results;
   for (const EvalSet& set : sets) {
-    results.push_back(evaluate_set(set.samples, average, engine));
-    if (results.back().counts().samples < set.samples.size()) return agreed_signal(results.back().votes());
+    results.push_back(evaluate_set(set.samples, average, engine, unreadable));
+    const Totals& result = results.back();
+    if (result.counts().samples < set.samples.size() || result.votes().unreadable > 0) return result.votes();
   }
   for (size_t i = 0; i < sets.size(); ++i) log.eval(step, sets[i].name, results[i], has_average);
-  return 0;
+  return std::nullopt;
 }
 
 }  // namespace trainer

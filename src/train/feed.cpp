@@ -10,7 +10,7 @@
 namespace trainer {
 namespace {
 
-constexpr int64_t kArraysPerToken = 6;  // ids, targets, positions, places, order, and at most as many group starts
+constexpr int64_t kArraysPerToken = 7;  // ids, targets, positions, places, order; at most as many row and group starts
 
 // A stable counting sort of `from` into `to`, by 12 bits of each token's id.
 void sort_by_digit(std::span<const int32_t> ids, int shift, std::span<const int32_t> from, std::span<int32_t> to) {
@@ -32,8 +32,8 @@ int64_t Cut::share(int64_t samples, int replica, int replicas) const {
 Feed::Feed(const Cut& cut, int64_t seq_len, const Replicas& replicas, Backend& backend, Memory& memory)
     : cut_(cut), seq_len_(seq_len), replicas_(replicas), backend_(backend) {
   const int64_t most_samples = ceil_div(cut.global, cut.mini) * cut.share(cut.mini, 0, replicas.count);
-  // A sample also adds a row start, and may be a micro-batch, which ends two lists of starts.
-  const int64_t capacity = most_samples * (kArraysPerToken * seq_len + 3);
+  // A sample may be a micro-batch, which ends two lists of starts.
+  const int64_t capacity = most_samples * (kArraysPerToken * seq_len + 2);
   host_ = memory.take_host(Use::kInput, DType::kI32, capacity);
   device_ = memory.take(Use::kInput, DType::kI32, capacity);
 }
@@ -61,33 +61,27 @@ Feed::Array Feed::take(int64_t size) {
 }
 
 void Feed::pack(const Batch& batch, int64_t first, int64_t count, MiniBatch& mini) {
-  int64_t tokens = 0;
-  int64_t rows = 0;
-  int64_t longest = 0;
-  for (int64_t i = first; i < first + count; ++i) {
-    tokens += std::ssize(batch[i].ids);
-    rows += batch[i].ids.empty() ? 0 : 1;
-    longest = std::max(longest, std::ssize(batch[i].ids));
-  }
-  if (longest > seq_len_) throw Error("an algorithm made a row longer than data.seq_len");
+  const Batch::Sample all = batch.joined(first, count);
+  const int64_t tokens = std::ssize(all.ids);
   mini.my_counts += {count, tokens, batch.count_targets(first, count)};
   if (tokens == 0) return;
+  for (int64_t i = first; i < first + count; ++i) {
+    if (std::ssize(batch[i].ids) > seq_len_) throw Error("an algorithm made a row longer than data.seq_len");
+  }
 
   const Array ids = take(tokens), targets = take(tokens), positions = take(tokens), places = take(tokens);
-  const Array starts = take(rows + 1);
-  int32_t at = 0;
-  for (int64_t i = first, row = 0; i < first + count; ++i) {
-    const Batch::Sample sample = batch[i];
-    if (sample.ids.empty()) continue;
-    const auto length = static_cast<int32_t>(sample.ids.size());
-    starts.host[row++] = at;
-    std::ranges::copy(sample.ids, &ids.host[at]);
-    std::ranges::copy(sample.targets, &targets.host[at]);
-    std::iota(&positions.host[at], &positions.host[at] + length, 0);
-    std::iota(&places.host[at], &places.host[at] + length, static_cast<int32_t>(i * seq_len_));
-    at += length;
+  std::ranges::copy(all.ids, ids.host.begin());
+  std::ranges::copy(all.targets, targets.host.begin());
+  std::ranges::copy(all.positions, positions.host.begin());
+  for (int64_t i = first, at = 0; i < first + count; at += std::ssize(batch[i++].ids)) {
+    std::iota(places.host.begin() + at, places.host.begin() + at + std::ssize(batch[i].ids),
+              static_cast<int32_t>(i * seq_len_));
   }
-  starts.host[rows] = at;
+  const Array starts = take(std::ranges::count(all.positions, 0) + 1);
+  for (int32_t token = 0, row = 0; token <= tokens; ++token) {
+    if (token == tokens || all.positions[token] == 0) starts.host[row++] = token;
+  }
+  const int64_t longest = std::ranges::max(all.positions) + 1;
   mini.mine.push_back(
       {ids.device, targets.device, places.device, {starts.device, positions.device, longest}, group_by_id(ids.host)});
 }

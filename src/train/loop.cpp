@@ -17,13 +17,14 @@ Loop::Loop(Engine& engine, const Progress& progress, const StopConditions& stop,
       checkpoints_(checkpoints),
       spans_(spans),
       log_(log),
-      loader_(engine.recipe.corpus.train, config_.data.shuffle ? std::optional(config_.seed) : std::nullopt),
+      loader_(engine.recipe.corpus.train,
+              config_.data.shuffle ? std::optional(Shuffle{config_.seed, config_.data.shuffle_shards}) : std::nullopt),
       clock_(progress.clock),
       evaluation_owed_(progress.evaluation_owed) {}
 
 int Loop::run() {
-  const int signal = evaluate_if_owed();
-  std::optional<Ending> ending = signal != 0 ? Ending{"signal", signal} : decide_ending({});
+  std::optional<Ending> ending = evaluate_if_owed();
+  if (!ending) ending = decide_ending({});
   if (!ending) {
     fetch_step(clock_.step);
     if (unreadable_) std::rethrow_exception(unreadable_);
@@ -37,7 +38,7 @@ int Loop::run() {
     report(totals, ending.has_value());
 
     evaluation_owed_ = is_due(config_.eval_every) || clock_.step == timeline_.total_steps();
-    if (const int later = ending && ending->signal != 0 ? 0 : evaluate_if_owed()) ending = {"signal", later};
+    if (const auto cut_short = ending && ending->signal != 0 ? std::nullopt : evaluate_if_owed()) ending = cut_short;
     save(totals.votes(), ending.has_value());
   }
   if (ending->reason == "error") {
@@ -116,7 +117,7 @@ void Loop::fetch_step(int64_t steps_done) {
                                 is_last ? std::nullopt : std::optional(timeline_.stretch(steps_done + 1)));
     for (const auto& algorithm : config_.algorithms) algorithm->after_dataloader(timeline_, steps_done, batch);
     step_ = engine_.train_feed->send(batch);
-  } catch (const InputError&) {
+  } catch (const Error&) {
     unreadable_ = std::current_exception();
   }
 }
@@ -146,12 +147,14 @@ void Loop::report(const Totals& totals, bool is_last) {
   if (is_last || is_due(config_.log_every)) log_.step(clock_, totals, facts_);
 }
 
-// Returns the signal that cut it short, or 0.
-int Loop::evaluate_if_owed() {
-  if (!evaluation_owed_ || !engine_.eval_feed) return 0;
-  const int signal = spans_.time("evaluation", [&] { return evaluate(engine_, clock_.step, log_); });
-  evaluation_owed_ = signal != 0;
-  return signal;
+// Returns what cut it short, if anything did.
+std::optional<Loop::Ending> Loop::evaluate_if_owed() {
+  if (!evaluation_owed_ || !engine_.eval_feed) return std::nullopt;
+  const auto votes = spans_.time("evaluation", [&] { return evaluate(engine_, clock_.step, log_, unreadable_); });
+  evaluation_owed_ = votes.has_value();
+  if (!votes) return std::nullopt;
+  const int signal = agreed_signal(*votes);
+  return Ending{signal != 0 ? "signal" : "error", signal};
 }
 
 void Loop::save(const Votes& votes, bool is_last) {

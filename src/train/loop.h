@@ -32,7 +32,7 @@ class Loop {
   void report(const Totals& totals, bool is_last);
   void stop_if_not_finite(const Totals& totals);
   std::optional<Ending> decide_ending(const Votes& votes) const;
-  int evaluate_if_owed();
+  std::optional<Ending> evaluate_if_owed();
   void save(const Votes& votes, bool is_last);
   bool is_due(const std::optional<Length>& every) const;
 

@@ -33,14 +33,13 @@ Recipe::Recipe(Config given, Task task) : config(std::move(given)), task(task) {
     throw InputError("data.eval is missing. It names the data to evaluate on.");
   }
   const CorpusFiles files(data, task == Task::kTrain, notes);
-  tokenizer = choose_tokenizer(data.tokenizer, config.model.from, files.has_text());
-  model = choose_architecture(
-      config.model, tokenizer.is_bytes ? DataShape{data.seq_len, kBytesVocab, kEndOfBytes} : DataShape{data.seq_len});
+  tokenizer = Tokenizer(data.tokenizer, config.model.from, files.content());
+  model = choose_architecture(config.model, {data.seq_len, tokenizer.vocab(), tokenizer.end_token()});
   if (data.seq_len > model.context) {
     notes.push_back(fmt::format("data.seq_len, {}, is beyond the {} positions that the model was made for",
                                 data.seq_len, model.context));
   }
-  corpus = files.open({data.seq_len, model.vocab, notes}, config.eval_samples);
+  corpus = files.open(tokenizer, {data.seq_len, model.vocab, notes}, config.eval_samples);
   if (task == Task::kEvaluate) return;
 
   timeline.emplace(
@@ -54,6 +53,8 @@ Recipe::Recipe(Config given, Task task) : config(std::move(given)), task(task) {
 Json Recipe::identity() const {
   Json settings = *config.resolved;
   settings["data"]["train"] = corpus.train.fingerprint();
+  if (config.data.tokenizer.is_path()) settings["data"]["tokenizer"] = tokenizer.fingerprint();
+  for (const char* key : {"cache", "cache_gib"}) settings["data"].erase(key);
   Json& eval = settings["data"]["eval"] = Json::array();
   for (const EvalSet& set : corpus.eval) eval.push_back(Json::array({set.name, set.samples.fingerprint()}));
   return settings;

@@ -1,7 +1,7 @@
 // What a run computes. It follows from the config and the files that the config names, and from nothing else.
 #pragma once
 
-#include "data/tokenizer.h"
+#include "data/corpus.h"
 #include "train/config.h"
 
 namespace trainer {

@@ -64,9 +64,10 @@ void refuse_another_run(const fs::path& checkpoint, const Json& then, const Json
   for (const std::string& key : differing_keys(then, now)) {
     const auto covers = [&](const std::string& given) { return key == given || key.starts_with(given + "."); };
     if (std::ranges::any_of(allowed, covers)) continue;
-    changes.push_back(key == "data.train" ? "data.train holds other samples, or data.eval holds out another part"
-                                          : fmt::format("{} was {} and is now {}", key, quote(then[pointer_to(key)]),
-                                                        quote(now[pointer_to(key)])));
+    changes.push_back(
+        key == "data.train"
+            ? "data.train holds other samples or weights, or data.eval holds out another part"
+            : fmt::format("{} was {} and is now {}", key, quote(then[pointer_to(key)]), quote(now[pointer_to(key)])));
     flags += " --allow-change " + key;
   }
   if (changes.empty()) return;

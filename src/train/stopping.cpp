@@ -1,45 +1,17 @@
 #include "train/stopping.h"
 
-#include <atomic>
 #include <csignal>
 
+#include "base/signals.h"
+
 namespace trainer {
-namespace {
-
-constexpr int kStopSignals[] = {SIGTERM, SIGINT, SIGUSR1};
-
-std::atomic<int> first_signal{0};
-
-void remember(int signal) {
-  int none = 0;
-  first_signal.compare_exchange_strong(none, signal);
-}
-
-void change_mask(int how) {
-  sigset_t signals;
-  sigemptyset(&signals);
-  for (const int signal : kStopSignals) sigaddset(&signals, signal);
-  pthread_sigmask(how, &signals, nullptr);
-}
-
-}  // namespace
-
-void hold_stop_signals() { change_mask(SIG_BLOCK); }
-
-void catch_stop_signals() {
-  struct sigaction action {};
-  action.sa_handler = remember;
-  action.sa_flags = SA_RESTART;
-  for (const int signal : kStopSignals) sigaction(signal, &action, nullptr);
-  change_mask(SIG_UNBLOCK);
-}
 
 int agreed_signal(const Votes& votes) {
   return votes.sigterm > 0 ? SIGTERM : votes.sigint > 0 ? SIGINT : votes.sigusr1 > 0 ? SIGUSR1 : 0;
 }
 
 Votes StopConditions::vote() const {
-  const int signal = first_signal;
+  const int signal = stop_signal();
   std::error_code ignored;
   return {.sigterm = signal == SIGTERM,
           .sigint = signal == SIGINT,

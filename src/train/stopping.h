@@ -9,11 +9,6 @@
 
 namespace trainer {
 
-// Keeps SIGTERM, SIGINT and SIGUSR1 pending, until it is known whether this process trains or starts others that do.
-void hold_stop_signals();
-// From here on those signals are only noted.
-void catch_stop_signals();
-
 // The signal that any rank has voted for, or 0.
 int agreed_signal(const Votes& votes);
 

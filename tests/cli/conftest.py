@@ -1,4 +1,12 @@
+import sys
+from pathlib import Path
+
 import pytest
+
+# For the tokenizers and the servers that those folders' tests make.
+sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("storage", "tokenize")]
+
+from servers import faulty, nginx, s3  # noqa: E402, F401
 
 pytest.register_assert_rewrite("runs")
 

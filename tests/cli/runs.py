@@ -111,6 +111,7 @@ class Lab:
     def __init__(self, folder):
         self.folder = folder
         self.random = np.random.default_rng(0)
+        self.cache = {"XDG_CACHE_HOME": str(folder / "cache")}
         self.launches = []
         self._names = 0
 
@@ -171,7 +172,7 @@ class Lab:
         configs = config if isinstance(config, list) else [config] * ranks
         flags = [*map(str, options), *([] if table else ["--json"])]
         commands = [[*prefix, TRAINER, command, self.write(each, output), *flags] for each in configs]
-        started = [(argv, variables | (env or {})) for argv, variables in _under(launcher, commands)]
+        started = [(argv, variables | self.cache | (env or {})) for argv, variables in _under(launcher, commands)]
         self.launches.append(Launch(self.path("launch"), output, started))
         return self.launches[-1]
 

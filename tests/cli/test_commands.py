@@ -39,7 +39,15 @@ def test_a_config_alone_trains_into_a_folder_of_its_name(lab):
         ' "data": {"train": "é ü.txt", "seq_len": 16}, "batch": {"global": 4}, "device": "cpu"}'
     )
     result = trainer(
-        "first.json", "--set", "duration=40", "--set", "optimizer.lr=1e-2", "--set", "log.every=15", cwd=lab.folder
+        "first.json",
+        "--set",
+        "duration=40",
+        "--set",
+        "optimizer.lr=1e-2",
+        "--set",
+        "log.every=15",
+        cwd=lab.folder,
+        env=os.environ | lab.cache,
     )
     rows = re.findall(r"^ *(\d+)/40 +(\S+)", result.stdout, re.MULTILINE)
     assert [step for step, _ in rows] == ["15", "30", "40"] and float(rows[-1][1]) < 1
@@ -89,7 +97,8 @@ def test_what_cannot_work_is_refused_by_key(lab):
         ({"model": {"heads": 3}}, "model.heads:"),
         ({"model": {"context": 8}}, "data.seq_len:"),
         ({"batch": {"global": 24}, "data": {"tail": "drop"}}, "data.tail:"),
-        ({"data": {"train": "https://example.com/a"}}, "not a URL"),
+        ({"data": {"train": [{"path": "a", "weight": 1}, "b"]}}, 'every entry a "weight"'),
+        ({"data": {"tokenizer": "absent"}}, "data.tokenizer: cannot read absent"),
     ]:
         assert named in lab.refusal(merged(config, change), ranks=2)
     assert "model.from is missing" in lab.refusal(config, command="eval")

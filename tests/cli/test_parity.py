@@ -204,9 +204,8 @@ def test_the_pretrained_gpt2(lab):
         )
     except OSError as error:
         pytest.skip(f"cannot download openai-community/gpt2: {error}")
-    text = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text()
+    text = (path := Path(__file__).parents[2] / "docs" / "architecture.md").read_text()
     np.save(tokens := lab.path("ids.npy"), transformers.AutoTokenizer.from_pretrained(folder).encode(text)[:513])
-    config = loaded(lab, folder, data={"eval": str(tokens), "seq_len": 256})
+    config = loaded(lab, folder, data={"eval": str(path), "seq_len": 256}, eval={"samples": 2})
     expected = oracle.mean_loss(oracle.load_model(folder), oracle.read_rows(str(tokens), 256))
     assert lab.run(config, command="eval").records("eval")[0]["loss"] == pytest.approx(expected, abs=1e-4)
-    assert "tokenizer" in lab.refusal(loaded(lab, folder, __file__))

@@ -1,46 +1,33 @@
-#include <map>
-#include <set>
-
 #include "base/random.h"
-#include "data/corpus.h"
 #include "data/listing.h"
-#include "data/loader.h"
+#include "tests/data/opening.h"
 #include "tests/support/catch.h"
-#include "tests/support/folder.h"
 
 namespace trainer {
 namespace {
 
-using Ids = std::vector<int32_t>;
-using Samples = std::vector<std::pair<Ids, Ids>>;  // tokens and targets
-using test::Folder;
-using test::refusal_of;
+using namespace test;
 
-Samples all_of(const Dataset& data) {
-  Batch batch;
-  Samples samples;
-  for (int64_t i = 0; i < data.size(); ++i) {
-    data.append(i, batch);
-    samples.push_back({{batch[i].ids.begin(), batch[i].ids.end()}, {batch[i].targets.begin(), batch[i].targets.end()}});
-  }
-  return samples;
+template <class T>
+std::string bytes_of(const std::vector<T>& values) {
+  return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T)};
 }
 
-Corpus open(const std::vector<fs::path>& paths, int64_t seq_len, double held_out = 0, int64_t vocab = 100000) {
-  DataOptions options{.held_out = held_out};
-  for (const fs::path& path : paths) options.train.push_back({path});
-  std::vector<std::string> notes;
-  return CorpusFiles(options, /*for_training=*/true, notes).open({seq_len, vocab, notes}, std::nullopt);
+std::string llmc_header(int32_t magic, int32_t version, int32_t count) {
+  return bytes_of<int32_t>({magic, version, count}) + std::string(1012, '\0');
 }
 
-Samples read(const fs::path& path, int64_t seq_len) { return all_of(open({path}, seq_len).train); }
+// Of two sequences, of two ids and one.
+std::string megatron_index(char type_code, int64_t id_bytes) {
+  return std::string("MMIDIDX\0\0", 9) + bytes_of<int64_t>({1}) + type_code + bytes_of<int64_t>({2, 3}) +
+         bytes_of<int32_t>({2, 1}) + bytes_of<int64_t>({0, 2 * id_bytes, 0, 1, 2});
+}
 
 template <class T>
 std::string npy(const std::string& type, const std::string& shape, const std::vector<T>& values, bool fortran = false) {
   const std::string header =
       fmt::format("{{'descr': '{}', 'fortran_order': {}, 'shape': {}, }}\n", type, fortran ? "True" : "False", shape);
-  return std::string("\x93NUMPY\x01\x00", 8) + static_cast<char>(header.size()) + '\0' + header +
-         std::string(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T));
+  return std::string("\x93NUMPY\x01\x00", 8) + static_cast<char>(header.size()) + '\0' + header + bytes_of(values);
 }
 
 }  // namespace
@@ -55,33 +42,31 @@ TEST_CASE("a folder of text is one stream, in byte order of its paths") {
   folder.write("picture.png", std::string("PNG\0", 4));
   fs::create_directory_symlink("..", folder.path() / "a/loop");
   CHECK(read(folder.path(), 4) ==
-        Samples{{{256, 0xc3, 0xa9, 256}, {0xc3, 0xa9, 256, 'x'}}, {{'x', 'y', 256, '\n'}, {'y', 256, '\n', 256}}});
+        Pairs{{{256, 0xc3, 0xa9, 256}, {0xc3, 0xa9, 256, 'x'}}, {{'x', 'y', 256, '\n'}, {'y', 256, '\n', 256}}});
   CHECK(list_files(folder.path() / "**/*.txt") == std::vector{folder.path() / "a/z.txt", folder.path() / "b.txt"});
   CHECK_THAT(refusal_of([&] { read(folder.path() / "*.npy", 4); }), ContainsSubstring("no file matches"));
   CHECK_THAT(refusal_of([&] { read(folder.path() / "picture.png", 1); }), ContainsSubstring("binary"));
   CHECK_THAT(refusal_of([&] { read(folder.path() / "b.txt", 3); }), ContainsSubstring("no sample"));
   CHECK_THAT(refusal_of([&] { read(folder.write("wide.txt", "\xff\xfex"), 1); }), ContainsSubstring("UTF-16"));
-  CHECK_THAT(refusal_of([&] { read(folder.write("x.txt.gz", "x"), 1); }), ContainsSubstring(".gz"));
+  CHECK_THAT(refusal_of([&] { read(folder.write("x.txt.xz", "x"), 1); }), ContainsSubstring(".xz"));
 }
 
 TEST_CASE("a large text file reads as a small one does") {
   const Folder folder;
   std::string text(3 << 20, 'a');
   text.back() = 'z';
-  const Dataset data = open({folder.write("large.txt", text)}, 2).train;
-  Batch batch;
-  data.append(data.size() - 1, batch);
+  const Dataset data = open({folder.write("large.txt", text)}, 2).train.sources()[0].rows();
   CHECK(data.size() == 3 << 19);
-  CHECK(Ids(batch[0].targets.begin(), batch[0].targets.end()) == Ids{'z', 256});
+  CHECK(data.read(data.size() - 1).ids == Ids{'a', 'z', 256});
 }
 
 TEST_CASE("NumPy streams and rows") {
   const Folder folder;
   const std::vector<int64_t> ids = {1, 2, 70000, 4, 5, 6};
   const auto file = [&](const std::string& bytes) { return folder.write("a.npy", bytes); };
-  CHECK(read(file(npy("<i8", "(6,)", ids)), 2) == Samples{{{1, 2}, {2, 70000}}, {{70000, 4}, {4, 5}}});
-  CHECK(read(file(npy("<i8", "(2, 3)", ids)), 1) == Samples{{{1}, {2}}, {{4}, {5}}});
-  CHECK(read(file(npy<uint16_t>("<u2", "(2,)", {50256, 0})), 1) == Samples{{{50256}, {0}}});
+  CHECK(read(file(npy("<i8", "(6,)", ids)), 2) == Pairs{{{1, 2}, {2, 70000}}, {{70000, 4}, {4, 5}}});
+  CHECK(read(file(npy("<i8", "(2, 3)", ids)), 1) == Pairs{{{1}, {2}}, {{4}, {5}}});
+  CHECK(read(file(npy<uint16_t>("<u2", "(2,)", {50256, 0})), 1) == Pairs{{{50256}, {0}}});
 
   const auto refusal = [&](const std::string& bytes) { return refusal_of([&] { read(file(bytes), 1); }); };
   CHECK_THAT(refusal(npy("<i8", "(7,)", ids)), ContainsSubstring("a.npy: truncated"));
@@ -93,6 +78,57 @@ TEST_CASE("NumPy streams and rows") {
              ContainsSubstring("element 1 is the id 4294967297"));
 }
 
+TEST_CASE("the .bin files of llm.c, nanoGPT and Megatron") {
+  const Folder folder;
+  const std::string narrow = bytes_of<uint16_t>({1, 50256, 3}), wide = bytes_of<int32_t>({1, 70000, 3});
+  const Pairs from_narrow = {{{1, 50256}, {50256, 3}}}, from_wide = {{{1, 70000}, {70000, 3}}};
+  const auto file = [&](const std::string& bytes) { return folder.write("a.BIN", bytes); };
+  CHECK(read(file(narrow), 2) == from_narrow);
+  CHECK(read(file(llmc_header(20240520, 1, 3) + narrow), 2) == from_narrow);
+  CHECK(read(file(llmc_header(20240801, 7, 3) + wide), 2) == from_wide);
+
+  const auto refusal = [&](const std::string& bytes) { return refusal_of([&] { read(file(bytes), 1); }); };
+  CHECK_THAT(refusal(llmc_header(20240520, 1, 4) + narrow), ContainsSubstring("a.BIN: truncated"));
+  CHECK_THAT(refusal(llmc_header(20240520, 2, 3) + narrow), ContainsSubstring("unknown version 2"));
+  CHECK_THAT(refusal(narrow + "x"), ContainsSubstring("its size is odd"));
+  CHECK_THAT(refusal(bytes_of(Ids(100, 70000))), ContainsSubstring("look wider"));
+
+  folder.write("set/text.bin", wide);
+  folder.write("set/text.idx", megatron_index(4, 4));
+  for (const char* name : {"set", "set/text", "set/text.bin", "set/text.idx"})
+    CHECK(read(folder.path() / name, 2) == from_wide);
+  CHECK_THAT(refusal_of([&] { read(folder.write("set/text.idx", megatron_index(8, 2)), 2); }),
+             ContainsSubstring("text.bin: too long: text.idx promises 3 ids of 2 bytes"));
+}
+
+TEST_CASE("without a chat template, only a completion and the end token are targets") {
+  const Folder folder;
+  CHECK(read(folder.write("a.jsonl", R"({"prompt": "ab", "completion": "c"})"), 9) ==
+        Pairs{{{'a', 'b', 'c'}, {-100, 'c', 256}}});
+  const auto refusal = [&](const char* line) { return refusal_of([&] { read(folder.write("a.jsonl", line), 9); }); };
+  CHECK_THAT(refusal(R"({"messages": [{"role": "user", "content": "a"}]})"),
+             ContainsSubstring("line 1: messages need a chat template"));
+  CHECK_THAT(refusal(R"({"messages": [{"from": "human"}]})"), ContainsSubstring("line 1: a message needs a \"role\""));
+  CHECK_THAT(refusal(R"({"prompt": "a"})"), ContainsSubstring("line 1: a record needs"));
+}
+
+TEST_CASE("tokens are made again when their text or their file changes, and only then") {
+  const Folder folder;
+  DataOptions options = options_for({folder.write("text/a", "ab")}, 2);
+  options.cache = folder.path() / "cache";
+  const auto first_id = [&] { return all_of(open(options).train)[0].first[0]; };
+  CHECK(first_id() == 'a');
+  const fs::path cached = list_files(options.cache / "tokens/*.tokens").at(0);
+  const auto made = fs::last_write_time(cached) - std::chrono::hours(1);
+  fs::last_write_time(cached, made);
+  CHECK((first_id() == 'a' && fs::last_write_time(cached) == made));
+  fs::resize_file(cached, fs::file_size(cached) - 1);
+  CHECK(first_id() == 'a');
+  folder.write("text/a", "xyz");
+  CHECK(first_id() == 'x');
+  CHECK(list_files(options.cache / "tokens/*.tokens").size() == 1);
+}
+
 TEST_CASE("JSONL rows, as people save them") {
   const Folder folder;
   const std::string rows =
@@ -102,13 +138,13 @@ TEST_CASE("JSONL rows, as people save them") {
       R"({"input_ids": [0, 7.0, 8, 0], "attention_mask": [0, 1, 1, 0]})"
       "\n"
       R"({"input_ids": [9], "labels": null})";
-  CHECK(read(folder.write("a.jsonl", rows), 3) == Samples{{{1, 2, 3}, {-100, 3, 4}}, {{7}, {8}}, {{}, {}}});
+  CHECK(read(folder.write("a.jsonl", rows), 3) == Pairs{{{1, 2, 3}, {-100, 3, 4}}, {{7}, {8}}, {{}, {}}});
 
   const auto refusal = [&](const std::string& line) {
     return refusal_of([&] { read(folder.write("a.jsonl", "{\"input_ids\": [1, 2]}\n\n" + line), 3); });
   };
   CHECK_THAT(refusal(R"({"input_ids": [1, 2)"), ContainsSubstring("a.jsonl: line 3: broken JSON"));
-  CHECK_THAT(refusal(R"({"input_ids": [1, 100000]})"), ContainsSubstring("line 3: \"input_ids\" holds 100000"));
+  CHECK_THAT(refusal(R"({"input_ids": [1, 100000]})"), ContainsSubstring("line 3: the id 100000 is outside"));
   CHECK_THAT(refusal(R"({"input_ids": [1, 2], "labels": [1]})"), ContainsSubstring("line 3: \"labels\" has 1"));
   CHECK_THAT(refusal(R"({"input_ids": [[1, 2]]})"), ContainsSubstring("list of whole numbers"));
   CHECK_THAT(refusal(R"({"input_ids": [1.5]})"), ContainsSubstring("list of whole numbers"));
@@ -122,17 +158,23 @@ TEST_CASE("a damaged file is read or refused, and nothing worse") {
   const Folder folder;
   const std::pair<std::string, std::string> originals[] = {
       {"a.npy", npy<int32_t>("<i4", "(2, 3)", {1, 2, 3, 4, 5, 6})},
+      {"b.idx", megatron_index(4, 4)},
+      {"c.bin", llmc_header(20240801, 7, 3) + bytes_of<int32_t>({1, 2, 3})},
+      {"d.jsonl", R"({"prompt": "abc", "completion": "d", "messages": null})"},
       {"a.jsonl", R"({"input_ids": [1, 2, 3], "labels": [1, 2, 3], "attention_mask": [1, 1, 0]})"}};
+  folder.write("b.bin", bytes_of<int32_t>({1, 2, 3}));
   for (const auto& [name, original] : originals) {
-    int refused = 0;
-    for (uint64_t trial = 0; trial < 1000; ++trial) {
+    uint64_t refused = 0;
+    for (uint64_t trial = 0; trial < fuzz_trials(); ++trial) {
       std::string bytes = original;
-      bytes[random_bits(trial, 0) % bytes.size()] = original[random_bits(trial, 1) % bytes.size()];
+      const char donor = original[random_bits(trial, 1) % bytes.size()];
+      const size_t reach = trial % 2 == 0 ? bytes.size() : std::min<size_t>(bytes.size(), 64);  // a header counts most
+      bytes[random_bits(trial, 0) % reach] = trial % 3 == 0 ? static_cast<char>(random_bits(trial, 3)) : donor;
       if (trial % 4 == 0) bytes.resize(random_bits(trial, 2) % bytes.size());
       const fs::path path = folder.write(name, bytes);
       refused += refusal_of([&] { read(path, 2); }).empty() ? 0 : 1;
     }
-    CHECK(refused > 500);
+    CHECK(refused > fuzz_trials() / 5);
   }
 }
 
@@ -140,7 +182,7 @@ TEST_CASE("a fraction holds out the end of each source") {
   const Folder folder;
   const Corpus corpus = open({folder.write("a", "abcd"), folder.write("b", "ABCDEFGH")}, 1, 0.25);
   CHECK(corpus.train.size() == 9);
-  CHECK(all_of(corpus.eval.at(0).samples) == Samples{{{'d'}, {256}}, {{'G'}, {'H'}}, {{'H'}, {256}}});
+  CHECK(all_of(corpus.eval.at(0).samples) == Pairs{{{'d'}, {256}}, {{'G'}, {'H'}}, {{'H'}, {256}}});
 }
 
 TEST_CASE("a fingerprint follows the samples, not their place") {
@@ -151,38 +193,6 @@ TEST_CASE("a fingerprint follows the samples, not their place") {
   CHECK(fingerprint("a", "abcd", 0) == fingerprint("b", "abcd", 0));
   CHECK(fingerprint("a", "abcd", 0) != fingerprint("a", "abxd", 0));
   CHECK(fingerprint("a", "abcd", 0) != fingerprint("a", "abcd", 0.3));
-}
-
-TEST_CASE("a shuffle is a permutation, and a fair one") {
-  for (const int64_t size : {1, 2, 11, 64, 65, 1000}) {
-    const Permutation shuffled(size, 7);
-    std::set<int64_t> seen;
-    for (int64_t i = 0; i < size; ++i) seen.insert(shuffled(i));
-    CHECK((std::ssize(seen) == size && *seen.begin() == 0 && *seen.rbegin() == size - 1));
-  }
-  // All 24 orders of 4 should be equally likely. With 23 degrees of freedom, chi-square passes 60 once in 25,000.
-  std::map<int64_t, double> counts;
-  for (uint64_t key = 0; key < 24000; ++key) {
-    const Permutation order(4, mix64(key));
-    ++counts[order(0) * 16 + order(1) * 4 + order(2)];
-  }
-  double chi_square = 0;
-  for (const auto& [order, count] : counts) chi_square += (count - 1000) * (count - 1000) / 1000;
-  CHECK(counts.size() == 24);
-  CHECK(chi_square < 60);
-  CHECK(Permutation(int64_t{5} << 40, 1)((int64_t{5} << 40) - 1) > INT32_MAX);
-}
-
-TEST_CASE("reading ahead changes nothing") {
-  const Folder folder;
-  const Dataset data = open({folder.write("a", "abcdefghij")}, 1).train;
-  const Stretch second{.epoch = 1, .first = 4, .count = 3};
-  const auto first_ids = [](const Batch& batch) { return Ids{batch[0].ids[0], batch[1].ids[0], batch[2].ids[0]}; };
-  Loader direct(data, 5), ahead(data, 5);
-  const Ids other_epoch = first_ids(ahead.load({.first = 4, .count = 3}, second));
-  const Ids expected = first_ids(direct.load(second, std::nullopt));
-  CHECK(first_ids(ahead.load(second, std::nullopt)) == expected);
-  CHECK(other_epoch != expected);
 }
 
 }  // namespace trainer

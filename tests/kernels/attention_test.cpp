@@ -39,8 +39,8 @@ TEST_CASE("rotary embedding", "[rotary]") {
   on_device([&](Rig& rig) {
     const Workload workload = reserve_heads(rig, c.lengths, c.heads);
     const Heads heads = workload.heads;
-    const reference::Rotary rotary{heads, positions_in(c.lengths), rotary_angles(workload.longest_row, heads.size),
-                                   1e-3F};
+    const reference::Rotary rotary{heads, positions_in(c.lengths),
+                                   rotary_angles(std::ranges::max(c.lengths), heads.size), 1e-3F};
     const Matrix qkv = rig.random(workload.tokens, heads.qkv_width(), 2);
     const Matrix d_out = rig.random(qkv.rows, qkv.cols);
     const Matrix q_weight = normed ? rig.random(heads.size, 1, 0.5, 1) : Matrix();

@@ -38,12 +38,12 @@ TEST_CASE("one id fills most of a micro-batch of many rows", "[embedding][large]
 
     const Matrix d_out = rig.random(tokens, workload.width);
     const WeightGradient words = rig.weight_gradient(workload.vocab, workload.width, accumulate);
-    const WeightGradient places = rig.weight_gradient(workload.longest_row, workload.width, accumulate);
+    const WeightGradient places = rig.weight_gradient(std::ranges::max(lengths), workload.width, accumulate);
     rig->embed_backward({rig.input(d_out), rig.input(ids), TokenGroups{rig.input(order), rig.input(starts)},
                          rig.rows(lengths), words.tensor, accumulate, places.tensor, accumulate});
     expect_total(rig, "d_table", words, reference::scatter(d_out, ids, workload.vocab));
     expect_total(rig, "d_position_table", places,
-                 reference::scatter(d_out, positions_in(lengths), workload.longest_row));
+                 reference::scatter(d_out, positions_in(lengths), std::ranges::max(lengths)));
   });
 }
 

@@ -49,7 +49,7 @@ TEST_CASE("embedding", "[embedding]") {
     const Indices ids = rig.random_indices(tokens, c.vocab);
     const Indices positions = positions_in(c.lengths);
     const Matrix table = rig.random(c.vocab, width);
-    const Matrix places = c.positions ? rig.random(workload.longest_row + 3, width) : Matrix();
+    const Matrix places = c.positions ? rig.random(std::ranges::max(c.lengths) + 3, width) : Matrix();
     const Matrix d_out = rig.random(tokens, width);
 
     const Embed op{rig.output(tokens, width), rig.input(ids), rig.input(table), rig.input(places), rig.rows(c.lengths)};

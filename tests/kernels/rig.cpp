@@ -87,8 +87,6 @@ int64_t Rig::head_size(int64_t wanted) const {
 void Rig::reserve(Workload workload) {
   workload.dtype = dtype_;
   if (workload.tokens == 0) workload.tokens = 1;
-  if (workload.rows == 0) workload.rows = 1;
-  if (workload.longest_row == 0) workload.longest_row = workload.tokens;
   if (workload.width == 0) workload.width = width(1);
   if (workload.ffn_width == 0) workload.ffn_width = width(1);
   if (workload.heads.size == 0) workload.heads = {1, 1, head_size(2)};
@@ -171,7 +169,7 @@ Tensor Rig::exact_sum(const std::vector<float>& terms) {
 Rows Rig::rows(const Indices& lengths) {
   Indices starts{0};
   std::partial_sum(lengths.begin(), lengths.end(), std::back_inserter(starts));
-  return {input(starts), input(positions_in(lengths)), workload_of(lengths).longest_row};
+  return {input(starts), input(positions_in(lengths)), std::ranges::max(lengths)};
 }
 
 Matrix Rig::read(const Tensor& tensor) const {
@@ -280,10 +278,6 @@ Indices positions_in(const Indices& lengths) {
   return positions;
 }
 
-Workload workload_of(const Indices& lengths) {
-  return {.tokens = std::reduce(lengths.begin(), lengths.end()),
-          .rows = std::ssize(lengths),
-          .longest_row = std::ranges::max(lengths)};
-}
+Workload workload_of(const Indices& lengths) { return {.tokens = std::reduce(lengths.begin(), lengths.end())}; }
 
 }  // namespace trainer::test

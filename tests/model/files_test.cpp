@@ -78,7 +78,7 @@ TEST_CASE("a damaged weight file is read or refused, and nothing worse") {
 
   const std::string original = read_file(folder.path() / "model.safetensors");
   int refused = 0;
-  for (uint64_t trial = 0; trial < 1000; ++trial) {
+  for (uint64_t trial = 0; trial < 2 * test::fuzz_trials(); ++trial) {
     std::string bytes = original;
     bytes[random_bits(trial, 0) % bytes.size()] = original[random_bits(trial, 1) % bytes.size()];
     if (trial % 4 == 0) bytes.resize(random_bits(trial, 2) % bytes.size());

@@ -74,7 +74,7 @@ TEST_CASE("what is in use stays, even if the limit is then too small") {
   const std::array leases{cache.get('a'), cache.get('b')};
   cache.get('c');
   const Cache::Lease third = cache.get('d');
-  CHECK_THAT(test::refusal_of([&] { cache.get('e'); }), ContainsSubstring("data.cache_limit of 30 B is too small"));
+  CHECK_THAT(test::refusal_of([&] { cache.get('e'); }), ContainsSubstring("data.cache_gib of 30 B is too small"));
   CHECK(cache.contents() == "abd");
 }
 

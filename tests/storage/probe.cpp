@@ -40,8 +40,11 @@ Json describe(const MdsReader& reader) {
 }
 
 Json integers(const MdsReader& reader, const std::string& column, int64_t index) {
-  const std::optional<MdsValue> value = reader.read(index).column(column);
-  return value ? Json(value->integers()) : Json();
+  const MdsSample sample = reader.read(index);
+  return at_place(sample.place(), [&] {
+    const std::optional<MdsValue> value = sample.column(column);
+    return value ? Json(value->integers()) : Json();
+  });
 }
 
 Json integers_by_threads(const MdsReader& reader, const std::string& column, const std::vector<int64_t>& indices,

@@ -178,5 +178,5 @@ def test_a_limit_below_the_working_set_is_reported(probe: Probe, faulty: FaultyS
     probe.open(url, limit=shard_bytes(data))
     assert probe.read(range(len(rows))) == rows
     probe("prefetch", "a", 0, 1)
-    with pytest.raises(Refusal, match="data.cache_limit of .* is too small"):
+    with pytest.raises(Refusal, match="data.cache_gib of .* is too small"):
         probe.read(range(len(rows)))

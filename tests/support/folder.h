@@ -36,6 +36,12 @@ class Folder {
   fs::path path_;
 };
 
+// For each seeded fuzz test. FUZZ_TRIALS asks for a longer run.
+inline uint64_t fuzz_trials() {
+  const char* given = std::getenv("FUZZ_TRIALS");
+  return given != nullptr ? std::stoull(given) : 500;
+}
+
 // The message of the InputError that `work` throws; empty if it throws none.
 template <class Work>
 std::string refusal_of(const Work& work) {

@@ -1,0 +1,101 @@
+#include "data/options.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+
+namespace trainer {
+namespace {
+
+DataOptions::Entry read_entry(const Section& data, std::string_view key, const Json& value) {
+  const auto text = [&](const Json& part) {
+    if (!part.is_string() || part.get<std::string>().empty()) {
+      data.refuse(key, fmt::format("expected a path or a list of paths, not {}", quote(part)));
+    }
+    return part.get<std::string>();
+  };
+  if (!value.is_object()) return {text(value)};
+  DataOptions::Entry entry;
+  for (const auto& [field, part] : value.items()) {
+    if (field == "path") {
+      entry.path = text(part);
+    } else if (field == "name" && key == "eval") {
+      entry.name = text(part);
+    } else if (field == "weight" && key == "train") {
+      if (!part.is_number() || part <= 0)
+        data.refuse(key, fmt::format("a weight must be a number above 0, not {}", quote(part)));
+      entry.weight = part.get<double>();
+    } else {
+      data.refuse(key, fmt::format(R"(unknown key {} in an entry, which takes "path" and "{}")", quote(field),
+                                   key == "eval" ? "name" : "weight"));
+    }
+  }
+  if (entry.path.empty()) data.refuse(key, fmt::format("the entry {} has no \"path\"", quote(value)));
+  return entry;
+}
+
+std::vector<DataOptions::Entry> read_entries(const Section& data, std::string_view key, const Json& value) {
+  if (value.is_null()) return {};
+  if (!value.is_array()) return {read_entry(data, key, value)};
+  std::vector<DataOptions::Entry> entries;
+  for (const Json& element : value) {
+    entries.push_back(read_entry(data, key, element));
+    if (entries.back().weight.has_value() != entries.front().weight.has_value()) {
+      data.refuse(key, "give every entry a \"weight\", or none");
+    }
+  }
+  return entries;
+}
+
+fs::path default_cache() {
+  const auto variable = [](const char* name) {
+    return fs::path(std::getenv(name) != nullptr ? std::getenv(name) : "");
+  };
+  const fs::path caches = variable("XDG_CACHE_HOME");
+  return (caches.empty() ? variable("HOME") / ".cache" : caches) / "trainer" / "data";
+}
+
+}  // namespace
+
+DataOptions read_data_options(Section data) {
+  DataOptions options;
+  options.train = read_entries(data, "train",
+                               data.any("train", "null",
+                                        "A file, folder, pattern or URL, or a list of them, where an entry may be "
+                                        "`{\"path\", \"weight\"}`. Training needs it."));
+  const Json eval = data.any("eval", "null",
+                             "The same forms, where an entry may be `{\"path\", \"name\"}`; or a fraction, which holds "
+                             "out that last part of each training source.");
+  if (eval.is_number()) {
+    options.held_out = eval.get<double>();
+    if (!(options.held_out > 0 && options.held_out < 1)) data.refuse("eval", "a fraction must be above 0 and below 1");
+  } else {
+    options.eval = read_entries(data, "eval", eval);
+  }
+  options.seq_len = data.required<int64_t>("seq_len", "The most tokens in a sample.", kSize);
+  options.tokenizer = {
+      data.get<std::string>("tokenizer", "auto",
+                            "A `tokenizer.json` or its folder, or `bytes`. `auto` is the model's own if it has one, "
+                            "else `bytes` if text is read."),
+      data.nullable<std::string>("end_token",
+                                 "The token after each document; by default the tokenizer's, else the model's."),
+      data.choice("chat_template", "auto", {"auto", "chatml", "llama3", "none"},
+                  "How conversations are written out. `auto` is the tokenizer's own, if it has one.")};
+  options.pack = data.get("pack", false, "Whether short training rows are packed into samples of `seq_len` tokens.");
+  options.shuffle = data.get("shuffle", true, "Whether each epoch has a random order of its own.");
+  options.shuffle_shards =
+      data.get<int64_t>("shuffle_shards", 16, "MDS: the most shards whose samples are mixed at a time.", kSize);
+  options.keep_tail =
+      data.choice("tail", "keep", {"keep", "drop"}, "What becomes of an epoch's short last step.") == "keep";
+  options.cache =
+      data.nullable<std::string>("cache", "The folder for tokens and shards; by default `~/.cache/trainer/data`.")
+          .value_or(default_cache());
+  options.cache_bytes = static_cast<int64_t>(
+      0x1p30 * data.get("cache_gib", 32.0, "The most GiB of downloaded and unpacked shards that it keeps.",
+                        {.low = 0, .high = 1e9, .includes_low = false}));
+  return options;
+}
+
+}  // namespace trainer

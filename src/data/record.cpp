@@ -1,0 +1,214 @@
+#include "data/record.h"
+
+#include <algorithm>
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "storage/mds.h"
+
+namespace trainer {
+namespace {
+
+// Fills a record straight from the parser's events, which is several times faster than building a tree.
+class RecordParser final : public nlohmann::json_sax<Json> {
+ public:
+  Record record;
+  std::string problem;
+  bool has_conversation = false;
+
+  bool start_object(size_t /*size*/) override { return (depth_ == 0 || other_value()) && ++depth_ > 0; }
+  bool start_array(size_t /*size*/) override {
+    if (depth_ == 1 && list_ != nullptr) {
+      list_->emplace();
+    } else if (!other_value()) {
+      return false;
+    }
+    return ++depth_ > 0;
+  }
+  bool end_object() override { return --depth_ >= 0; }
+  bool end_array() override { return --depth_ >= 0; }
+
+  bool key(std::string& name) override {
+    if (depth_ != 1) return true;
+    key_ = name;
+    has_conversation |= name == "messages" || name == "prompt";
+    list_ = name == "input_ids"        ? &record.input_ids
+            : name == "labels"         ? &record.labels
+            : name == "attention_mask" ? &record.attention_mask
+                                       : nullptr;
+    const bool repeated = list_ != nullptr ? list_->has_value() : name == "text" && record.text;
+    return !repeated || fail(fmt::format("\"{}\" is given twice", name));
+  }
+
+  bool number_integer(int64_t value) override {
+    if (depth_ != 2 || list_ == nullptr) return other_value();
+    (*list_)->push_back(value);
+    return true;
+  }
+  bool number_unsigned(uint64_t value) override {
+    return value <= INT64_MAX ? number_integer(static_cast<int64_t>(value)) : other_value();
+  }
+  // Data frames write whole numbers as 17.0.
+  bool number_float(double value, const std::string& /*text*/) override {
+    const bool whole = value == std::floor(value) && std::abs(value) <= 0x1p53;
+    return whole ? number_integer(static_cast<int64_t>(value)) : other_value();
+  }
+  bool string(std::string& value) override {
+    if (depth_ != 1 || key_ != "text") return other_value();
+    record.text = std::move(value);
+    return true;
+  }
+  bool null() override { return depth_ == 1 || other_value(); }
+  bool boolean(bool value) override {
+    return list_ == &record.attention_mask ? number_integer(value ? 1 : 0) : other_value();
+  }
+  bool binary(Json::binary_t& /*value*/) override { return other_value(); }
+
+  bool parse_error(size_t column, const std::string& /*token*/, const nlohmann::detail::exception& error) override {
+    return fail(fmt::format("broken JSON at column {}: {}", column, plain_reason(error)));
+  }
+
+ private:
+  // A value that no field takes: fine inside a field that is passed over, and wrong anywhere else.
+  bool other_value() {
+    if (depth_ == 0) return fail("each line must be one JSON object, {...}");
+    return list_ == nullptr || fail(fmt::format("\"{}\" must be a list of whole numbers", key_));
+  }
+
+  bool fail(std::string why) {
+    problem = std::move(why);
+    return false;
+  }
+
+  int64_t depth_ = 0;
+  std::string key_;
+  std::optional<std::vector<int64_t>>* list_ = nullptr;
+};
+
+bool has(const Json& object, const char* key) { return object.contains(key) && !object[key].is_null(); }
+
+// A string, or the list of typed parts that APIs write.
+std::string content_of(const Json& content) {
+  if (content.is_string()) return content;
+  std::string text;
+  for (const Json& part : content.is_array() ? content : Json::array({nullptr})) {
+    if (!has(part, "text") || !part["text"].is_string()) {
+      throw InputError("a message's \"content\" must be text, not {}", quote(content));
+    }
+    text += part["text"];
+  }
+  return text;
+}
+
+void add_messages(const Json& list, std::vector<Message>& messages) {
+  if (!list.is_array()) throw InputError("expected a list of messages, not {}", quote(list));
+  for (const Json& message : list) {
+    if (has(message, "tool_calls") && !message["tool_calls"].empty()) throw InputError("tool calls are not supported");
+    if (!has(message, "role") || !message["role"].is_string() || !has(message, "content")) {
+      throw InputError(R"(a message needs a "role" and a "content", and this is {})", quote(message));
+    }
+    messages.push_back({message["role"], content_of(message["content"])});
+  }
+}
+
+void read_conversation(const Json& fields, Record& record) {
+  if (has(fields, "messages")) return add_messages(fields["messages"], record.messages.emplace());
+  const char* answer = has(fields, "completion") ? "completion" : "response";
+  if (!has(fields, "prompt") || !has(fields, answer)) return;
+  record.is_pair = fields["prompt"].is_string() && fields[answer].is_string();
+  if (record.is_pair) {
+    record.messages = {{{"user", fields["prompt"]}, {"assistant", fields[answer]}}};
+  } else {
+    add_messages(fields["prompt"], record.messages.emplace());
+    add_messages(fields[answer], *record.messages);
+  }
+}
+
+// In llm-foundry's fine-tuning data, `input_ids` is only the prompt, and `labels` is the response that follows it.
+void add_turn(const std::vector<int64_t>& prompt, const std::vector<int64_t>& response, Record& record) {
+  if (!record.input_ids) record.input_ids = record.labels.emplace();
+  record.input_ids->insert(record.input_ids->end(), prompt.begin(), prompt.end());
+  record.labels->resize(record.input_ids->size(), kNoTarget);
+  for (auto* list : {&*record.input_ids, &*record.labels}) list->insert(list->end(), response.begin(), response.end());
+}
+
+void add_turns(const Json& turns, Record& record) {
+  add_turn({}, {}, record);
+  for (const Json& turn : turns) {
+    const Record parts = Record::parse(to_text(turn));
+    if (!parts.input_ids || !parts.labels) throw InputError(R"(each of "turns" needs "input_ids" and "labels")");
+    add_turn(*parts.input_ids, *parts.labels, record);
+  }
+}
+
+}  // namespace
+
+Record Record::parse(std::string_view line) {
+  // The parser would take a zero byte for the end of the line, and so lose whatever follows it.
+  if (line.find('\0') != std::string_view::npos) throw InputError("it holds a zero byte; save the file as UTF-8");
+  RecordParser parser;
+  if (!Json::sax_parse(line, &parser)) throw InputError("{}", parser.problem);
+  if (parser.has_conversation) read_conversation(parse_json(line, "the record"), parser.record);
+  return std::move(parser.record);
+}
+
+Record Record::of(const MdsSample& sample) {
+  Record record;
+  const auto integers = [&](const char* name) -> std::optional<std::vector<int64_t>> {
+    const auto value = sample.column(name);
+    return value ? std::optional(value->integers()) : std::nullopt;
+  };
+  if (sample.column("tokens")) {
+    record.input_ids = integers("tokens");
+  } else if (const auto turns = sample.column("turns")) {
+    add_turns(parse_json(turns->bytes, "turns"), record);
+  } else if (const auto ids = sample.column("input_ids")) {
+    if (const auto labels = integers("labels"); labels && ids->encoding == "bytes") {
+      add_turn(ids->integers(), *labels, record);  // as llm-foundry wrote it before there were turns
+    } else {
+      record = {.input_ids = ids->integers(), .labels = labels, .attention_mask = integers("attention_mask")};
+    }
+  } else {
+    Json fields = Json::object();
+    for (const char* name : {"text", "messages", "prompt", "completion", "response"}) {
+      const auto value = sample.column(name);
+      if (value) fields[name] = value->encoding == "json" ? parse_json(value->bytes, name) : Json(value->bytes);
+    }
+    if (fields["text"].is_string()) record.text = fields["text"];
+    read_conversation(fields, record);
+  }
+  return record;
+}
+
+Content Record::content() const {
+  if (input_ids) return Content::kIds;
+  if (messages) return Content::kConversations;
+  if (text) return Content::kText;
+  throw InputError(R"(a record needs "text", "input_ids", "messages", or "prompt" and "completion")");
+}
+
+Row Record::row(int64_t vocab) const {
+  if (!input_ids) throw InputError("it has no \"input_ids\", as the first record has");
+  const std::vector<int64_t>& ids = *input_ids;
+  for (const auto& [list, name] : {std::pair{&labels, "labels"}, {&attention_mask, "attention_mask"}}) {
+    if (*list && (*list)->size() != ids.size()) {
+      throw InputError(R"("{}" has {} entries and "input_ids" {})", name, (*list)->size(), ids.size());
+    }
+  }
+  const auto checked = [&](int64_t id, std::string_view name) {
+    if (id < 0 || id >= vocab) throw InputError("the {} {} is outside the model's vocabulary of {}", name, id, vocab);
+    return static_cast<int32_t>(id);
+  };
+  Row row;
+  for (size_t i = 0; i < ids.size(); ++i) {
+    if (attention_mask && (*attention_mask)[i] == 0) continue;
+    const int64_t label = labels ? (*labels)[i] : ids[i];
+    row.ids.push_back(checked(ids[i], "id"));
+    row.labels.push_back(label == kNoTarget ? kNoTarget : checked(label, "label"));
+  }
+  return row;
+}
+
+}  // namespace trainer

@@ -1,0 +1,36 @@
+// One record of a data set, from a line of JSON or from an MDS sample. Errors here name no place: the caller adds it.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "data/batch.h"
+#include "tokenize/chat.h"
+
+namespace trainer {
+
+class MdsSample;
+
+enum class Content : uint8_t { kIds, kText, kConversations };
+
+// The fields that training reads. Any others are passed over.
+struct Record {
+  static Record parse(std::string_view line);
+  static Record of(const MdsSample& sample);
+
+  // What it is meant as, and so what the records after it must be too.
+  Content content() const;
+  // Checks the ids against the vocabulary, and leaves out what the attention mask hides.
+  Row row(int64_t vocab) const;
+
+  std::optional<std::string> text;
+  std::optional<std::vector<int64_t>> input_ids;
+  std::optional<std::vector<int64_t>> labels;
+  std::optional<std::vector<int64_t>> attention_mask;
+  std::optional<std::vector<Message>> messages;
+  bool is_pair = false;  // whether the messages were a plain prompt and its completion
+};
+
+}  // namespace trainer

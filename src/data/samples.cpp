@@ -1,0 +1,43 @@
+#include "data/samples.h"
+
+#include <algorithm>
+#include <numeric>
+#include <set>
+
+namespace trainer {
+
+void Samples::pack(int64_t seq_len) {
+  // A stream's rows are all full, and it may have too many of them to list.
+  int64_t full = 0;
+  while (full < rows_.size() && rows_.tokens_in(full) == seq_len) ++full;
+  if (full == rows_.size()) return;
+
+  std::vector<int64_t> pack_of(rows_.size());
+  std::set<std::pair<int64_t, int64_t>> by_room;  // and then by number
+  pack_starts_ = {0};
+  for (int64_t row = 0; row < rows_.size(); ++row) {
+    const int64_t tokens = rows_.tokens_in(row);
+    std::pair<int64_t, int64_t> pack{seq_len, size()};
+    if (const auto fullest = by_room.lower_bound({tokens, 0}); fullest != by_room.end()) {
+      pack = by_room.extract(fullest).value();
+    } else {
+      pack_starts_.push_back(0);
+    }
+    pack_of[row] = pack.second;
+    ++pack_starts_[pack.second + 1];
+    if (pack.first > tokens) by_room.emplace(pack.first - tokens, pack.second);
+  }
+  std::partial_sum(pack_starts_.begin(), pack_starts_.end(), pack_starts_.begin());
+
+  std::vector<int64_t> next = pack_starts_;
+  packed_rows_.resize(rows_.size());
+  for (int64_t row = 0; row < rows_.size(); ++row) packed_rows_[next[pack_of[row]]++] = row;
+}
+
+void Samples::append(int64_t index, Batch& batch) const {
+  batch.add({});
+  if (!is_packed()) return batch.extend(rows_.read(index));
+  for (int64_t i = pack_starts_[index]; i < pack_starts_[index + 1]; ++i) batch.extend(rows_.read(packed_rows_[i]));
+}
+
+}  // namespace trainer

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "storage/compression.h"
+
+namespace trainer {
+
+// A window that moves over a text file, which may be compressed. A byte-order mark is no part of the text.
+class TextReader {
+ public:
+  // The most that a window may hold: a line of JSONL, or text that a tokenizer cannot cut.
+  static constexpr size_t kLongest = size_t{256} << 20;
+
+  explicit TextReader(const fs::path& path);
+
+  std::string_view text() const { return text_; }
+  // Whether the window reaches the end of the file.
+  bool ended() const { return ended_; }
+  // Of the window's first byte, from 1.
+  int64_t line() const { return line_; }
+  int64_t file_bytes_read() const { return file_.file_bytes_read(); }
+
+  // Makes the window at least this long, as far as the file goes.
+  void fill(size_t size);
+  // Doubles it, for what has no end within it. `what` names that in the error, if it is too long.
+  void widen(std::string_view what);
+  void advance(size_t bytes);
+  // Takes whole lines, at least `size` bytes of them as far as the file goes.
+  std::string take_lines(size_t size);
+
+ private:
+  std::string name_;
+  Decompressor file_;
+  std::string text_;
+  bool ended_ = false;
+  int64_t line_ = 1;
+};
+
+}  // namespace trainer

@@ -1,0 +1,145 @@
+#include "data/token_file.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/error.h"
+#include "base/text.h"
+#include "data/id_array.h"
+
+namespace trainer {
+namespace {
+
+using Digest = std::array<char, 16>;
+
+struct Trailer {
+  Digest stamp{};
+  Digest content{};
+  uint64_t value_size = 0;
+  uint64_t values = 0;
+  uint64_t rows = 0;
+  uint64_t is_stream = 0;
+
+  bool fits(uint64_t bytes) const {
+    return (value_size == 4 || (value_size == 2 && is_stream != 0)) && values <= bytes && rows <= bytes &&
+           values * value_size + rows * sizeof(RowEntry) + sizeof(Trailer) == bytes;
+  }
+};
+
+std::string_view view(const Digest& digest) { return {digest.data(), digest.size()}; }
+
+class RowSource final : public Source {
+ public:
+  RowSource(IdArray values, std::string_view index, const Reading& reading)
+      : values_(std::move(values)), index_(index), seq_len_(reading.seq_len), vocab_(reading.vocab) {}
+
+  int64_t size() const override { return std::ssize(index_) / int64_t{sizeof(RowEntry)}; }
+  int64_t tokens_in(int64_t index) const override { return std::clamp<int64_t>(entry(index).length - 1, 0, seq_len_); }
+  void identify(Hasher& hasher) const override { hasher.add(values_.digest); }
+
+  Row read(int64_t index) const override {
+    const RowEntry at = entry(index);
+    Row row;
+    for (int64_t i = at.first; i < at.first + std::min<int64_t>(at.length, seq_len_ + 1); ++i) {
+      row.ids.push_back(value(i, /*is_label=*/false));
+      row.labels.push_back(value(i + at.length, /*is_label=*/true));
+    }
+    return row;
+  }
+
+  void note_what_is_lost(const std::string& origin, std::vector<std::string>& notes) const {
+    int64_t shortened = 0;
+    int64_t without_target = 0;
+    for (int64_t index = 0; index < size(); ++index) {
+      shortened += entry(index).length > seq_len_ + 1 ? 1 : 0;
+      without_target += entry(index).first_target > tokens_in(index) || tokens_in(index) == 0 ? 1 : 0;
+    }
+    if (shortened + without_target == 0) return;
+    notes.push_back(fmt::format("{}: of {}, data.seq_len shortens {}, and {} left without a target", origin,
+                                counted(size(), "row"), with_commas(shortened),
+                                with_commas(without_target) + (without_target == 1 ? " is" : " are")));
+  }
+
+ private:
+  static constexpr std::string_view kDamaged = "it is damaged; remove it, and it is made again";
+
+  RowEntry entry(int64_t index) const {
+    const auto entry = load<RowEntry>(&index_[index * sizeof(RowEntry)]);
+    if (entry.first < 0 || entry.length < 0 ||
+        entry.first > std::ssize(values_.bytes) / 4 - 2 * int64_t{entry.length}) {
+      values_.refuse(kDamaged);
+    }
+    return entry;
+  }
+
+  int32_t value(int64_t place, bool is_label) const {
+    const auto id = load<int32_t>(&values_.bytes[4 * place]);
+    if ((id < 0 || id >= vocab_) && !(is_label && id == kNoTarget)) values_.refuse(kDamaged);
+    return id;
+  }
+
+  IdArray values_;
+  std::string_view index_;
+  int64_t seq_len_;
+  int64_t vocab_;
+};
+
+}  // namespace
+
+void Tokens::add(const Row& row) {
+  RowEntry entry{std::ssize(values), static_cast<int32_t>(row.ids.size()), 1};
+  while (entry.first_target < entry.length && row.labels[entry.first_target] == kNoTarget) ++entry.first_target;
+  rows.push_back(entry);
+  values.insert(values.end(), row.ids.begin(), row.ids.end());
+  values.insert(values.end(), row.labels.begin(), row.labels.end());
+}
+
+TokenFileWriter::TokenFileWriter(const fs::path& path, bool is_stream, int64_t vocab)
+    : file_(File::create(path)), is_stream_(is_stream), value_size_(is_stream && vocab <= 1 << 16 ? 2 : 4) {}
+
+template <class T>
+void TokenFileWriter::write_all(const std::vector<T>& values) {
+  const std::string_view bytes(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T));
+  content_.add(bytes);
+  file_.write(bytes);
+}
+
+void TokenFileWriter::write(const Tokens& tokens) {
+  for (const RowEntry& row : tokens.rows) rows_.push_back({values_ + row.first, row.length, row.first_target});
+  values_ += std::ssize(tokens.values);
+  value_size_ == 2 ? write_all(std::vector<uint16_t>(tokens.values.begin(), tokens.values.end()))
+                   : write_all(tokens.values);
+}
+
+void TokenFileWriter::finish(const std::string& stamp) {
+  write_all(rows_);
+  Trailer trailer{.value_size = static_cast<uint64_t>(value_size_),
+                  .values = static_cast<uint64_t>(values_),
+                  .rows = rows_.size(),
+                  .is_stream = is_stream_};
+  stamp.copy(trailer.stamp.data(), trailer.stamp.size());
+  content_.digest().copy(trailer.content.data(), trailer.content.size());
+  write_all(std::vector{trailer});
+  file_.sync();
+}
+
+std::unique_ptr<Source> open_token_file(const fs::path& path, const std::string& stamp, const std::string& origin,
+                                        const Reading& reading) {
+  if (!fs::exists(path)) return nullptr;
+  IdArray values{path.string(), MappedFile(path)};
+  const std::string_view bytes = values.file.bytes();
+  if (bytes.size() < sizeof(Trailer)) return nullptr;
+  const auto trailer = load<Trailer>(&bytes[bytes.size() - sizeof(Trailer)]);
+  if (view(trailer.stamp) != stamp || !trailer.fits(bytes.size())) return nullptr;
+
+  values.bytes = bytes.substr(0, trailer.values * trailer.value_size);
+  values.type = IdType::named(trailer.value_size == 2 ? "<u2" : "<i4");
+  values.digest = view(trailer.content);
+  if (trailer.is_stream != 0) return open_ids(std::move(values), {reading.seq_len, reading.vocab, reading.notes});
+  const std::string_view index = bytes.substr(values.bytes.size(), trailer.rows * sizeof(RowEntry));
+  auto rows = std::make_unique<RowSource>(std::move(values), index, reading);
+  rows->note_what_is_lost(origin, reading.notes);
+  return rows;
+}
+
+}  // namespace trainer
