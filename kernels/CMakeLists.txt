@@ -1,5 +1,5 @@
-add_library(trainer_kernels INTERFACE)
-target_link_libraries(trainer_kernels INTERFACE trainer_kernels_cpu trainer_kernels_cuda)
+add_library(trainer_kernels STATIC imagined_gpu.cpp)
+target_link_libraries(trainer_kernels PUBLIC trainer_kernels_cpu trainer_kernels_cuda)
 
 add_subdirectory(cpu)
 if(TRAINER_HAS_CUDA)

@@ -34,24 +34,28 @@ struct Workload {
   Heads heads;
 };
 
+// All that a memory plan needs to know.
+class Device {
+ public:
+  Device() = default;
+  Device(const Device&) = delete;
+  Device& operator=(const Device&) = delete;
+  virtual ~Device() = default;
+
+  virtual const DeviceInfo& info() const = 0;
+  virtual int64_t scratch_bytes(const Workload& workload) const = 0;
+};
+
 // Work is queued in order and may still be running when a call returns: only `synchronize` waits for it.
 // Tensors start at a multiple of 16 bytes, int32 ones and exact sums at a multiple of their element's size.
 // One thread at a time may use a back end.
-class Backend {
+class Backend : public Device {
  public:
-  Backend() = default;
-  Backend(const Backend&) = delete;
-  Backend& operator=(const Backend&) = delete;
-  virtual ~Backend() = default;
-
-  virtual const DeviceInfo& info() const = 0;
-
   // Memory comes uninitialised. Host memory from `allocate_host` is what copies need in order not to block.
   virtual Buffer allocate(DType dtype, int64_t rows, int64_t cols) = 0;
   virtual Buffer allocate_host(DType dtype, int64_t rows, int64_t cols) = 0;
   // After `reserve`, which takes `scratch_bytes` in place of any it took before, no operation within the workload
   // allocates.
-  virtual int64_t scratch_bytes(const Workload& workload) const = 0;
   virtual void reserve(const Workload& workload) = 0;
 
   // Either side may be host memory, which must then be left alone until the next `synchronize`.
@@ -74,6 +78,10 @@ class Backend {
   virtual void attention(const Attention& op) = 0;
   virtual void attention_backward(const AttentionBackward& op) = 0;
   virtual void cross_entropy(const CrossEntropy& op) = 0;
+  virtual void tally_logits(const SplitCrossEntropy& op) = 0;
+  virtual void split_cross_entropy(const SplitCrossEntropy& op) = 0;
+  // `total` becomes the sum of the rows of `parts`, added from first to last in fp32.
+  virtual void add_parts(const Tensor& total, const Tensor& parts) = 0;
 
   // Adds the squares of an fp32 vector, a multiple of 8 long, to an exact sum. See kNormBlock.
   virtual void add_squares(const Tensor& sum, const Tensor& x) = 0;

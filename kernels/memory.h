@@ -21,10 +21,12 @@ enum class Use : uint8_t {
   kLogits,
   kInput,
   kScratch,
-  kCheckpoint
+  kCheckpoint,
+  kProcess
 };
-inline constexpr std::array<std::string_view, 9> kUseNames = {
-    "weights", "gradients", "optimizer", "polyak", "activations", "logits", "input", "scratch", "checkpoint"};
+inline constexpr std::array<std::string_view, 10> kUseNames = {"weights",     "gradients", "optimizer", "polyak",
+                                                               "activations", "logits",    "input",     "scratch",
+                                                               "checkpoint",  "process"};
 
 struct MemoryPlan {
   std::array<int64_t, kUseNames.size()> bytes{};  // by Use
@@ -34,36 +36,42 @@ struct MemoryPlan {
 
 class Memory {
  public:
-  // When it only counts, every tensor that it hands out is absent.
-  enum class Mode : uint8_t { kAllocate, kCountOnly };
+  static Memory on(Backend& backend) { return {backend, &backend}; }
+  // Every tensor that this one hands out is absent.
+  static Memory counting(const Device& device) { return {device, nullptr}; }
 
-  Memory(Backend& backend, Mode mode) : backend_(backend), mode_(mode) {}
+  bool is_host() const { return device_.info().kind == DeviceKind::kCpu; }
 
   Tensor take(Use use, DType dtype, int64_t rows, int64_t cols = 1) {
     count(use, rows * cols * size_of(dtype));
-    if (mode_ == Mode::kCountOnly || rows * cols == 0) return {};
-    return buffers_.emplace_back(backend_.allocate(dtype, rows, cols)).tensor();
+    if (backend_ == nullptr || rows * cols == 0) return {};
+    return buffers_.emplace_back(backend_->allocate(dtype, rows, cols)).tensor();
   }
 
   // Staging memory for copies. It counts only where the host is the device.
   Tensor take_host(Use use, DType dtype, int64_t size) {
-    if (backend_.info().kind == DeviceKind::kCpu) count(use, size * size_of(dtype));
-    if (mode_ == Mode::kCountOnly || size == 0) return {};
-    return buffers_.emplace_back(backend_.allocate_host(dtype, size, 1)).tensor();
+    if (is_host()) count(use, size * size_of(dtype));
+    if (backend_ == nullptr || size == 0) return {};
+    return buffers_.emplace_back(backend_->allocate_host(dtype, size, 1)).tensor();
   }
 
   void reserve_scratch(const Workload& workload) {
-    count(Use::kScratch, backend_.scratch_bytes(workload));
-    if (mode_ == Mode::kAllocate) backend_.reserve(workload);
+    count(Use::kScratch, device_.scratch_bytes(workload));
+    if (backend_ != nullptr) backend_->reserve(workload);
   }
+
+  // For host memory that others take. It too counts only where the host is the device.
+  void expect_on_host(int64_t bytes) { count(Use::kProcess, is_host() ? bytes : 0); }
 
   const MemoryPlan& plan() const { return plan_; }
 
  private:
+  Memory(const Device& device, Backend* backend) : device_(device), backend_(backend) {}
+
   void count(Use use, int64_t bytes) { plan_.bytes[static_cast<size_t>(use)] += round_up(bytes, kAlignment); }
 
-  Backend& backend_;
-  Mode mode_;
+  const Device& device_;
+  Backend* backend_;
   MemoryPlan plan_;
   std::vector<Buffer> buffers_;
 };

@@ -47,10 +47,11 @@ struct Dropout {
 // out = table[id] + position_table[position]
 struct Embed {
   Tensor out;             // [N, C]
-  Tensor ids;             // [N] int32, below V: the data readers check that, and no operation does
+  Tensor ids;             // [N] int32
   Tensor table;           // [V, C]
   Tensor position_table;  // [P, C], optional
   Rows rows;
+  int32_t first_id = 0;  // of the table's first row. An id that has no row here counts as zeros.
 };
 
 // Without accumulation, the rows of a table that no token used become zero.
@@ -64,6 +65,7 @@ struct EmbedBackward {
   Tensor d_position_table;        // optional
   bool accumulate_positions = false;
   int32_t frozen_id = -1;  // tokens with this id add nothing to `d_table`
+  int32_t first_id = 0;
 };
 
 // out = x weight^T + bias
@@ -212,6 +214,21 @@ struct CrossEntropy {
   int64_t vocab = 0;
   float smoothing = 0;  // as PyTorch's label_smoothing
   float gradient_scale = 0;
+};
+
+// CrossEntropy of logits whose columns are cut into equal parts, each on another rank. `tally_logits` fills this
+// part's tallies. Once they are all there, `split_cross_entropy` does the rest.
+struct SplitCrossEntropy {
+  CrossEntropy part;  // `vocab` and `targets` are of the whole. Without `loss`, only the gradient is made.
+  int64_t index = 0;  // of this part
+  Tensor tallies;     // [parts, N x 4] fp32: a LogitTally for each token
+
+  constexpr int64_t first_id() const { return index * part.logits.cols; }
+  // The columns here that are no padding.
+  constexpr int64_t own_vocab() const {
+    const int64_t rest = part.vocab - first_id();
+    return rest < 0 ? 0 : rest < part.logits.cols ? rest : part.logits.cols;
+  }
 };
 
 // Squares are summed in fp32 within blocks of this many elements, and exactly across blocks. So a vector may be cut at

@@ -21,11 +21,11 @@ add_layer(data
   SOURCES bin corpus dataset formats id_array input listing loader mds_rows mixture npy options order record samples
           text_reader token_cache token_file tokenizer tokenizer_files
   USES trainer_storage trainer_tokenize)
-add_layer(model SOURCES architecture hf_config layout options parameters safetensors transformer weight_files
+add_layer(model SOURCES architecture hf_config layout options parameters replica safetensors transformer weight_files
   USES trainer_base OpenMP::OpenMP_CXX)
 add_layer(optim SOURCES gradients methods optimizer schedule shards state USES trainer_model)
 add_layer(train
-  SOURCES algorithms checkpoint_files checkpoint_writer config description engine evaluation feed fitting loop rank
+  SOURCES algorithms checkpoint_files checkpoint_writer collector config description engine evaluation feed fitting loop rank
           recipe resume stopping timeline
   USES trainer_optim trainer_data trainer_metrics trainer_comm trainer_kernels)
 

@@ -44,7 +44,7 @@ function(add_cli_test name device label)
 endfunction()
 
 add_cli_test(remote cpu cli)
-foreach(name commands data layouts parity resume)
+foreach(name commands data layouts parity resume split)
   if(TRAINER_HAS_Gloo)
     add_cli_test(${name} cpu cli)
   endif()

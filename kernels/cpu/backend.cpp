@@ -59,6 +59,9 @@ class CpuBackend final : public Backend {
   void attention(const Attention& op) override { cpu::attention(team_, op); }
   void attention_backward(const AttentionBackward& op) override { cpu::attention_backward(team_, op); }
   void cross_entropy(const CrossEntropy& op) override { cpu::cross_entropy(team_, op); }
+  void tally_logits(const SplitCrossEntropy& op) override { cpu::tally_logits(team_, op); }
+  void split_cross_entropy(const SplitCrossEntropy& op) override { cpu::split_cross_entropy(team_, op); }
+  void add_parts(const Tensor& total, const Tensor& parts) override { cpu::add_parts(team_, total, parts); }
 
   void add_squares(const Tensor& sum, const Tensor& x) override { cpu::add_squares(team_, {sum, x}); }
   void update(const Update& op) override { cpu::update(team_, op); }

@@ -18,7 +18,8 @@ void embed(const Team& team, const Embed& op) {
   const int64_t width = op.out.cols;
   team.for_rows(op.out.rows, width, [&](int64_t token) HWY_ATTR {
     float* out = row_of(op.out, token);
-    std::copy_n(row_of(op.table, op.ids.data<int32_t>()[token]), width, out);
+    const int32_t row = op.ids.data<int32_t>()[token] - op.first_id;
+    row >= 0 && row < op.table.rows ? std::copy_n(row_of(op.table, row), width, out) : std::fill_n(out, width, 0.0F);
     if (op.position_table) add_to(out, row_of(op.position_table, op.rows.positions.data<int32_t>()[token]), width);
   });
 }
@@ -33,8 +34,8 @@ void add_token_gradients(const Team& team, const EmbedBackward& op) {
   const int32_t* starts = op.groups.starts.data<int32_t>();
   team.for_rows(op.groups.count(), ceil_div(op.d_out.size(), op.groups.count()), [&](int64_t group) HWY_ATTR {
     const int32_t id = op.ids.data<int32_t>()[order[starts[group]]];
-    if (id == op.frozen_id) return;
-    float* total = row_of(op.d_table, id);
+    if (id == op.frozen_id || id < op.first_id || id - op.first_id >= op.d_table.rows) return;
+    float* total = row_of(op.d_table, id - op.first_id);
     for (int32_t i = starts[group]; i < starts[group + 1]; ++i)
       add_to(total, row_of(op.d_out, order[i]), op.d_out.cols);
   });

@@ -41,6 +41,10 @@ void attention(const Team& team, const Attention& op);
 void attention_backward(const Team& team, const AttentionBackward& op);
 
 void cross_entropy(const Team& team, const CrossEntropy& op);
+void tally_logits(const Team& team, const SplitCrossEntropy& op);
+void split_cross_entropy(const Team& team, const SplitCrossEntropy& op);
+
+void add_parts(const Team& team, const Tensor& total, const Tensor& parts);
 
 void add_squares(const Team& team, const AddSquares& op);
 void update(const Team& team, const Update& op);

@@ -12,6 +12,7 @@
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/reduction.h"
 #include "kernels/cpu/simd.h"
+#include "kernels/logit_tally.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace trainer::cpu::HWY_NAMESPACE {
@@ -55,6 +56,50 @@ void cross_entropy(const Team& team, const CrossEntropy& op) {
   });
 }
 
+LogitTally& tally_of(const SplitCrossEntropy& op, int64_t part, int64_t token) {
+  return reinterpret_cast<LogitTally*>(row_of(op.tallies, part))[token];
+}
+
+void tally_logits(const Team& team, const SplitCrossEntropy& op) {
+  const int64_t count = op.own_vocab();
+  team.for_rows(op.part.logits.rows, op.part.logits.cols, [&](int64_t token) HWY_ATTR {
+    const float* logits = row_of(op.part.logits, token);
+    const int64_t column = op.part.targets.data<int32_t>()[token] - op.first_id();
+    const float peak = std::max(max_of(logits, count), std::numeric_limits<float>::lowest());
+    const auto weight = [&](auto at) HWY_ATTR { return power_of_two((at.get(logits) - splat(peak)) * splat(kLog2E)); };
+    const auto logit = [&](auto at) HWY_ATTR { return at.get(logits); };
+    tally_of(op, op.index, token) = {peak, sum_of(count, weight), op.part.smoothing > 0 ? sum_of(count, logit) : 0,
+                                     column >= 0 && column < count ? logits[column] : 0};
+  });
+}
+
+void split_cross_entropy(const Team& team, const SplitCrossEntropy& split) {
+  const CrossEntropy& op = split.part;
+  team.for_rows(op.logits.rows, op.logits.cols, [&](int64_t token) HWY_ATTR {
+    float* logits = row_of(op.logits, token);
+    const int32_t target = op.targets.data<int32_t>()[token];
+    const int64_t count = target == kNoTarget ? 0 : split.own_vocab();
+    if (op.gradient_scale > 0) std::fill(logits + count, logits + op.logits.cols, 0.0F);
+    if (target == kNoTarget) return;
+
+    LogitTally all = tally_of(split, 0, token);
+    for (int64_t part = 1; part < split.tallies.rows; ++part) all = merged(all, tally_of(split, part, token));
+    const float loss = loss_of(all, op);
+    if (op.loss) add_exactly(op.loss, loss);
+    if (!(op.gradient_scale > 0)) return;
+
+    const float scale = std::isfinite(loss) ? op.gradient_scale : std::numeric_limits<float>::quiet_NaN();
+    const Floats per_weight = splat(scale / all.exponentials);
+    const Floats uniform_label = splat(scale * op.smoothing / static_cast<float>(op.vocab));
+    for_vectors(count, [&](auto at) HWY_ATTR {
+      at.set(logits,
+             MulSub(power_of_two((at.get(logits) - splat(all.largest)) * splat(kLog2E)), per_weight, uniform_label));
+    });
+    const int64_t column = target - split.first_id();
+    if (column >= 0 && column < count) logits[column] -= scale * (1 - op.smoothing);
+  });
+}
+
 }  // namespace
 }  // namespace trainer::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -63,6 +108,8 @@ HWY_AFTER_NAMESPACE();
 namespace trainer::cpu {
 
 TRAINER_DISPATCH(cross_entropy, CrossEntropy)
+TRAINER_DISPATCH(tally_logits, SplitCrossEntropy)
+TRAINER_DISPATCH(split_cross_entropy, SplitCrossEntropy)
 
 }  // namespace trainer::cpu
 #endif

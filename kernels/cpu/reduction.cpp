@@ -2,6 +2,7 @@
 
 #include <atomic>
 
+#include "kernels/cpu/kernels.h"
 #include "kernels/exact_sum.h"
 
 namespace trainer::cpu {
@@ -17,6 +18,12 @@ void sum_rows(float* total, bool accumulate, const float* rows, int64_t count, i
 #pragma omp simd
     for (int64_t column = 0; column < width; ++column) total[column] += rows[row * stride + column];
   }
+}
+
+void add_parts(const Team& team, const Tensor& total, const Tensor& parts) {
+  team.for_pieces(total.size(), kTaskElements, [&](int64_t first, int64_t length) {
+    sum_rows(total.data<float>() + first, false, parts.data<float>() + first, parts.rows, length, parts.cols);
+  });
 }
 
 }  // namespace trainer::cpu

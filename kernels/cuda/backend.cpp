@@ -68,6 +68,9 @@ class CudaBackend final : public Backend {
   void attention(const Attention& op) override { cuda::attention(queue(), op); }
   void attention_backward(const AttentionBackward& op) override { cuda::attention_backward(queue(), op); }
   void cross_entropy(const CrossEntropy& op) override { cuda::cross_entropy(queue(), op); }
+  void tally_logits(const SplitCrossEntropy& op) override { cuda::tally_logits(queue(), op); }
+  void split_cross_entropy(const SplitCrossEntropy& op) override { cuda::split_cross_entropy(queue(), op); }
+  void add_parts(const Tensor& total, const Tensor& parts) override { cuda::add_parts(queue(), total, parts); }
   void add_squares(const Tensor& sum, const Tensor& x) override { cuda::add_squares(queue(), sum, x); }
   void update(const Update& op) override { cuda::update(queue(), op); }
   void add_fixed_point(const AddFixedPoint& op) override { cuda::add_fixed_point(queue(), op); }

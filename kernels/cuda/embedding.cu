@@ -12,7 +12,9 @@ __global__ void __launch_bounds__(kElementwiseThreads) embed_kernel(const Embed 
   const int column = own_column<T>();
   if (column >= op.out.cols) return;
   const auto fetch = [&](int token) {
-    Fetched in{load(element<T>(op.table, int_at(op.ids, token), column))};
+    const int row = int_at(op.ids, token) - op.first_id;
+    Fetched in{};
+    if (row >= 0 && row < op.table.rows) in.word = load(element<T>(op.table, row, column));
     if (present(op.position_table)) {
       in.position = load(element<T>(op.position_table, int_at(op.rows.positions, token), column));
     }
@@ -75,13 +77,13 @@ __global__ void __launch_bounds__(kMostThreads)
   for (int i = threadIdx.x; i < count; i += blockDim.x) tokens[i] = int_at(op.groups.order, begin + i);
   __syncthreads();
   const int id = int_at(op.ids, tokens[0]);
-  if (id == op.frozen_id) return;
+  if (id == op.frozen_id || id < op.first_id || id - op.first_id >= op.d_table.rows) return;
 
   // An id that crosses k cuts has k + 1 pieces. Two slots for each cut are enough, and no other id crosses the same.
   const int width = op.d_out.cols;
   const int first_chunk = group_begin / kChunk;
   const int pieces = (group_end - 1) / kChunk - first_chunk + 1;
-  float* d_row = element<float>(op.d_table, id, 0);
+  float* d_row = element<float>(op.d_table, id - op.first_id, 0);
   BlockSum{from_slot(scratch, 2 * first_chunk, width), chunk - first_chunk, pieces, width, op.accumulate_table}.add_up(
       [&](int column) { return sum_rows<T>(op.d_out, column, tokens, count); },
       [&](int column) { return d_row + column; });

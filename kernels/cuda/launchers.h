@@ -1,16 +1,11 @@
 // What the .cu files offer: a function that queues each operation, and the scratch memory that it may ask for.
 #pragma once
 
-#include <array>
-
 #include "kernels/backend.h"
+#include "kernels/cuda/limits.h"
 #include "kernels/cuda/stream.h"
 
 namespace trainer::cuda {
-
-// Every row then starts at a multiple of 16 bytes.
-inline constexpr int64_t kWidthMultiple = 8;
-inline constexpr std::array kHeadSizes = {32, 64, 80, 96, 128};
 
 void embed(Stream& stream, const Embed& op);
 void embed_backward(Stream& stream, const EmbedBackward& op);
@@ -38,11 +33,14 @@ void attention_backward(Stream& stream, const AttentionBackward& op);
 ScratchSize attention_scratch(const Workload& workload);
 
 void cross_entropy(Stream& stream, const CrossEntropy& op);
+void tally_logits(Stream& stream, const SplitCrossEntropy& op);
+void split_cross_entropy(Stream& stream, const SplitCrossEntropy& op);
 
 void add_squares(Stream& stream, const Tensor& sum, const Tensor& x);
 void update(Stream& stream, const Update& op);
 void add_fixed_point(Stream& stream, const AddFixedPoint& op);
 void add_hash(Stream& stream, const AddHash& op);
+void add_parts(Stream& stream, const Tensor& total, const Tensor& parts);
 void convert(Stream& stream, const Tensor& to, const Tensor& from);
 
 }  // namespace trainer::cuda

@@ -6,6 +6,7 @@
 #include <cfloat>
 
 #include "kernels/cuda/reduce.cuh"
+#include "kernels/logit_tally.h"
 
 namespace trainer::cuda {
 namespace {
@@ -94,8 +95,7 @@ __global__ void __launch_bounds__(kMostThreads) cross_entropy_kernel(const Cross
   tally.raise_to(team.max(tally.largest));
   const Floats<2> totals = team.reduce<2>({tally.exponentials, tally.sum}, Sum{});
 
-  float loss = logf(totals[0]) + (tally.largest - target_logit);
-  if (op.smoothing > 0) loss += op.smoothing * (target_logit - totals[1] / vocab);
+  const float loss = loss_of(LogitTally{tally.largest, totals[0], totals[1], target_logit}, op);
   if (threadIdx.x == 0) add_exactly(element<int64_t>(op.loss, 0), loss);
   if (!(op.gradient_scale > 0)) return;
 
@@ -122,6 +122,60 @@ __global__ void __launch_bounds__(kMostThreads) cross_entropy_kernel(const Cross
   if (owns_ragged) write_with_care(ragged_column, ragged_pack);
 }
 
+template <class T>
+__global__ void __launch_bounds__(kMostThreads) tally_logits_kernel(const SplitCrossEntropy op) {
+  const int row = gridDim.x - 1 - blockIdx.x;
+  const int count = op.own_vocab();
+  const int target_column = int_at(op.part.targets, row) - op.first_id();
+  const T* logits = element<T>(op.part.logits, row, 0);
+  Tally tally;
+  float target_logit = 0;
+  for_own_packs<T>(
+      count, [&](int column) { return load(logits + column); },
+      [&](int column, const Pack<T>& pack) {
+        tally.add(pack, count - column);
+        UNROLL for (int i = 0; i < kPackSize<T>; ++i) target_logit =
+            column + i == target_column ? pack[i] : target_logit;
+      });
+  Team team;
+  tally.raise_to(team.max(tally.largest));
+  const Floats<2> totals = team.reduce<2>({tally.exponentials, tally.sum}, Sum{});
+  target_logit = team.sum(target_logit);
+  if (threadIdx.x == 0)
+    store(element<float>(op.tallies, op.index, 4 * row), Floats<4>{tally.largest, totals[0], totals[1], target_logit});
+}
+
+template <class T>
+__global__ void __launch_bounds__(kMostThreads) split_cross_entropy_kernel(const SplitCrossEntropy split) {
+  const CrossEntropy& op = split.part;
+  const int row = blockIdx.x;
+  const int target = int_at(op.targets, row);
+  const auto tally_of = [&](int part) {
+    const Pack<float> pack = load(element<float>(split.tallies, part, 4 * row));
+    return LogitTally{pack[0], pack[1], pack[2], pack[3]};
+  };
+  LogitTally all = tally_of(0);
+  for (int part = 1; part < split.tallies.rows; ++part) all = merged(all, tally_of(part));
+  const float loss = loss_of(all, op);
+  if (threadIdx.x == 0 && target != kNoTarget && present(op.loss)) add_exactly(element<int64_t>(op.loss, 0), loss);
+  if (!(op.gradient_scale > 0)) return;
+
+  const int count = target == kNoTarget ? 0 : split.own_vocab();
+  const int target_column = target - split.first_id();
+  const float scale = isfinite(loss) ? op.gradient_scale : CUDART_NAN_F;
+  const float per_exponential = scale / all.exponentials;
+  const float smoothed = scale * op.smoothing / op.vocab;
+  T* logits = element<T>(op.logits, row, 0);
+  for_own_packs<T>(
+      op.logits.cols, [&](int column) { return column < count ? load(logits + column) : Pack<T>{}; },
+      [&](int column, const Pack<T>& pack) {
+        store(logits + column, Floats<kPackSize<T>>::from([&](int i) {
+                const float label = smoothed + (column + i == target_column ? scale * (1 - op.smoothing) : 0);
+                return column + i < count ? exponential(pack[i] - all.largest) * per_exponential - label : 0;
+              }));
+      });
+}
+
 // A row that leaves room for a second block on the multiprocessor takes half of the threads, so that one block can
 // compute while the other waits. The row alone decides, because the order of its sums follows from this.
 int64_t threads_for(int64_t row_bytes) {
@@ -139,6 +193,20 @@ void cross_entropy(Stream& stream, const CrossEntropy& op) {
     const int64_t kept_bytes = op.gradient_scale > 0 ? std::min(row_bytes, room) : 0;
     stream.launch("cross_entropy", cross_entropy_kernel<T>,
                   {dim3(op.logits.rows), dim3(threads_for(row_bytes)), kept_bytes}, op, kept_bytes / sizeof(T));
+  });
+}
+
+void tally_logits(Stream& stream, const SplitCrossEntropy& op) {
+  with_element_type(op.part.logits, {}, [&]<class T>(T) {
+    const LaunchShape shape{dim3(op.part.logits.rows), dim3(threads_for(op.part.logits.cols * sizeof(T)))};
+    stream.launch("tally_logits", tally_logits_kernel<T>, shape, op);
+  });
+}
+
+void split_cross_entropy(Stream& stream, const SplitCrossEntropy& op) {
+  with_element_type(op.part.logits, {}, [&]<class T>(T) {
+    const int64_t threads = op.part.gradient_scale > 0 ? threads_for(op.part.logits.cols * sizeof(T)) : kWarp;
+    stream.launch("split_cross_entropy", split_cross_entropy_kernel<T>, {dim3(op.part.logits.rows), dim3(threads)}, op);
   });
 }
 

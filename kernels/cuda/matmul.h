@@ -9,6 +9,7 @@
 #include <tuple>
 #include <type_traits>
 
+#include "kernels/cuda/limits.h"
 #include "kernels/cuda/stream.h"
 #include "kernels/operations.h"
 
@@ -16,8 +17,7 @@ namespace trainer::cuda {
 
 class Matmul {
  public:
-  // cuBLASLt's workspace, of the size recommended for Hopper.
-  static constexpr ScratchSize kWorkspace = {.floats = (32 << 20) / sizeof(float)};
+  static constexpr ScratchSize kWorkspace = {.floats = kMatmulWorkspaceBytes / sizeof(float)};
 
   Matmul();
 

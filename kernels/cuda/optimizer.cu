@@ -31,6 +31,17 @@ __global__ void __launch_bounds__(kThreads) add_squares_kernel(int64_t* sum, con
   if (threadIdx.x == 0) add_exactly(sum, squares);
 }
 
+template <class T>
+__global__ void __launch_bounds__(kThreads) add_parts_kernel(T* total, const T* parts, int count, int64_t size) {
+  constexpr int kSize = kPackSize<T>;
+  const auto sum_at = [&](int64_t index) {
+    Floats<kSize> sum{};
+    for (int part = 0; part < count; ++part) sum += load(parts + part * size + index);
+    return sum;
+  };
+  for_own_elements<kSize>(size, sum_at, [&](int64_t index, const Floats<kSize>& sum) { store(total + index, sum); });
+}
+
 // What the gradient counts for after clipping; NaN if the update must not happen.
 DEVICE float clip_factor(const Update& op) {
   __shared__ int64_t slots[exact_sum::kSlots];
@@ -174,6 +185,13 @@ void add_fixed_point(Stream& stream, const AddFixedPoint& op) {
 
 void add_hash(Stream& stream, const AddHash& op) {
   stream.launch("add_hash", add_hash_kernel, shape_for(op.x), op, op.x.size());
+}
+
+void add_parts(Stream& stream, const Tensor& total, const Tensor& parts) {
+  with_element_type(total, {parts}, [&]<class T>(T) {
+    stream.launch("add_parts", add_parts_kernel<T>, shape_for(total), total.data<T>(), parts.data<T>(), parts.rows,
+                  parts.cols);
+  });
 }
 
 void convert(Stream& stream, const Tensor& to, const Tensor& from) {

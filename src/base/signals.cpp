@@ -1,7 +1,11 @@
 #include "base/signals.h"
 
+#include <unistd.h>
+
 #include <atomic>
 #include <csignal>
+
+#include "base/error.h"
 
 namespace trainer {
 namespace {
@@ -15,25 +19,43 @@ void remember(int signal) {
   first_signal.compare_exchange_strong(none, signal);
 }
 
-void change_mask(int how) {
+void report_lost_mapping(int /*signal*/) {
+  constexpr std::string_view kMessage = "error: a data file became shorter, or its disk failed, while it was mapped\n";
+  [[maybe_unused]] const ssize_t written = ::write(STDERR_FILENO, kMessage.data(), kMessage.size());
+  ::_exit(kExitFailure);
+}
+
+sigset_t stop_signals() {
   sigset_t signals;
   sigemptyset(&signals);
   for (const int signal : kStopSignals) sigaddset(&signals, signal);
-  pthread_sigmask(how, &signals, nullptr);
+  return signals;
 }
 
 }  // namespace
 
-void hold_stop_signals() { change_mask(SIG_BLOCK); }
+void hold_stop_signals() {
+  const sigset_t signals = stop_signals();
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+}
 
+// The signals stay blocked and are polled for. Some of oneDNN's kernels point the stack pointer into a heap block, so
+// any handler that ran on a computing thread would overwrite the memory below it. This one is for the threads that a
+// library may have started before main.
 void catch_stop_signals() {
+  hold_stop_signals();
   struct sigaction action {};
   action.sa_handler = remember;
   action.sa_flags = SA_RESTART;
   for (const int signal : kStopSignals) sigaction(signal, &action, nullptr);
-  change_mask(SIG_UNBLOCK);
+  std::signal(SIGBUS, report_lost_mapping);
 }
 
-int stop_signal() { return first_signal; }
+int stop_signal() {
+  const sigset_t signals = stop_signals();
+  const timespec at_once{};
+  if (const int pending = sigtimedwait(&signals, nullptr, &at_once); pending > 0) remember(pending);
+  return first_signal;
+}
 
 }  // namespace trainer

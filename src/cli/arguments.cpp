@@ -18,7 +18,7 @@ CLI::App* add_command(CLI::App& app, const std::string& name, const std::string&
       ->allow_extra_args(false);
   command
       ->add_option("--nproc", arguments.nproc,
-                   "Ranks on this machine; by default one per GPU, else one. Ignored under a launcher")
+                   "Ranks on this machine; by default one per GPU, else one replica. Ignored under a launcher")
       ->type_name("N")
       ->check(CLI::Range(1, 1 << 20).description(""));
   command->add_flag("--json", arguments.json, "Print one JSON record a line instead of the table");
@@ -27,16 +27,21 @@ CLI::App* add_command(CLI::App& app, const std::string& name, const std::string&
 
 CLI::App* add_prepare_command(CLI::App& app, PrepareArguments& arguments) {
   CLI::App* command = app.add_subcommand("prepare", "Tokenize text or JSONL once, into an MDS data set");
-  command->add_option("INPUT", arguments.inputs, "Files, folders or patterns, as in data.train")
+  command->add_option("INPUT", arguments.inputs, "Files, folders or patterns, read as one source")
       ->required()
       ->type_name("");
   command->add_option("--tokenizer", arguments.tokenizer, "A tokenizer.json or its folder, or bytes")
       ->required()
       ->type_name("T");
-  command->add_option("--seq-len", arguments.seq_len, "The most tokens in a sample")->required()->type_name("N");
+  command->add_option("--seq-len", arguments.seq_len, "The most tokens in a sample")
+      ->required()
+      ->type_name("N")
+      ->check(CLI::Range(1, 1 << 24).description(""));
   command->add_option("--out", arguments.out, "A new or empty folder")->required()->type_name("DIR");
   command->add_option("--end-token", arguments.end_token, "As data.end_token")->type_name("TEXT");
-  command->add_option("--chat-template", arguments.chat_template, "As data.chat_template")->type_name("NAME");
+  command->add_option("--chat-template", arguments.chat_template, "As data.chat_template")
+      ->type_name("NAME")
+      ->check(CLI::IsMember({"auto", "chatml", "llama3", "none"}));
   return command;
 }
 
@@ -76,8 +81,10 @@ CommandLine parse_command_line(int argc, char** argv) {
   train->add_option("--allow-change", arguments.allowed_changes, "Go on although this key has changed. Repeatable")
       ->type_name("KEY")
       ->allow_extra_args(false);
-  const CLI::App* plan =
-      add_command(app, "plan", "Show the full config, the steps and the memory; train nothing", arguments);
+  CLI::App* plan = add_command(app, "plan", "Show the full config, the steps and the memory; train nothing", arguments);
+  plan->add_option("--gpu-memory", arguments.gpu_gigabytes, "Plan for GPUs of this size, not for this machine")
+      ->type_name("GB")
+      ->check(CLI::Range(1e-3, 1e6).description(""));
   const CLI::App* eval = add_command(app, "eval", "Evaluate model.from on data.eval", arguments);
   PrepareArguments preparing;
   const CLI::App* prepare = add_prepare_command(app, preparing);

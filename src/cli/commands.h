@@ -18,6 +18,8 @@ struct Arguments {
   std::optional<int> nproc;
   bool json = false;
 
+  std::optional<double> gpu_gigabytes;
+
   std::optional<int64_t> stop_after;
   std::optional<std::chrono::steady_clock::time_point> deadline;
   std::vector<std::string> allowed_changes;

@@ -1,7 +1,6 @@
 #include "cli/commands.h"
 #include "train/evaluation.h"
 #include "train/rank.h"
-#include "train/stopping.h"
 
 namespace trainer {
 
@@ -12,7 +11,7 @@ int eval_command(Config config, const Arguments& arguments, Job& job) {
     engine.start_afresh();
     rank.announce(0);
     std::exception_ptr unreadable;
-    const std::optional<Votes> cut_short = evaluate(engine, 0, rank.log(), unreadable);
+    const std::optional<Votes> cut_short = evaluate(engine, 0, {}, rank.log(), unreadable);
     const int signal = cut_short ? agreed_signal(*cut_short) : 0;
     if (unreadable && signal == 0) std::rethrow_exception(unreadable);
     if (signal != 0 || !cut_short) rank.log().end(0, signal != 0 ? "signal" : "finished");

@@ -17,12 +17,12 @@ struct Plan {
   MemoryPlan memory;
   int64_t free_bytes = 0;
 
-  // The samples of a full mini-batch that each rank gets.
+  // The samples of a full mini-batch that each replica gets.
   std::vector<int64_t> shares() const {
     const Cut cut{recipe.config.batch.global, recipe.config.batch.mini, layout.micro};
-    std::vector<int64_t> samples(layout.replicas.count);
-    for (int rank = 0; rank < layout.replicas.count; ++rank)
-      samples[rank] = cut.share(cut.mini, rank, layout.replicas.count);
+    std::vector<int64_t> samples(layout.mesh.replicas.count);
+    for (int replica = 0; replica < layout.mesh.replicas.count; ++replica)
+      samples[replica] = cut.share(cut.mini, replica, layout.mesh.replicas.count);
     return samples;
   }
 };
@@ -43,8 +43,8 @@ Json as_record(const Plan& plan, const DeviceInfo& device) {
   memory["total"] = plan.memory.total();
   return {{"event", "plan"},
           {"config", fit_to_show(*plan.recipe.config.resolved)},
-          {"world_size", plan.layout.replicas.count},
-          {"replicas", plan.layout.replicas.count},
+          {"world_size", plan.layout.mesh.world.count},
+          {"replicas", plan.layout.mesh.replicas.count},
           {"device", device_name(device)},
           {"precision", plan.layout.precision()},
           {"parameters", count_parameters(plan.recipe.model)},
@@ -69,9 +69,10 @@ std::string describe_split(const Plan& plan) {
   const std::vector<int64_t> shares = plan.shares();
   for (auto first = shares.begin(); first != shares.end();) {
     const auto end = std::find_if(first, shares.end(), [&](int64_t share) { return share != *first; });
-    const std::string ranks = end - first == 1
-                                  ? fmt::format("rank {}", first - shares.begin())
-                                  : fmt::format("ranks {}-{}", first - shares.begin(), end - shares.begin() - 1);
+    const auto lowest = (first - shares.begin()) * plan.layout.mesh.replica.count;
+    const auto highest = (end - shares.begin()) * plan.layout.mesh.replica.count - 1;
+    const std::string ranks =
+        lowest == highest ? fmt::format("rank {}", lowest) : fmt::format("ranks {}-{}", lowest, highest);
     text += fmt::format("  {:<14}{}\n", ranks,
                         *first == 0 ? "idle"
                                     : fmt::format("{} in {}", counted(*first, "sample"),
@@ -95,19 +96,22 @@ void print_plan(Config config, const Arguments& arguments, const Job& job) {
   const Recipe recipe(std::move(config), Task::kTrain);
   // Without a launcher the ranks are only imagined, so there may be more of them than this machine could run.
   const bool launched = job.launcher() != "none";
-  const int ranks =
-      launched ? job.size() : arguments.nproc.value_or(runs_on_gpu(recipe.config) ? find_gpus().count : 1);
+  const Config& settings = recipe.config;
+  const int gpus = settings.device == "cpu" ? 0 : find_gpus().count;
+  const int ranks = launched ? job.size() : arguments.nproc.value_or(gpus > 0 ? gpus : settings.tensor_ranks);
   const int threads = launched ? job.threads() : std::max(1, job.threads() / ranks);
-  const auto backend = open_backend(recipe.config, job.local_rank(), threads);
-  const DeviceInfo& device = backend->info();
+  const bool imagined = arguments.gpu_gigabytes || (settings.device == "cuda" && gpus == 0);
+  const std::unique_ptr<Device> place = imagined ? imagine_gpu(std::llround(1e9 * arguments.gpu_gigabytes.value_or(80)))
+                                                 : open_backend(settings, job.local_rank(), threads);
+  const DeviceInfo& device = place->info();
 
-  Plan plan{recipe, {{.count = ranks}, choose_precision(recipe, device)}};
+  const DType dtype = choose_precision(recipe, device);
+  Plan plan{recipe, {choose_mesh(recipe, 0, ranks), dtype}};
   plan.free_bytes = free_bytes_per_rank(device, launched ? job.local_size() : ranks);
-  plan.layout.micro = choose_micro_batch(recipe, plan.layout, *backend, plan.free_bytes);
-  plan.memory = plan_memory(recipe, plan.layout, *backend);
+  plan.layout.micro = choose_micro_batch(recipe, plan.layout, *place, plan.free_bytes);
+  plan.memory = plan_memory(recipe, plan.layout, *place);
   if (recipe.config.model.from) {
-    const WeightReader checked(*recipe.config.model.from, kModelStem,
-                               TransformerLayout(recipe.model, /*granule=*/1).table);
+    const WeightReader checked(*recipe.config.model.from, kModelStem, TransformerLayout(recipe.model).table);
   }
 
   std::ranges::for_each(recipe.notes, note);
@@ -118,7 +122,7 @@ void print_plan(Config config, const Arguments& arguments, const Job& job) {
                describe_run(recipe, plan.layout, device, job.launcher(), threads), describe_split(plan),
                describe_memory(plan));
   }
-  require_fit(recipe, plan.layout, *backend, plan.free_bytes);
+  require_fit(recipe, plan.layout, *place, plan.free_bytes);
 }
 
 }  // namespace

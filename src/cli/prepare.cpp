@@ -1,10 +1,10 @@
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
+#include "base/options.h"
 #include "base/progress.h"
 #include "base/text.h"
 #include "cli/commands.h"
-#include "data/corpus.h"
+#include "data/formats.h"
 #include "storage/mds_writer.h"
 
 namespace trainer {
@@ -12,11 +12,17 @@ namespace {
 
 // Until there is a model, any id that one could have.
 constexpr auto kAnyVocabulary = static_cast<int64_t>(kSize.high);
+constexpr int64_t kShardCacheBytes = int64_t{16} << 30;  // for an input that is remote or compressed MDS
 
-// The token cache is only a step on the way here, so it lies in the output and goes again.
+// Holds the token cache, and the data set until it is whole.
 class ScratchFolder {
  public:
-  explicit ScratchFolder(fs::path path) : path_(std::move(path)) {}
+  explicit ScratchFolder(fs::path path) : path_(std::move(path)) {
+    std::error_code error;
+    fs::remove_all(path_, error);  // what a process that was killed has left
+    if (fs::create_directories(path_, error); error)
+      throw InputError("--out: cannot make {}: {}", path_.string(), error.message());
+  }
   ScratchFolder(const ScratchFolder&) = delete;
   ScratchFolder& operator=(const ScratchFolder&) = delete;
   ~ScratchFolder() {
@@ -40,34 +46,18 @@ void require_nothing_in(const fs::path& out) {
   }
 }
 
-// The flags stand for keys, so they are checked and get their defaults as a config's are.
-DataOptions as_options(const PrepareArguments& arguments, const fs::path& cache) {
-  ConfigReader reader(Json{{"data",
-                            {{"train", arguments.inputs},
-                             {"seq_len", arguments.seq_len},
-                             {"tokenizer", arguments.tokenizer},
-                             {"end_token", arguments.end_token ? Json(*arguments.end_token) : Json()},
-                             {"chat_template", arguments.chat_template},
-                             {"cache", cache.native()}}}});
-  return read_data_options(reader.root().section("data"));
-}
-
 // Returns the number of tokens.
-int64_t write_rows(const Mixture& samples, bool with_labels, const fs::path& out) {
+int64_t write_rows(const Dataset& samples, bool with_labels, const fs::path& out) {
   MdsWriter writer(out,
                    with_labels ? std::vector<std::string>{"input_ids", "labels"} : std::vector<std::string>{"tokens"});
   ProgressReport progress("writing " + counted(samples.size(), "row"), samples.size());
-  int64_t rows = 0;
   int64_t tokens = 0;
-  for (const Samples& source : samples.sources()) {
-    for (int64_t index = 0; index < source.size(); ++index) {
-      Row row = source.rows().read(index);
-      if (row.ids.empty()) row = {{0}, {kNoTarget}};  // MDS has no empty array, and one id is no token either
-      const std::span<const int32_t> columns[] = {row.ids, row.labels};
-      writer.write(std::span(columns).first(with_labels ? 2 : 1));
-      tokens += row.tokens();
-      progress.reach(++rows);
-    }
+  for (int64_t index = 0; index < samples.size(); progress.reach(++index)) {
+    Row row = samples.read(index);
+    if (row.ids.empty()) row = {{0}, {kNoTarget}};  // MDS has no empty array, and one id is no token either
+    const std::span<const int32_t> columns[] = {row.ids, row.labels};
+    writer.write(std::span(columns).first(with_labels ? 2 : 1));
+    tokens += row.tokens();
   }
   writer.finish();
   return tokens;
@@ -79,20 +69,22 @@ void prepare_command(const PrepareArguments& arguments) {
   const fs::path out = arguments.out;
   require_nothing_in(out);
   const ScratchFolder scratch(out / ".preparing");
-  const DataOptions options = as_options(arguments, scratch.path());
   std::vector<std::string> notes;
-  const CorpusFiles files(options, /*for_training=*/true, notes);
-  const Tokenizer tokenizer(options.tokenizer, std::nullopt, files.content());
-  const Corpus corpus =
-      files.open(tokenizer, {options.seq_len, tokenizer.vocab().value_or(kAnyVocabulary), notes}, std::nullopt);
+  const SourceFiles files(arguments.inputs, {scratch.path(), kShardCacheBytes}, notes);
+  const Tokenizer tokenizer({arguments.tokenizer, arguments.end_token, arguments.chat_template}, std::nullopt,
+                            files.content());
+  const Dataset rows =
+      files.open({scratch.path(), tokenizer}, {arguments.seq_len, tokenizer.vocab().value_or(kAnyVocabulary), notes});
   std::ranges::for_each(notes, note);
 
-  std::error_code error;
-  if (fs::create_directories(out, error); error)
-    throw InputError("--out: cannot make {}: {}", out.string(), error.message());
-  for (const auto& [name, text] : tokenizer.files()) write_file(out / name, text);
-  const int64_t tokens = write_rows(corpus.train, !files.trains_on_text_alone(), out);
-  fmt::print("{}: {}, {}\n", out.string(), counted(corpus.train.size(), "sample"), counted(tokens, "token"));
+  const fs::path staged = scratch.path() / "set";
+  const int64_t tokens = write_rows(rows, files.content() != Content::kText, staged);
+  for (const auto& [name, text] : tokenizer.files()) write_file(staged / name, text);
+  std::vector<fs::path> written(fs::directory_iterator(staged), {});
+  // Until the index is there, the folder is no data set.
+  std::ranges::partition(written, [](const fs::path& path) { return path.filename() != "index.json"; });
+  for (const fs::path& path : written) fs::rename(path, out / path.filename());
+  fmt::print("{}: {}, {}\n", out.string(), counted(rows.size(), "sample"), counted(tokens, "token"));
 }
 
 }  // namespace trainer

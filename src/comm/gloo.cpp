@@ -31,11 +31,12 @@ constexpr std::chrono::hours kForever{24 * 365};
 // others. So each `set` can be a gather, and nothing is ever waited for.
 class GatheredStore final : public gloo::rendezvous::Store {
  public:
-  explicit GatheredStore(Channel& channel) : channel_(channel) {}
+  GatheredStore(Channel& channel, const Grouping& grouping) : channel_(channel), grouping_(grouping) {}
 
   void set(const std::string& key, const std::vector<char>& data) override {
-    for (const std::string& entry : channel_.all_gather(pack(key, std::string_view(data.data(), data.size())))) {
-      Unpacker unpacker(entry);
+    const std::vector<std::string> entries = channel_.all_gather(pack(key, std::string_view(data.data(), data.size())));
+    for (int member = 0; member < grouping_.size; ++member) {
+      Unpacker unpacker(entries[grouping_.first_with(channel_.placement().rank) + member * grouping_.stride]);
       std::string& value = values_[unpacker.text()];
       value = unpacker.text();
     }
@@ -48,17 +49,18 @@ class GatheredStore final : public gloo::rendezvous::Store {
 
  private:
   Channel& channel_;
+  Grouping grouping_;
   std::map<std::string, std::string> values_;
 };
 
-std::shared_ptr<gloo::Context> connect_all(Channel& channel) {
+std::shared_ptr<gloo::Context> connect_all(Channel& channel, const Grouping& grouping) {
   const StopSignalsBlocked blocked;
   const Placement& placement = channel.placement();
   auto device = gloo::transport::tcp::CreateDevice(channel.address().c_str());
-  auto context = std::make_shared<gloo::rendezvous::Context>(placement.rank, placement.world_size);
+  auto context = std::make_shared<gloo::rendezvous::Context>(grouping.index_of(placement.rank), grouping.size);
   // Later than the watchdog, which can name a frozen rank.
   context->setTimeout(std::chrono::ceil<std::chrono::milliseconds>(2 * placement.timeout));
-  const auto store = std::make_shared<GatheredStore>(channel);
+  const auto store = std::make_shared<GatheredStore>(channel, grouping);
 #ifdef GLOO_SHARED_STORE
   context->connectFullMesh(store, device);
 #else
@@ -148,9 +150,9 @@ class GlooNeighbours final : public Neighbours {
 
 }  // namespace
 
-Transport connect_gloo(Channel& channel) {
-  std::shared_ptr<gloo::Context> context = connect_all(channel);
-  return {ring_communicator(channel, std::make_unique<GlooNeighbours>(context)),
+Transport connect_gloo(Channel& channel, const Grouping& grouping) {
+  std::shared_ptr<gloo::Context> context = connect_all(channel, grouping);
+  return {ring_communicator(channel, grouping, std::make_unique<GlooNeighbours>(context)),
           [context]() mutable { context.reset(); }};
 }
 

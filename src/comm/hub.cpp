@@ -1,6 +1,4 @@
 // Rank 0's part in the star.
-#include <sys/resource.h>
-
 #include <algorithm>
 #include <list>
 #include <map>
@@ -15,20 +13,13 @@ namespace {
 // Connections that have not said who they are may outnumber the ranks by this many. Then the oldest is dropped.
 constexpr size_t kSpareConnections = 64;
 
-// The usual soft limit is 1,024, and the hub has a connection for every rank.
-void allow_many_open_files() {
-  rlimit limit{};
-  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
-  limit.rlim_cur = limit.rlim_max;
-  setrlimit(RLIMIT_NOFILE, &limit);
-}
-
 class Hub final : public Role {
  public:
   Hub(const Placement& placement, std::string job, Descriptor listener)
-      : size_(placement.world_size), timeout_(placement.timeout), job_(std::move(job)), listener_(std::move(listener)) {
-    allow_many_open_files();
-  }
+      : size_(placement.world_size),
+        timeout_(placement.timeout),
+        job_(std::move(job)),
+        listener_(std::move(listener)) {}
 
   void add_interests(std::vector<pollfd>& interests) const override {
     if (listener_) interests.push_back({listener_.number(), POLLIN});

@@ -1,5 +1,7 @@
 #include "comm/job.h"
 
+#include <sys/resource.h>
+
 #include <csignal>
 #include <cstdlib>
 
@@ -23,6 +25,14 @@ class LoneCommunicator final : public Communicator {
   void join() override {}
 };
 
+// The usual soft limit is 1,024. Rank 0 has a connection for every rank, and a cached shard in use takes a file.
+void allow_many_open_files() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
+
 }  // namespace
 
 Job::Job(const Placement& placement)
@@ -31,6 +41,7 @@ Job::Job(const Placement& placement)
   // Gloo writes to the socket of a dead peer without guarding against it.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);  // so that a limit on file sizes is a failed write like any other
+  allow_many_open_files();
   if (size() > 1) {
     try {
       channel_ = meet(placement_, *last_words_);
@@ -53,11 +64,12 @@ std::vector<std::string> Job::all_gather(const std::string& mine) {
   return size() == 1 ? std::vector{mine} : channel().all_gather(mine);
 }
 
-std::unique_ptr<Communicator> Job::communicator(Backend& backend) {
-  if (size() == 1) return std::make_unique<LoneCommunicator>();
-  std::optional<Transport> transport =
-      backend.info().kind == DeviceKind::kCpu ? connect_shared_memory(channel()) : connect_nccl(channel(), backend);
-  if (!transport) transport = connect_gloo(channel());
+std::unique_ptr<Communicator> Job::communicator(Backend& backend, const Grouping& grouping) {
+  if (grouping.size == 1) return std::make_unique<LoneCommunicator>();
+  std::optional<Transport> transport = backend.info().kind == DeviceKind::kCpu
+                                           ? connect_shared_memory(channel(), grouping)
+                                           : connect_nccl(channel(), grouping, backend);
+  if (!transport) transport = connect_gloo(channel(), grouping);
   disconnects_.push_back(std::move(transport->disconnect));
   return std::move(transport->communicator);
 }

@@ -39,9 +39,9 @@ class Job {
   // Collective. Returns every rank's bytes, by rank, and waits for as long as the others are alive.
   std::vector<std::string> all_gather(const std::string& mine);
 
-  // Collective. Throws InputError if this build lacks the library for the back end. The result must be destroyed
-  // before the job, the back end and any tensor that it is still working on.
-  std::unique_ptr<Communicator> communicator(Backend& backend);
+  // Connects the ranks of each group. Collective. Throws InputError if this build lacks the library for the back end.
+  // The result must be destroyed before the job, the back end and any tensor that it is still working on.
+  std::unique_ptr<Communicator> communicator(Backend& backend, const Grouping& grouping);
 
   // The action runs at most once, on any thread, just before a failure ends the process, and has two seconds.
   // An empty function clears it.

@@ -27,17 +27,21 @@ void check(ncclResult_t status, const char* action) {
   }
 }
 
-using Stream = std::unique_ptr<CUstream_st, cudaError_t (*)(cudaStream_t)>;
 using Event = std::unique_ptr<CUevent_st, cudaError_t (*)(cudaEvent_t)>;
 
-// All ranks wait for a collective's kernel, so it should not queue behind this rank's computation.
-Stream make_urgent_stream() {
+// All ranks wait for a collective's kernel, so it should not queue behind this rank's computation. All communicators
+// share the stream, because two that run at once on a device can deadlock.
+std::shared_ptr<CUstream_st> urgent_stream() {
+  static std::weak_ptr<CUstream_st> shared;
+  if (auto stream = shared.lock()) return stream;
   int least = 0;
   int greatest = 0;
   check(cudaDeviceGetStreamPriorityRange(&least, &greatest), "list stream priorities");
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, greatest), "create a stream");
-  return {stream, cudaStreamDestroy};
+  std::shared_ptr<CUstream_st> owned(stream, cudaStreamDestroy);
+  shared = owned;
+  return owned;
 }
 
 Event make_event() {
@@ -47,6 +51,7 @@ Event make_event() {
 }
 
 ncclDataType_t type_of_sum(const Tensor& tensor) {
+  if (tensor.dtype == DType::kBf16) return ncclBfloat16;
   require_summable(tensor);
   return tensor.dtype == DType::kF32 ? ncclFloat32 : ncclInt64;
 }
@@ -55,14 +60,16 @@ ncclDataType_t type_of_sum(const Tensor& tensor) {
 // while another thread is inside NCCL. After a failure the process exits, and the driver cleans up.
 class Connection {
  public:
-  explicit Connection(Channel& channel) {
+  Connection(Channel& channel, const Grouping& grouping) {
     const StopSignalsBlocked blocked;
-    const Placement& placement = channel.placement();
+    const int rank = channel.placement().rank;
+    const int index = grouping.index_of(rank);
     ncclUniqueId id{};
-    if (placement.rank == 0) check(ncclGetUniqueId(&id), "start");
-    const std::string first = channel.all_gather(placement.rank == 0 ? std::string(id.internal, sizeof id) : "")[0];
+    if (index == 0) check(ncclGetUniqueId(&id), "start");
+    const std::string first =
+        channel.all_gather(index == 0 ? std::string(id.internal, sizeof id) : "")[grouping.first_with(rank)];
     std::memcpy(id.internal, first.data(), sizeof id);
-    check(ncclCommInitRank(&comm_, placement.world_size, id, placement.rank), "connect the ranks");
+    check(ncclCommInitRank(&comm_, grouping.size, id, index), "connect the ranks");
     poller_ = std::jthread([this, &channel](const std::stop_token& stop) { poll_for_errors(channel, stop); });
   }
 
@@ -93,16 +100,16 @@ class Connection {
     }
   }
 
-  Stream stream_ = make_urgent_stream();
+  std::shared_ptr<CUstream_st> stream_ = urgent_stream();
   ncclComm_t comm_ = nullptr;
   std::jthread poller_;
 };
 
 class NcclCommunicator final : public Communicator {
  public:
-  NcclCommunicator(const Placement& placement, std::shared_ptr<Connection> connection, Backend& backend)
-      : rank_(placement.rank),
-        size_(placement.world_size),
+  NcclCommunicator(int rank, int size, std::shared_ptr<Connection> connection, Backend& backend)
+      : rank_(rank),
+        size_(size),
         connection_(std::move(connection)),
         compute_stream_(static_cast<cudaStream_t>(backend.stream())) {}
 
@@ -161,9 +168,10 @@ class NcclCommunicator final : public Communicator {
 
 }  // namespace
 
-Transport connect_nccl(Channel& channel, Backend& backend) {
-  auto connection = std::make_shared<Connection>(channel);
-  return {std::make_unique<NcclCommunicator>(channel.placement(), connection, backend),
+Transport connect_nccl(Channel& channel, const Grouping& grouping, Backend& backend) {
+  auto connection = std::make_shared<Connection>(channel, grouping);
+  return {std::make_unique<NcclCommunicator>(grouping.index_of(channel.placement().rank), grouping.size, connection,
+                                             backend),
           [connection] { connection->close(); }};
 }
 

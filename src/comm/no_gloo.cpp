@@ -4,7 +4,7 @@
 
 namespace trainer {
 
-Transport connect_gloo(Channel& /*channel*/) {
+Transport connect_gloo(Channel& /*channel*/, const Grouping& /*grouping*/) {
   throw InputError(
       "ranks on the CPUs of several machines need Gloo, which this build lacks; install it (libgloo-dev) and build "
       "again");

@@ -4,7 +4,7 @@
 
 namespace trainer {
 
-Transport connect_nccl(Channel& /*channel*/, Backend& /*backend*/) {
+Transport connect_nccl(Channel& /*channel*/, const Grouping& /*grouping*/, Backend& /*backend*/) {
   throw InputError("several ranks on GPUs need NCCL, which this build lacks; install it (libnccl-dev) and build again");
 }
 

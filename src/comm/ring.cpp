@@ -26,8 +26,10 @@ struct Collective {
 
 class RingCommunicator final : public Communicator {
  public:
-  RingCommunicator(Channel& channel, std::unique_ptr<Neighbours> neighbours)
+  RingCommunicator(Channel& channel, const Grouping& grouping, std::unique_ptr<Neighbours> neighbours)
       : channel_(channel),
+        index_(grouping.index_of(channel.placement().rank)),
+        size_(grouping.size),
         neighbours_(std::move(neighbours)),
         worker_(start_background_thread([this](const std::stop_token& stop) { work(stop); })) {}
 
@@ -47,12 +49,12 @@ class RingCommunicator final : public Communicator {
 
   void reduce_scatter(const Tensor& tensor) override {
     require_summable(tensor);
-    require_equal_parts(tensor, channel_.placement().world_size);
+    require_equal_parts(tensor, size_);
     enqueue({tensor, /*sums=*/true, /*gathers=*/false});
   }
 
   void all_gather(const Tensor& tensor) override {
-    require_equal_parts(tensor, channel_.placement().world_size);
+    require_equal_parts(tensor, size_);
     enqueue({tensor, /*sums=*/false, /*gathers=*/true});
   }
 
@@ -74,17 +76,16 @@ class RingCommunicator final : public Communicator {
   // A part's terms are always added in the same order.
   void run(const Collective& collective) {
     const Tensor& tensor = collective.tensor;
-    const int size = channel_.placement().world_size;
     const auto part_behind = [&](int distance) {
-      const int owner = (channel_.placement().rank + size - distance) % size;
-      const int64_t first = tensor.size() * owner / size;
-      const int64_t end = tensor.size() * (owner + 1) / size;
+      const int owner = (index_ + size_ - distance) % size_;
+      const int64_t first = tensor.size() * owner / size_;
+      const int64_t end = tensor.size() * (owner + 1) / size_;
       return ByteRange{first * size_of(tensor.dtype), (end - first) * size_of(tensor.dtype)};
     };
-    for (int hop = 1; collective.sums && hop < size; ++hop) {
+    for (int hop = 1; collective.sums && hop < size_; ++hop) {
       neighbours_->pass_on(tensor, part_behind(hop), part_behind(hop + 1), /*add=*/true);
     }
-    for (int hop = 0; collective.gathers && hop < size - 1; ++hop) {
+    for (int hop = 0; collective.gathers && hop < size_ - 1; ++hop) {
       neighbours_->pass_on(tensor, part_behind(hop), part_behind(hop + 1), /*add=*/false);
     }
   }
@@ -109,6 +110,8 @@ class RingCommunicator final : public Communicator {
   }
 
   Channel& channel_;
+  int index_;
+  int size_;
   std::unique_ptr<Neighbours> neighbours_;
 
   std::mutex mutex_;
@@ -126,8 +129,9 @@ void add_terms(DType dtype, void* sums, const void* terms, int64_t bytes) {
   dtype == DType::kF32 ? add_to<float>(sums, terms, bytes) : add_to<uint64_t>(sums, terms, bytes);
 }
 
-std::unique_ptr<Communicator> ring_communicator(Channel& channel, std::unique_ptr<Neighbours> neighbours) {
-  return std::make_unique<RingCommunicator>(channel, std::move(neighbours));
+std::unique_ptr<Communicator> ring_communicator(Channel& channel, const Grouping& grouping,
+                                                std::unique_ptr<Neighbours> neighbours) {
+  return std::make_unique<RingCommunicator>(channel, grouping, std::move(neighbours));
 }
 
 }  // namespace trainer

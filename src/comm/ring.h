@@ -37,6 +37,7 @@ class Neighbours {
 
 void add_terms(DType dtype, void* sums, const void* terms, int64_t bytes);
 
-std::unique_ptr<Communicator> ring_communicator(Channel& channel, std::unique_ptr<Neighbours> neighbours);
+std::unique_ptr<Communicator> ring_communicator(Channel& channel, const Grouping& grouping,
+                                                std::unique_ptr<Neighbours> neighbours);
 
 }  // namespace trainer

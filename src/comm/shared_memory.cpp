@@ -39,10 +39,8 @@ std::shared_ptr<Inbox[]> map_inboxes(const Descriptor& file, int ranks) {
 
 class MemoryNeighbours final : public Neighbours {
  public:
-  MemoryNeighbours(std::shared_ptr<Inbox[]> inboxes, const Placement& placement)
-      : inboxes_(std::move(inboxes)),
-        mine_(inboxes_[placement.rank]),
-        next_(inboxes_[(placement.rank + 1) % placement.world_size]) {}
+  MemoryNeighbours(std::shared_ptr<Inbox[]> inboxes, int index, int ranks)
+      : inboxes_(std::move(inboxes)), mine_(inboxes_[index]), next_(inboxes_[(index + 1) % ranks]) {}
 
   void pass_on(const Tensor& tensor, ByteRange out, ByteRange in, bool add) override {
     auto* bytes = static_cast<std::byte*>(tensor.address);
@@ -95,23 +93,24 @@ bool is_turned_off() {
 
 }  // namespace
 
-// The memory is a file without a folder, so it ends with the ranks however they end. Rank 0 makes it, and the others
-// open it through /proc, once its random name has shown that they see rank 0's process there.
-std::optional<Transport> connect_shared_memory(Channel& channel) {
-  const Placement& placement = channel.placement();
-  const int ranks = placement.world_size;
+// The memory is a file without a folder, so it ends with the ranks however they end. A group's first rank makes it, and
+// the others open it through /proc, once its random name has shown that they see that rank's process there.
+std::optional<Transport> connect_shared_memory(Channel& channel, const Grouping& grouping) {
+  const int rank = channel.placement().rank;
+  const int index = grouping.index_of(rank);
+  const int ranks = grouping.size;
   Descriptor file;
   std::string name;
-  if (placement.rank == 0) {
+  if (index == 0) {
     std::random_device random;
     name = fmt::format("trainer-{:08x}{:08x}", random(), random());
     file = Descriptor(memfd_create(name.c_str(), MFD_CLOEXEC));
     if (ftruncate(file.number(), static_cast<off_t>(ranks * sizeof(Inbox))) != 0) file = Descriptor();
   }
   const std::string host = Seat::of_this_process().host;
-  const std::string offer =
-      channel.all_gather(pack(name, fmt::format("/proc/{}/fd/{}", getpid(), file.number()), host)).front();
-  if (placement.rank != 0) {
+  const std::string offer = channel.all_gather(
+      pack(name, fmt::format("/proc/{}/fd/{}", getpid(), file.number()), host))[grouping.first_with(rank)];
+  if (index != 0) {
     Unpacker unpacker(offer);
     name = unpacker.text();
     const std::string path = unpacker.text();
@@ -123,12 +122,13 @@ std::optional<Transport> connect_shared_memory(Channel& channel) {
 
   std::shared_ptr<Inbox[]> inboxes = is_turned_off() ? nullptr : map_inboxes(file, ranks);
   if (inboxes) {
-    sem_init(&inboxes[placement.rank].free, /*pshared=*/1, kSlots);
-    sem_init(&inboxes[placement.rank].full, /*pshared=*/1, 0);
+    sem_init(&inboxes[index].free, /*pshared=*/1, kSlots);
+    sem_init(&inboxes[index].full, /*pshared=*/1, 0);
   }
-  if (std::ranges::count(channel.all_gather(inboxes ? "mapped" : ""), "mapped") < ranks) return std::nullopt;
-  return Transport{ring_communicator(channel, std::make_unique<MemoryNeighbours>(std::move(inboxes), placement)),
-                   [] {}};
+  if (std::ranges::count(channel.all_gather(inboxes ? "mapped" : ""), "") > 0) return std::nullopt;
+  return Transport{
+      ring_communicator(channel, grouping, std::make_unique<MemoryNeighbours>(std::move(inboxes), index, ranks)),
+      [] {}};
 }
 
 }  // namespace trainer

@@ -20,12 +20,12 @@ struct Transport {
   std::function<void()> disconnect;
 };
 
-// For CPUs. Nothing unless all ranks can map the same memory, as those of one host can. Collective.
-std::optional<Transport> connect_shared_memory(Channel& channel);
+// For CPUs. Nothing unless each group's ranks can map the same memory, as those of one host can. Collective.
+std::optional<Transport> connect_shared_memory(Channel& channel, const Grouping& grouping);
 
-// Both are collective, and throw InputError if the build lacks the library.
-Transport connect_gloo(Channel& channel);
-Transport connect_nccl(Channel& channel, Backend& backend);
+// Both are collective over the whole job, and throw InputError if the build lacks the library.
+Transport connect_gloo(Channel& channel, const Grouping& grouping);
+Transport connect_nccl(Channel& channel, const Grouping& grouping, Backend& backend);
 
 inline void require_summable(const Tensor& tensor) {
   if (tensor.dtype != DType::kF32 && tensor.dtype != DType::kI64) {

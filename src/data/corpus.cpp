@@ -30,10 +30,10 @@ CorpusFiles::CorpusFiles(DataOptions options, bool for_training, std::vector<std
   if (for_training || options_.held_out > 0) {
     if (options_.train.empty()) throw InputError("data.train is missing. Name a file, a folder or a pattern.");
     for (const auto& entry : options_.train)
-      at_place("data.train", [&] { train_.emplace_back(entry.path, downloads, notes); });
+      at_place("data.train", [&] { train_.emplace_back(std::vector{entry.path}, downloads, notes); });
   }
   for (const auto& entry : options_.eval)
-    at_place("data.eval", [&] { eval_.emplace_back(entry.path, downloads, notes); });
+    at_place("data.eval", [&] { eval_.emplace_back(std::vector{entry.path}, downloads, notes); });
 }
 
 Content CorpusFiles::content() const {
@@ -44,8 +44,13 @@ Content CorpusFiles::content() const {
   return most;
 }
 
-bool CorpusFiles::trains_on_text_alone() const {
-  return std::ranges::all_of(train_, [](const SourceFiles& files) { return files.content() == Content::kText; });
+std::optional<fs::path> CorpusFiles::prepared_with() const {
+  for (const auto* sources : {&train_, &eval_}) {
+    for (const SourceFiles& files : *sources) {
+      if (files.prepared_with()) return files.prepared_with();
+    }
+  }
+  return std::nullopt;
 }
 
 Samples CorpusFiles::training_samples(const SourceFiles& files, Dataset rows, std::vector<std::string>& notes) const {

@@ -25,7 +25,7 @@ class CorpusFiles {
 
   // The most demanding that any source has.
   Content content() const;
-  bool trains_on_text_alone() const;
+  std::optional<fs::path> prepared_with() const;
   // `eval_limit` is the most samples of each evaluation set.
   Corpus open(const Tokenizer& tokenizer, const Reading& reading, std::optional<int64_t> eval_limit) const;
 

@@ -9,6 +9,7 @@
 #include "data/listing.h"
 #include "data/mds_rows.h"
 #include "data/npy.h"
+#include "data/tokenizer_files.h"
 #include "storage/mds.h"
 #include "storage/remote.h"
 
@@ -40,45 +41,81 @@ std::vector<fs::path> list_data_files(const std::string& pattern) {
   return {files.begin(), files.end()};
 }
 
+// An index that was merged from those below it covers them.
+std::vector<fs::path> outermost_mds_folders(const std::vector<fs::path>& files) {
+  std::set<fs::path> all;
+  for (const fs::path& path : files) {
+    if (path.filename() == "index.json" && MdsReader::is_at(path)) all.insert(path.parent_path());
+  }
+  std::vector<fs::path> outermost;
+  for (const fs::path& folder : all) {
+    if (outermost.empty() || !lies_in(folder, outermost.back())) outermost.push_back(folder);
+  }
+  return outermost;
+}
+
 }  // namespace
 
-SourceFiles::SourceFiles(const std::string& pattern, const CacheOptions& downloads, std::vector<std::string>& notes)
-    : name_(without_secrets(pattern)) {
-  if (MdsReader::is_at(pattern)) {
-    add_mds(pattern, downloads);
-    return;
+SourceFiles::SourceFiles(const std::vector<std::string>& patterns, const CacheOptions& downloads,
+                         std::vector<std::string>& notes)
+    : name_(without_secrets(patterns.front()) + (patterns.size() > 1 ? " and the others" : "")) {
+  for (const std::string& pattern : patterns) {
+    MdsReader::is_at(pattern) ? add_mds(pattern, downloads) : add_files(pattern, downloads, notes);
   }
-  const std::vector<fs::path> files = list_data_files(pattern);
+  if (text_.empty() && rows_.empty()) throw InputError("{} holds no record", name_);
+  if (!text_.empty() && !rows_.empty()) {
+    throw InputError("{} holds both {} ({}) and text ({}); choose between them with a pattern", name_,
+                     content_ == Content::kConversations ? "conversations" : "token ids", rows_[0].first,
+                     text_[0].name);
+  }
+  const auto is_json_as_text = [](const Input& input) {
+    return input.form == Input::Form::kDocument && extension_of(input.name) == ".json";
+  };
+  if (const auto found = std::ranges::find_if(text_, is_json_as_text); found != text_.end()) {
+    const auto count = std::ranges::count_if(text_, is_json_as_text);
+    // Among many other files they are part of a source tree. Otherwise they are a data set, and this says what is
+    // wrong.
+    if (bool is_binary = false; 2 * count > std::ssize(text_))
+      Input::examine(found->name, /*is_alone=*/true, is_binary);
+    notes.push_back(fmt::format("{}: read {} as plain text, not as records, such as {}", name_,
+                                counted(count, ".json file"), found->name));
+  }
+}
+
+void SourceFiles::add_files(const std::string& pattern, const CacheOptions& downloads,
+                            std::vector<std::string>& notes) {
+  std::vector<fs::path> files = list_data_files(pattern);
+  for (const fs::path& folder : outermost_mds_folders(files)) {
+    add_mds(folder, downloads);
+    std::erase_if(files, [&](const fs::path& path) { return lies_in(path, folder); });
+  }
   std::vector<fs::path> binary;
   for (const fs::path& path : files) {
     if (!add_file(path, files.size() == 1)) binary.push_back(path);
   }
-  if (binary.size() == files.size()) throw InputError("{} is a binary file; {}", binary[0].string(), kWhatIsRead);
-  if (!binary.empty()) {
-    notes.push_back(fmt::format("{}: passed over {}, such as {}", pattern, counted(std::ssize(binary), "binary file"),
-                                binary[0].string()));
-  }
-  if (!text_.empty() && !rows_.empty()) {
-    throw InputError("{} holds both {} ({}) and text ({}); choose with a pattern such as *{}", pattern,
-                     content_ == Content::kConversations ? "conversations" : "token ids", rows_[0].first, text_[0].name,
-                     fs::path(rows_[0].first).extension().string());
-  }
+  if (binary.empty()) return;
+  if (text_.empty() && rows_.empty()) throw InputError("{} is a binary file; {}", binary[0].string(), kWhatIsRead);
+  notes.push_back(fmt::format("{}: passed over {}, such as {}", pattern, counted(std::ssize(binary), "binary file"),
+                              binary[0].string()));
 }
 
 void SourceFiles::add_mds(const std::string& location, const CacheOptions& downloads) {
   const auto mds = std::make_shared<const MdsReader>(location, downloads);
+  const std::string name = without_secrets(location);
   if (mds->size() == 0) return;
   const MdsSample first = mds->read(0);
   const Content content = at_place(first.place(), [&] { return Record::of(first).content(); });
-  if (content != Content::kIds) return add({name_, Input::Form::kMds, content, mds});
-  is_streamed_ = mds->uses_cache();
-  rows_.emplace_back(name_, [=](const TokenCache&, const Reading& reading) { return open_mds_rows(mds, reading); });
+  if (content != Content::kIds) return add({name, Input::Form::kMds, content, mds});
+  is_streamed_ |= mds->uses_cache();
+  if (!prepared_with_ && !is_url(location) && fs::exists(fs::path(location) / kDefinitionFile))
+    prepared_with_ = location;
+  rows_.emplace_back(name, [=](const TokenCache&, const Reading& reading) { return open_mds_rows(mds, reading); });
 }
 
 bool SourceFiles::add_file(const fs::path& path, bool is_alone) {
   const std::string extension = extension_of(path);
   if (extension == ".mds") {
-    throw InputError("{} is a shard of an MDS data set; name the folder with its index.json", path.string());
+    throw InputError("{} is a shard of an MDS data set, but no index.json comes with it", path.string());
   }
   if (std::ranges::count(kRefusedExtensions, extension) > 0) {
     throw InputError("{}: {} files cannot be read; {}", path.string(), extension, kWhatIsRead);
@@ -107,7 +144,17 @@ Dataset SourceFiles::open(const TokenCache& cache, Reading reading) const {
   reading.ids_to_check = std::max<int64_t>(1 << 10, (1 << 22) / std::max<int64_t>(1, std::ssize(rows_)));
   Dataset rows;
   if (!text_.empty()) rows.add(cache.open(text_, reading));
-  for (const auto& [name, open_one] : rows_) rows.add(open_one(cache, reading));
+  Losses lost;
+  for (const auto& [name, open_one] : rows_) {
+    const std::shared_ptr<const Source> source = open_one(cache, reading);
+    source->count_losses(lost);
+    rows.add(source);
+  }
+  if (lost.shortened + lost.without_target > 0) {
+    reading.notes.push_back(fmt::format("{}: of {}, data.seq_len shortens {}, and {} {} left without a target", name_,
+                                        counted(lost.rows, "row"), with_commas(lost.shortened),
+                                        with_commas(lost.without_target), lost.without_target == 1 ? "is" : "are"));
+  }
   if (rows.size() == 0) {
     throw InputError("{} holds no sample; one takes a row, or data.seq_len + 1 = {} tokens", name_,
                      reading.seq_len + 1);

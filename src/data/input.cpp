@@ -139,7 +139,10 @@ std::optional<Input> Input::examine(const fs::path& path, bool is_alone, bool& i
     return content ? std::optional(Input{name, Form::kJsonLines, *content}) : std::nullopt;
   };
   // Data sets are often saved as JSON lines under the name .json. On its own, such a file can be meant no other way.
-  if (extension == ".jsonl" || extension == ".ndjson" || (extension == ".json" && is_alone)) return as_records();
+  const bool is_part =
+      lower_case(path.filename().string()).find(".jsonl.") != std::string::npos;  // as `split` names them
+  if (extension == ".jsonl" || is_part || extension == ".ndjson" || (extension == ".json" && is_alone))
+    return as_records();
   reader.fill(8192);
   is_binary = reader.text().find('\0') != std::string_view::npos;
   if (is_binary) return std::nullopt;
@@ -159,7 +162,7 @@ int64_t Input::size() const {
 }
 
 void Input::stamp(Hasher& hasher) const {
-  if (mds) return mds->identify(hasher);
+  if (mds) return mds->stamp(hasher);
   struct stat status {};
   if (::stat(name.c_str(), &status) != 0) throw InputError("{} has gone", name);
   // Copying can keep the time of modification, but not the time of change.

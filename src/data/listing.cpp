@@ -32,7 +32,7 @@ class Lister {
   void match(const fs::path& path, fs::path::const_iterator part, const fs::path::const_iterator& end) {
     if (part == end) return add(path);
     const auto next = std::next(part);
-    if (!has_wildcard(part->string())) return match(path / *part, next, end);
+    if (!has_wildcard(part->string()) || fs::exists(path / *part)) return match(path / *part, next, end);
     if (*part != "**") {
       for (const fs::path& entry : matching_entries(path, part->string())) match(entry, next, end);
     } else if (next == end || next->empty()) {
@@ -89,6 +89,10 @@ std::vector<fs::path> list_files(const std::string& pattern) {
     throw InputError("cannot read {}: {}", error.path1().string(), error.code().message());
   }
   return {lister.files.begin(), lister.files.end()};
+}
+
+bool lies_in(const fs::path& path, const fs::path& folder) {
+  return std::ranges::mismatch(folder, path).in1 == folder.end();
 }
 
 std::string extension_of(const fs::path& path) {

@@ -12,6 +12,9 @@ namespace trainer {
 // never empty. Hidden files and folders are left out unless they are named.
 std::vector<fs::path> list_files(const std::string& pattern);
 
+// By their spelling alone.
+bool lies_in(const fs::path& path, const fs::path& folder);
+
 // In lower case, and without one that only says that the file is compressed: ".jsonl" for "A.JSONL.gz".
 std::string extension_of(const fs::path& path);
 

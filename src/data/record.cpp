@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
+#include <utility>
 
 #include "base/error.h"
 #include "base/json.h"
@@ -16,6 +17,7 @@ class RecordParser final : public nlohmann::json_sax<Json> {
  public:
   Record record;
   std::string problem;
+  std::string problem_if_ids;  // beside text, "labels" may be anything
   bool has_conversation = false;
 
   bool start_object(size_t /*size*/) override { return (depth_ == 0 || other_value()) && ++depth_ > 0; }
@@ -34,10 +36,11 @@ class RecordParser final : public nlohmann::json_sax<Json> {
     if (depth_ != 1) return true;
     key_ = name;
     has_conversation |= name == "messages" || name == "prompt";
-    list_ = name == "input_ids"        ? &record.input_ids
-            : name == "labels"         ? &record.labels
-            : name == "attention_mask" ? &record.attention_mask
-                                       : nullptr;
+    list_ = name == "input_ids"                                      ? &record.input_ids
+            : name == "labels"                                       ? &record.labels
+            : name == "attention_mask"                               ? &record.attention_mask
+            : name == "completion_mask" || name == "assistant_masks" ? &record.target_mask
+                                                                     : nullptr;
     const bool repeated = list_ != nullptr ? list_->has_value() : name == "text" && record.text;
     return !repeated || fail(fmt::format("\"{}\" is given twice", name));
   }
@@ -62,7 +65,8 @@ class RecordParser final : public nlohmann::json_sax<Json> {
   }
   bool null() override { return depth_ == 1 || other_value(); }
   bool boolean(bool value) override {
-    return list_ == &record.attention_mask ? number_integer(value ? 1 : 0) : other_value();
+    return list_ == &record.attention_mask || list_ == &record.target_mask ? number_integer(value ? 1 : 0)
+                                                                           : other_value();
   }
   bool binary(Json::binary_t& /*value*/) override { return other_value(); }
 
@@ -74,7 +78,9 @@ class RecordParser final : public nlohmann::json_sax<Json> {
   // A value that no field takes: fine inside a field that is passed over, and wrong anywhere else.
   bool other_value() {
     if (depth_ == 0) return fail("each line must be one JSON object, {...}");
-    return list_ == nullptr || fail(fmt::format("\"{}\" must be a list of whole numbers", key_));
+    if (list_ == nullptr) return true;
+    problem_if_ids = fmt::format("\"{}\" must be a list of whole numbers", key_);
+    return std::exchange(list_, nullptr) != &record.input_ids || fail(problem_if_ids);
   }
 
   bool fail(std::string why) {
@@ -88,6 +94,11 @@ class RecordParser final : public nlohmann::json_sax<Json> {
 };
 
 bool has(const Json& object, const char* key) { return object.contains(key) && !object[key].is_null(); }
+
+// For a field that would change the text or the loss, and so must not just be passed over.
+void refuse_any(const Json& object, const char* key) {
+  if (has(object, key) && !object[key].empty() && object[key] != "") throw InputError("\"{}\" is not supported", key);
+}
 
 // A string, or the list of typed parts that APIs write.
 std::string content_of(const Json& content) {
@@ -105,7 +116,8 @@ std::string content_of(const Json& content) {
 void add_messages(const Json& list, std::vector<Message>& messages) {
   if (!list.is_array()) throw InputError("expected a list of messages, not {}", quote(list));
   for (const Json& message : list) {
-    if (has(message, "tool_calls") && !message["tool_calls"].empty()) throw InputError("tool calls are not supported");
+    for (const char* key : {"tool_calls", "function_call", "reasoning_content", "thinking"}) refuse_any(message, key);
+    if (has(message, "weight") && message["weight"] != 1) throw InputError(R"(a message's "weight" is not supported)");
     if (!has(message, "role") || !message["role"].is_string() || !has(message, "content")) {
       throw InputError(R"(a message needs a "role" and a "content", and this is {})", quote(message));
     }
@@ -114,16 +126,25 @@ void add_messages(const Json& list, std::vector<Message>& messages) {
 }
 
 void read_conversation(const Json& fields, Record& record) {
-  if (has(fields, "messages")) return add_messages(fields["messages"], record.messages.emplace());
   const char* answer = has(fields, "completion") ? "completion" : "response";
-  if (!has(fields, "prompt") || !has(fields, answer)) return;
-  record.is_pair = fields["prompt"].is_string() && fields[answer].is_string();
-  if (record.is_pair) {
-    record.messages = {{{"user", fields["prompt"]}, {"assistant", fields[answer]}}};
-  } else {
-    add_messages(fields["prompt"], record.messages.emplace());
-    add_messages(fields[answer], *record.messages);
+  if (!has(fields, "messages") && !(has(fields, "prompt") && has(fields, answer))) return;
+  refuse_any(fields, "tools");
+  std::vector<Message>& messages = record.messages.emplace();
+  if (has(fields, "system") && fields["system"] != "") messages.push_back({"system", content_of(fields["system"])});
+  if (has(fields, "messages")) return add_messages(fields["messages"], messages);
+
+  if (fields["prompt"].is_string()) {
+    if (!fields[answer].is_string()) throw InputError("\"{}\" must be text, not {}", answer, quote(fields[answer]));
+    record.is_pair = messages.empty();
+    messages.insert(messages.end(), {{"user", fields["prompt"]}, {"assistant", fields[answer]}});
+    return;
   }
+  add_messages(fields["prompt"], messages);
+  if (std::ranges::count(messages, "assistant", &Message::role) > 0) {
+    throw InputError(
+        R"(an assistant's turn in "prompt" would be trained on; if it should be, write all as "messages")");
+  }
+  add_messages(fields[answer], messages);
 }
 
 // In llm-foundry's fine-tuning data, `input_ids` is only the prompt, and `labels` is the response that follows it.
@@ -150,7 +171,9 @@ Record Record::parse(std::string_view line) {
   if (line.find('\0') != std::string_view::npos) throw InputError("it holds a zero byte; save the file as UTF-8");
   RecordParser parser;
   if (!Json::sax_parse(line, &parser)) throw InputError("{}", parser.problem);
-  if (parser.has_conversation) read_conversation(parse_json(line, "the record"), parser.record);
+  if (parser.record.input_ids && !parser.problem_if_ids.empty()) throw InputError("{}", parser.problem_if_ids);
+  if (!parser.record.input_ids && parser.has_conversation)
+    read_conversation(parse_json(line, "the record"), parser.record);
   return std::move(parser.record);
 }
 
@@ -160,8 +183,10 @@ Record Record::of(const MdsSample& sample) {
     const auto value = sample.column(name);
     return value ? std::optional(value->integers()) : std::nullopt;
   };
-  if (sample.column("tokens")) {
-    record.input_ids = integers("tokens");
+  const auto tokens = sample.column("tokens");
+  if (tokens && (tokens->encoding.starts_with("ndarray") || tokens->encoding == "bytes")) {  // else it is a count
+    record = {
+        .input_ids = tokens->integers(), .labels = integers("labels"), .attention_mask = integers("attention_mask")};
   } else if (const auto turns = sample.column("turns")) {
     add_turns(parse_json(turns->bytes, "turns"), record);
   } else if (const auto ids = sample.column("input_ids")) {
@@ -172,7 +197,7 @@ Record Record::of(const MdsSample& sample) {
     }
   } else {
     Json fields = Json::object();
-    for (const char* name : {"text", "messages", "prompt", "completion", "response"}) {
+    for (const char* name : {"text", "messages", "prompt", "completion", "response", "system", "tools"}) {
       const auto value = sample.column(name);
       if (value) fields[name] = value->encoding == "json" ? parse_json(value->bytes, name) : Json(value->bytes);
     }
@@ -192,7 +217,8 @@ Content Record::content() const {
 Row Record::row(int64_t vocab) const {
   if (!input_ids) throw InputError("it has no \"input_ids\", as the first record has");
   const std::vector<int64_t>& ids = *input_ids;
-  for (const auto& [list, name] : {std::pair{&labels, "labels"}, {&attention_mask, "attention_mask"}}) {
+  for (const auto& [list, name] :
+       {std::pair{&labels, "labels"}, {&attention_mask, "attention_mask"}, {&target_mask, "completion_mask"}}) {
     if (*list && (*list)->size() != ids.size()) {
       throw InputError(R"("{}" has {} entries and "input_ids" {})", name, (*list)->size(), ids.size());
     }
@@ -204,7 +230,7 @@ Row Record::row(int64_t vocab) const {
   Row row;
   for (size_t i = 0; i < ids.size(); ++i) {
     if (attention_mask && (*attention_mask)[i] == 0) continue;
-    const int64_t label = labels ? (*labels)[i] : ids[i];
+    const int64_t label = target_mask && (*target_mask)[i] == 0 ? kNoTarget : labels ? (*labels)[i] : ids[i];
     row.ids.push_back(checked(ids[i], "id"));
     row.labels.push_back(label == kNoTarget ? kNoTarget : checked(label, "label"));
   }

@@ -29,6 +29,7 @@ struct Record {
   std::optional<std::vector<int64_t>> input_ids;
   std::optional<std::vector<int64_t>> labels;
   std::optional<std::vector<int64_t>> attention_mask;
+  std::optional<std::vector<int64_t>> target_mask;  // TRL's "completion_mask" or "assistant_masks"
   std::optional<std::vector<Message>> messages;
   bool is_pair = false;  // whether the messages were a plain prompt and its completion
 };

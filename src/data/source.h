@@ -11,6 +11,13 @@
 
 namespace trainer {
 
+// What cutting to `seq_len` does to rows of unequal lengths.
+struct Losses {
+  int64_t rows = 0;
+  int64_t shortened = 0;
+  int64_t without_target = 0;
+};
+
 // Numbered rows of at most `seq_len` tokens. Reading keeps no state, so any row can be had at once and from any thread.
 class Source {
  public:
@@ -22,6 +29,8 @@ class Source {
   virtual int64_t tokens_in(int64_t index) const { return read(index).tokens(); }
   // Adds what tells this data from other data, wherever it lies.
   virtual void identify(Hasher& hasher) const = 0;
+  // Adds to them, if that needs no reading of the rows.
+  virtual void count_losses(Losses& /*losses*/) const {}
 
   // For data that comes in shards, of which only a few should be in use at a time: the first row of each.
   virtual std::vector<int64_t> shard_starts() const { return {}; }

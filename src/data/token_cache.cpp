@@ -68,7 +68,7 @@ std::unique_ptr<Source> TokenCache::open(std::span<const Input> inputs, const Re
     bytes += input.size();
   }
   const fs::path path = folder / (name.digest() + ".tokens");
-  const auto open_if_whole = [&] { return open_token_file(path, stamp.digest(), first.name, reading); };
+  const auto open_if_whole = [&] { return open_token_file(path, stamp.digest(), reading); };
   if (auto source = open_if_whole()) return source;
 
   std::error_code error;
@@ -90,7 +90,7 @@ std::unique_ptr<Source> TokenCache::open(std::span<const Input> inputs, const Re
     throw;
   }
   // Opened before it is renamed, since a job with a newer version of the input may replace it at any time after that.
-  auto source = open_token_file(partial, stamp.digest(), first.name, reading);
+  auto source = open_token_file(partial, stamp.digest(), reading);
   if (!source) throw Error("{} changed while it was being written", partial.string());
   fs::rename(partial, path);
   return source;

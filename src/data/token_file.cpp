@@ -4,7 +4,6 @@
 #include <array>
 
 #include "base/error.h"
-#include "base/text.h"
 #include "data/id_array.h"
 
 namespace trainer {
@@ -47,17 +46,12 @@ class RowSource final : public Source {
     return row;
   }
 
-  void note_what_is_lost(const std::string& origin, std::vector<std::string>& notes) const {
-    int64_t shortened = 0;
-    int64_t without_target = 0;
+  void count_losses(Losses& losses) const override {
+    losses.rows += size();
     for (int64_t index = 0; index < size(); ++index) {
-      shortened += entry(index).length > seq_len_ + 1 ? 1 : 0;
-      without_target += entry(index).first_target > tokens_in(index) || tokens_in(index) == 0 ? 1 : 0;
+      losses.shortened += entry(index).length > seq_len_ + 1 ? 1 : 0;
+      losses.without_target += entry(index).first_target > tokens_in(index) ? 1 : 0;
     }
-    if (shortened + without_target == 0) return;
-    notes.push_back(fmt::format("{}: of {}, data.seq_len shortens {}, and {} left without a target", origin,
-                                counted(size(), "row"), with_commas(shortened),
-                                with_commas(without_target) + (without_target == 1 ? " is" : " are")));
   }
 
  private:
@@ -123,8 +117,7 @@ void TokenFileWriter::finish(const std::string& stamp) {
   file_.sync();
 }
 
-std::unique_ptr<Source> open_token_file(const fs::path& path, const std::string& stamp, const std::string& origin,
-                                        const Reading& reading) {
+std::unique_ptr<Source> open_token_file(const fs::path& path, const std::string& stamp, const Reading& reading) {
   if (!fs::exists(path)) return nullptr;
   IdArray values{path.string(), MappedFile(path)};
   const std::string_view bytes = values.file.bytes();
@@ -137,9 +130,7 @@ std::unique_ptr<Source> open_token_file(const fs::path& path, const std::string&
   values.digest = view(trailer.content);
   if (trailer.is_stream != 0) return open_ids(std::move(values), {reading.seq_len, reading.vocab, reading.notes});
   const std::string_view index = bytes.substr(values.bytes.size(), trailer.rows * sizeof(RowEntry));
-  auto rows = std::make_unique<RowSource>(std::move(values), index, reading);
-  rows->note_what_is_lost(origin, reading.notes);
-  return rows;
+  return std::make_unique<RowSource>(std::move(values), index, reading);
 }
 
 }  // namespace trainer

@@ -40,8 +40,7 @@ class TokenFileWriter {
   Hasher content_;
 };
 
-// Null unless the file is there, is whole and has that stamp. Messages call it `origin`.
-std::unique_ptr<Source> open_token_file(const fs::path& path, const std::string& stamp, const std::string& origin,
-                                        const Reading& reading);
+// Null unless the file is there, is whole and has that stamp.
+std::unique_ptr<Source> open_token_file(const fs::path& path, const std::string& stamp, const Reading& reading);
 
 }  // namespace trainer

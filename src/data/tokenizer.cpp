@@ -20,6 +20,7 @@ Tokenizer::Tokenizer(const TokenizerOptions& options, const std::optional<fs::pa
       files_.contains(kDefinitionFile)
           ? files_[kDefinitionFile] == bytes.at(kDefinitionFile)
           : options.source == "bytes" || (!options.is_path() && files_.empty() && content != Content::kIds);
+  name_ = is_bytes ? "bytes" : files_.empty() ? "" : path.string();
   if (is_bytes) {
     if (options.end_token) throw InputError("data.end_token: the bytes tokenizer has only its own");
     files_ = bytes;
@@ -29,7 +30,9 @@ Tokenizer::Tokenizer(const TokenizerOptions& options, const std::optional<fs::pa
     at_place("data.tokenizer", [&] { load(path, options, model_folder); });
   }
   if (content != Content::kIds && !end_token_) {
-    throw InputError("data.end_token is missing, and {} does not say which token ends a document", path.string());
+    throw InputError(
+        "data.end_token is missing, and {} does not say which token ends a document; for prepare, it is --end-token",
+        path.string());
   }
   if (content == Content::kConversations) {
     at_place("data.chat_template", [&] { choose_chat_template(options.chat_template, path.string()); });
@@ -70,6 +73,10 @@ void Tokenizer::choose_chat_template(const std::string& name, const std::string&
   const auto end_of_turn =
       std::find_if(turn.labels.rbegin(), turn.labels.rend(), [](int32_t id) { return id != kNoTarget; });
   state_chat_template(files_, chat_->jinja(), {*end_of_turn, *end_token_});
+}
+
+std::string Tokenizer::definition_hash() const {
+  return Hasher().add(files_.contains(kDefinitionFile) ? files_.at(kDefinitionFile) : "").digest();
 }
 
 std::string Tokenizer::fingerprint() const {

@@ -31,7 +31,10 @@ class Tokenizer {
   const Files& files() const { return files_; }
   std::optional<int64_t> vocab() const { return vocab_; }
   std::optional<int32_t> end_token() const { return end_token_; }
-  // Equal for tokenizers that give the same ids, wherever they lie.
+  // For people: "bytes", or where it came from; empty if there is none.
+  const std::string& name() const { return name_; }
+  // Of its tokenizer.json alone; and of all that decides the ids of a document or a conversation.
+  std::string definition_hash() const;
   std::string fingerprint() const;
 
   // Appends the ids of text[begin, end), where `text` is a document or some of it. See Encoder::next_cut.
@@ -50,6 +53,7 @@ class Tokenizer {
   void load(const fs::path& path, const TokenizerOptions& options, const std::optional<fs::path>& model_folder);
   void choose_chat_template(const std::string& name, const std::string& origin);
 
+  std::string name_;
   Files files_;
   std::optional<int64_t> vocab_;
   std::optional<int32_t> end_token_;

@@ -42,7 +42,7 @@ void Log::introduce(const std::string& text) {
 }
 
 void Log::start(const StartRecord& record) {
-  Json fields = {{"event", "start"},        {"world_size", record.world_size}, {"replicas", record.world_size},
+  Json fields = {{"event", "start"},        {"world_size", record.world_size}, {"replicas", record.replicas},
                  {"device", record.device}, {"precision", record.precision},   {"parameters", record.parameters}};
   if (record.total_steps) fields["total_steps"] = *record.total_steps;
   fields["step"] = record.step;
@@ -104,7 +104,7 @@ void Log::emit(const Json& record) {
 
 void Log::write(const Json& record) {
   running_ = record["event"] != "end";
-  last_step_ = std::max(last_step_, record["step"].get<int64_t>());
+  last_step_ = std::max(last_step_.load(), record["step"].get<int64_t>());
   const std::string line = to_text(record);
   print(settings_.json ? line + "\n" : table_.render(record));
   if (history_) history_->append(line);

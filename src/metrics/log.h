@@ -1,6 +1,7 @@
 // Everything that a run reports. It takes only reduced totals, so one rank's own number cannot be printed.
 #pragma once
 
+#include <atomic>
 #include <mutex>
 
 #include "metrics/clock.h"
@@ -11,6 +12,7 @@ namespace trainer {
 
 struct StartRecord {
   int world_size = 1;
+  int replicas = 1;
   std::string device;
   std::string precision;
   int64_t parameters = 0;
@@ -48,6 +50,8 @@ class Log {
   void introduce(const std::string& text);
   void start(const StartRecord& record);
   void step(const Clock& clock, const Totals& totals, const StepFacts& facts);
+  // For the `end` record of a failure, since not every step has a record.
+  void reach(int64_t step) { last_step_ = step; }
   void eval(int64_t step, const std::string& name, const Totals& totals, bool has_polyak_loss);
   void checkpoint(int64_t step, const fs::path& path);
   void end(int64_t step, std::string_view reason);
@@ -62,7 +66,7 @@ class Log {
   Table table_;
   std::optional<History> history_;
   bool running_ = false;
-  int64_t last_step_ = 0;
+  std::atomic<int64_t> last_step_ = 0;
   std::timed_mutex mutex_;
 };
 

@@ -14,7 +14,7 @@ struct Tally {
   Votes votes;
 };
 
-// Everything is an int64, so the sum over the replicas is the same in any order.
+// Everything is an int64, so the sum over the ranks is the same in any order.
 constexpr int64_t kTallySize = sizeof(Tally) / sizeof(int64_t);
 constexpr int64_t kLoss = kTallySize;
 constexpr int64_t kPolyakLoss = kLoss + kSlots;
@@ -40,8 +40,8 @@ Totals& Totals::operator+=(const Totals& later) {
   return *this;
 }
 
-Statistics::Statistics(int64_t most_updates, Communicator* replicas, Backend& backend, Memory& memory)
-    : replicas_(replicas),
+Statistics::Statistics(int64_t most_updates, Communicator* world, Backend& backend, Memory& memory)
+    : world_(world),
       backend_(backend),
       device_(memory.take(Use::kScratch, DType::kI64, norm_place(most_updates))),
       outgoing_(memory.take_host(Use::kScratch, DType::kI64, kTallySize)),
@@ -56,8 +56,8 @@ Totals Statistics::reduce(const Counts& counts, const Votes& votes, int64_t upda
   Tally tally{counts, votes};
   std::memcpy(outgoing_.address, &tally, sizeof tally);
   backend_.copy(device_.head(kTallySize), outgoing_);
-  replicas_->all_reduce(device_.head(kNorms));
-  replicas_->join();
+  world_->all_reduce(device_.head(kNorms));
+  world_->join();
   backend_.copy(incoming_, device_);
   backend_.synchronize();
 

@@ -11,7 +11,7 @@
 
 namespace trainer {
 
-// What a replica really worked on.
+// What a replica really worked on. Only one of its ranks may report that.
 struct Counts {
   int64_t samples = 0;
   int64_t tokens = 0;
@@ -68,7 +68,7 @@ class Totals {
 // The places on the device that operations add to.
 class Statistics {
  public:
-  Statistics(int64_t most_updates, Communicator* replicas, Backend& backend, Memory& memory);
+  Statistics(int64_t most_updates, Communicator* world, Backend& backend, Memory& memory);
 
   void clear() { backend_.zero(device_); }
   Tensor loss() const;
@@ -83,7 +83,7 @@ class Statistics {
   double wait_for_norm(int64_t update);
 
  private:
-  Communicator* replicas_;
+  Communicator* world_;
   Backend& backend_;
   Tensor device_;
   Tensor outgoing_;

@@ -21,7 +21,13 @@ double frequency(const Rope& rope, int64_t pair, int64_t pairs) {
 
 }  // namespace
 
-int64_t Architecture::padded_vocab() const { return round_up(vocab, 64); }
+Architecture Architecture::part(int ranks) const {
+  Architecture result = *this;
+  result.heads.query /= ranks;
+  result.heads.key_value /= ranks;
+  result.ffn_width = round_up(ceil_div(ffn_width, ranks), ffn_multiple(ranks));
+  return result;
+}
 
 float Architecture::attention_scale(int64_t layer) const {
   const double scale = scale_by_head_size ? 1 / std::sqrt(static_cast<double>(heads.size)) : 1;

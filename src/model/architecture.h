@@ -47,8 +47,10 @@ struct Architecture {
 
   std::string config_json;  // what a checkpoint's config.json holds
 
-  // Matrix products are much faster on whole tiles. The extra rows are zero and are never saved.
-  int64_t padded_vocab() const;
+  // The heads and the MLP that each has when so many ranks split the model.
+  Architecture part(int ranks) const;
+  // Parts of an MLP are padded to it with units whose weights are zero, get no gradient, and are never saved.
+  static int64_t ffn_multiple(int ranks) { return ranks > 1 ? 8 : 1; }
   int64_t ffn_in_width() const { return activation == Activation::kSwiGlu ? 2 * ffn_width : ffn_width; }
   float attention_scale(int64_t layer) const;
   // Forward and backward, with attention counted as causal.

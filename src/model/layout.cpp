@@ -13,6 +13,7 @@ constexpr float kInitialDeviation = 0.02F;
 struct Modules {
   std::vector<std::pair<std::string, int64_t>> names_and_outputs;
   int64_t inputs = 0;
+  int64_t bands = 1;
 };
 
 struct BlockNames {
@@ -26,7 +27,7 @@ BlockNames name_block(const Architecture& model, int64_t layer) {
     const std::string block = fmt::format("transformer.h.{}.", layer);
     return {.attention_norm = block + "ln_1",
             .ffn_norm = block + "ln_2",
-            .qkv = {{{block + "attn.c_attn", heads.qkv_width()}}, model.width},
+            .qkv = {{{block + "attn.c_attn", heads.qkv_width()}}, model.width, 3},
             .attention_out = {{{block + "attn.c_proj", model.width}}, heads.out_width()},
             .ffn_in = {{{block + "mlp.c_fc", model.ffn_width}}, model.width},
             .ffn_out = {{{block + "mlp.c_proj", model.width}}, model.ffn_width}};
@@ -52,30 +53,37 @@ class Builder {
  public:
   Builder(const Architecture& model, ParameterTable& table) : model_(model), table_(table) {}
 
-  Slot lookup_table(const std::string& module, int64_t rows, int64_t padded_rows) {
-    return table_.add({{module + ".weight", Piece::Form::kMatrix, {0, rows, model_.width}, 0, kInitialDeviation}},
-                      padded_rows);
+  // Matrix products are much faster on whole tiles. The extra rows are zero and are never saved.
+  Slot vocabulary(const std::string& module) {
+    return table_.add(
+        {{module + ".weight", Piece::Form::kMatrix, model_.vocab, model_.width, Split::kRows, 1, 0, kInitialDeviation}},
+        64);
   }
 
-  Slot matrix(const Modules& modules, float deviation) {
+  Slot positions(const std::string& module) {
+    return table_.add({{module + ".weight", Piece::Form::kMatrix, model_.context, model_.width, Split::kNone, 1, 0,
+                        kInitialDeviation}});
+  }
+
+  Slot matrix(const Modules& modules, Split split, float deviation, int64_t multiple = 1) {
     const auto form = model_.family == "gpt2" ? Piece::Form::kTransposed : Piece::Form::kMatrix;
     std::vector<Piece> pieces;
     for (const auto& [name, outputs] : modules.names_and_outputs) {
-      pieces.push_back({name + ".weight", form, {0, outputs, modules.inputs}, 0, deviation});
+      pieces.push_back({name + ".weight", form, outputs, modules.inputs, split, modules.bands, 0, deviation});
     }
-    return table_.add(pieces);
+    return table_.add(pieces, multiple);
   }
 
-  Slot bias(const Modules& modules) {
+  Slot bias(const Modules& modules, Split split = Split::kNone, int64_t multiple = 1) {
     std::vector<Piece> pieces;
     for (const auto& [name, outputs] : modules.names_and_outputs) {
-      pieces.push_back({.name = name + ".bias", .slot = {.rows = outputs}});
+      pieces.push_back({.name = name + ".bias", .rows = outputs, .split = split, .bands = modules.bands});
     }
-    return table_.add(pieces);
+    return table_.add(pieces, multiple);
   }
 
   LayerSlots norm(const std::string& module, int64_t size) {
-    LayerSlots slots{table_.add({{.name = module + ".weight", .slot = {.rows = size}, .mean = 1}})};
+    LayerSlots slots{table_.add({{.name = module + ".weight", .rows = size, .mean = 1}})};
     if (model_.norm == NormKind::kLayer) slots.bias = bias({{{module, size}}});
     return slots;
   }
@@ -87,55 +95,62 @@ class Builder {
 
 }  // namespace
 
-TransformerLayout::TransformerLayout(const Architecture& model, int64_t granule)
-    : table(granule), blocks(model.layers) {
+TransformerLayout::TransformerLayout(const Architecture& model, int64_t granule, int ranks, bool splits_tokens)
+    : table(granule, ranks), blocks(model.layers) {
   Builder add(model, table);
   const bool gpt2 = model.family == "gpt2";
   // As in GPT-2, the layers that write to the residual stream start smaller, so that its size ignores the depth.
   const float out_deviation = kInitialDeviation / std::sqrt(2.0F * static_cast<float>(model.layers));
+  const int64_t ffn_multiple = Architecture::ffn_multiple(ranks);
+  const auto for_blocks = [&](const auto& visit) {
+    for (int64_t layer = model.layers - 1; layer >= 0; --layer) visit(blocks[layer], name_block(model, layer));
+  };
+  // Each bucket is a collective, so those that differ only in how they are shared stay one where nothing is.
+  const auto close_if_split = [&](bool decays, Sharing sharing) {
+    if (ranks > 1) table.close_bucket(decays, sharing);
+  };
 
-  if (!model.tied) {
-    head = add.lookup_table("lm_head", model.vocab, model.padded_vocab());
-    head_bucket = table.close_bucket(/*decays=*/true);
-  }
-  for (int64_t layer = model.layers - 1; layer >= 0; --layer) {
-    const BlockNames names = name_block(model, layer);
-    BlockSlots& block = blocks[layer];
-    block.qkv.weight = add.matrix(names.qkv, kInitialDeviation);
-    block.attention_out.weight = add.matrix(names.attention_out, out_deviation);
-    block.ffn_in.weight = add.matrix(names.ffn_in, kInitialDeviation);
-    block.ffn_out.weight = add.matrix(names.ffn_out, out_deviation);
-    block.bucket = table.close_bucket(/*decays=*/true);
-  }
-  embedding = add.lookup_table(gpt2 ? "transformer.wte" : "model.embed_tokens", model.vocab, model.padded_vocab());
-  if (!model.rope) positions = add.lookup_table("transformer.wpe", model.context, model.context);
+  if (!model.tied) head = add.vocabulary("lm_head");
+  table.close_bucket(/*decays=*/true);
+  for_blocks([&](BlockSlots& block, const BlockNames& names) {
+    block.qkv.weight = add.matrix(names.qkv, Split::kRows, kInitialDeviation);
+    block.attention_out.weight = add.matrix(names.attention_out, Split::kColumns, out_deviation);
+    block.ffn_in.weight = add.matrix(names.ffn_in, Split::kRows, kInitialDeviation, ffn_multiple);
+    block.ffn_out.weight = add.matrix(names.ffn_out, Split::kColumns, out_deviation, ffn_multiple);
+    table.close_bucket(/*decays=*/true);
+  });
+  embedding = add.vocabulary(gpt2 ? "transformer.wte" : "model.embed_tokens");
   if (model.tied) head = embedding;
-  embedding_bucket = table.close_bucket(/*decays=*/true);
+  close_if_split(/*decays=*/true, Sharing::kSplit);
+  if (!model.rope) positions = add.positions("transformer.wpe");
+  table.close_bucket(/*decays=*/true, Sharing::kCopied);
 
-  for (int64_t layer = 0; layer < model.layers; ++layer) {
-    const BlockNames names = name_block(model, layer);
-    BlockSlots& block = blocks[layer];
+  for_blocks([&](BlockSlots& block, const BlockNames& names) {
+    if (model.qkv_bias) block.qkv.bias = add.bias(names.qkv, Split::kRows);
+    if (model.ffn_bias) block.ffn_in.bias = add.bias(names.ffn_in, Split::kRows, ffn_multiple);
+  });
+  close_if_split(/*decays=*/false, Sharing::kSplit);
+  // All heads share these, and each rank has only some of the heads.
+  for_blocks([&](BlockSlots& block, const BlockNames& names) {
+    if (model.qk_norm) block.q_norm = add.norm(names.q_norm, model.heads.size).weight;
+    if (model.qk_norm) block.k_norm = add.norm(names.k_norm, model.heads.size).weight;
+  });
+  close_if_split(/*decays=*/false, Sharing::kPartial);
+  // These get their gradient from the residual stream.
+  for_blocks([&](BlockSlots& block, const BlockNames& names) {
     block.attention_norm = add.norm(names.attention_norm, model.width);
     block.ffn_norm = add.norm(names.ffn_norm, model.width);
-    if (model.qk_norm) {
-      block.q_norm = add.norm(names.q_norm, model.heads.size).weight;
-      block.k_norm = add.norm(names.k_norm, model.heads.size).weight;
-    }
-    if (model.qkv_bias) block.qkv.bias = add.bias(names.qkv);
     if (model.attention_out_bias) block.attention_out.bias = add.bias(names.attention_out);
-    if (model.ffn_bias) {
-      block.ffn_in.bias = add.bias(names.ffn_in);
-      block.ffn_out.bias = add.bias(names.ffn_out);
-    }
-  }
+    if (model.ffn_bias) block.ffn_out.bias = add.bias(names.ffn_out);
+  });
   final_norm = add.norm(gpt2 ? "transformer.ln_f" : "model.norm", model.width);
-  vector_bucket = table.close_bucket(/*decays=*/false);
+  table.close_bucket(/*decays=*/false, splits_tokens ? Sharing::kPartial : Sharing::kCopied);
 }
 
 int64_t count_parameters(const Architecture& model) {
-  const TransformerLayout layout(model, /*granule=*/1);
+  const TransformerLayout layout(model);
   int64_t count = 0;
-  for (const Piece& piece : layout.table.pieces()) count += piece.slot.size();
+  for (const Piece& piece : layout.table.pieces()) count += piece.size();
   return count;
 }
 

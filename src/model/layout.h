@@ -16,20 +16,18 @@ struct BlockSlots {
   LayerSlots attention_norm, qkv, attention_out;
   Slot q_norm, k_norm;
   LayerSlots ffn_norm, ffn_in, ffn_out;
-  int bucket = 0;  // of its matrices
 };
 
 struct TransformerLayout {
-  TransformerLayout(const Architecture& model, int64_t granule);
+  // For a replica of so many ranks.
+  explicit TransformerLayout(const Architecture& model, int64_t granule = 1, int ranks = 1, bool splits_tokens = false);
 
+  // Its buckets are the head if it is not tied, the matrices of each block from last to first, and then the rest.
   ParameterTable table;
   Slot embedding, positions;
   std::vector<BlockSlots> blocks;
   LayerSlots final_norm;
   Slot head;  // the embedding's slot again, if they are tied
-  std::optional<int> head_bucket;
-  int embedding_bucket = 0;
-  int vector_bucket = 0;  // all norms and biases: they are small, and the only ones without weight decay
 };
 
 // Tied and padded weights do not count.

@@ -10,35 +10,63 @@
 namespace trainer {
 
 std::vector<int64_t> Piece::saved_shape() const {
-  if (form == Form::kVector) return {slot.rows};
-  if (form == Form::kMatrix) return {slot.rows, slot.cols};
-  return {slot.cols, slot.rows};
+  if (form == Form::kVector) return {rows};
+  if (form == Form::kMatrix) return {rows, cols};
+  return {cols, rows};
 }
 
-Slot ParameterTable::add(std::vector<Piece> pieces, int64_t padded_rows) {
+Window Piece::window(int64_t band, int rank) const {
+  const int64_t skipped_rows = split == Split::kRows ? rank * first_band.rows : 0;
+  const int64_t skipped_cols = split == Split::kColumns ? rank * first_band.cols : 0;
+  const int64_t own_rows = std::clamp<int64_t>(rows / bands - skipped_rows, 0, first_band.rows);
+  return {{first_band.offset + band * first_band.size(), own_rows, first_band.cols},
+          band * rows / bands + skipped_rows,
+          skipped_cols,
+          std::clamp<int64_t>(cols - skipped_cols, 0, first_band.cols)};
+}
+
+Slot ParameterTable::add(std::vector<Piece> pieces, int64_t multiple) {
   pad_to(8);  // 16 bytes in bf16
-  Slot whole{.offset = size_, .cols = pieces.front().slot.cols};
+  Slot whole{.offset = size_};
   for (Piece& piece : pieces) {
-    piece.slot.offset = whole.offset + whole.size();
-    whole.rows += piece.slot.rows;
+    const auto part_of = [&](int64_t size, Split along) {
+      return piece.split == along ? round_up(ceil_div(size, ranks_), multiple) : size;
+    };
+    whole.cols = part_of(piece.cols, Split::kColumns);
+    piece.first_band = {whole.offset + whole.size(), part_of(piece.rows / piece.bands, Split::kRows), whole.cols};
+    whole.rows += piece.bands * piece.first_band.rows;
     pieces_.push_back(std::move(piece));
   }
-  whole.rows = std::max(whole.rows, padded_rows);
   size_ += whole.size();
   return whole;
 }
 
-int ParameterTable::close_bucket(bool decays) {
+void ParameterTable::close_bucket(bool decays, Sharing sharing) {
   pad_to(granule_);
   const int64_t first = buckets_.empty() ? 0 : buckets_.back().first + buckets_.back().size;
-  buckets_.push_back({first, size_ - first, decays});
-  return static_cast<int>(buckets_.size()) - 1;
+  if (size_ > first) buckets_.push_back({first, size_ - first, decays, sharing});
 }
 
 void ParameterTable::pad_to(int64_t multiple) {
   const int64_t padded = round_up(size_, multiple);
   if (padded > size_) gaps_.push_back({.offset = size_, .rows = padded - size_});
   size_ = padded;
+}
+
+void read_window(const PieceSource& source, const Piece& piece, const Window& window, int64_t first,
+                 std::span<float> values) {
+  const int64_t cols = window.slot.cols;
+  if (window.cols == cols && cols == piece.cols) return source(piece, window.first_row * cols + first, values);
+  const int64_t end = first + std::ssize(values);
+  const int64_t top = first / cols;
+  std::vector<float> rows((ceil_div(end, cols) - top) * piece.cols);
+  source(piece, (window.first_row + top) * piece.cols, rows);
+  std::ranges::fill(values, 0.0F);
+  for (int64_t row = top; row * cols < end; ++row) {
+    for (int64_t at = std::max(first, row * cols); at < std::min(end, row * cols + window.cols); ++at) {
+      values[at - first] = rows[(row - top) * piece.cols + window.first_col + at - row * cols];
+    }
+  }
 }
 
 void draw_initial_values(uint64_t seed, const Piece& piece, int64_t first, std::span<float> values) {

@@ -1,8 +1,11 @@
-// The one table of a model's parameters. Allocation, initialisation, reduction, sharding and checkpoints all read it.
+// The one table of a model's parameters. Allocation, initialisation, splitting, reduction, sharding and checkpoints
+// all read it.
 //
-// Weights, gradients and each kind of optimizer state are flat vectors with this table's layout.
+// A rank's weights, gradients and each kind of optimizer state are flat vectors with this table's layout, which is the
+// same on all ranks.
 #pragma once
 
+#include <functional>
 #include <span>
 #include <string>
 #include <vector>
@@ -21,17 +24,45 @@ struct Slot {
   Tensor in(const Tensor& flat) const { return rows == 0 ? Tensor{} : flat.matrix(rows, cols, offset); }
 };
 
-// One tensor as Hugging Face names it. A parameter may stack several, such as query, key and value.
+// How a tensor is cut into one part for each rank of a replica.
+enum class Split : uint8_t { kNone, kRows, kColumns };
+
+// Where in a flat vector one rank keeps some rows and columns of a tensor.
+struct Window {
+  Slot slot;
+  int64_t first_row = 0;
+  int64_t first_col = 0;
+  int64_t cols = 0;  // the rest of each of the slot's rows is padding
+};
+
+// One whole tensor as Hugging Face names it. A parameter may stack several, such as query, key and value.
 struct Piece {
   enum class Form : uint8_t { kVector, kMatrix, kTransposed };  // GPT-2's files hold [inputs, outputs]
 
   std::string name;
   Form form = Form::kVector;
-  Slot slot;
-  float mean = 0;  // a new model draws it from this normal distribution
+  int64_t rows = 0;
+  int64_t cols = 1;
+  Split split = Split::kNone;
+  int64_t bands = 1;  // equal runs of rows that are each split on their own, as GPT-2's query, key and value are
+  float mean = 0;     // a new model draws it from this normal distribution
   float deviation = 0;
+  Slot first_band;  // a rank's part of it, with any padding. The other bands follow.
 
+  int64_t size() const { return rows * cols; }
   std::vector<int64_t> saved_shape() const;
+  // Its rows are without the padding, which is all that some ranks may have.
+  Window window(int64_t band, int rank) const;
+};
+
+// Supplies the values of a piece from its element `first` on.
+using PieceSource = std::function<void(const Piece& piece, int64_t first, std::span<float> values)>;
+
+// What the gradients of a replica's ranks are to each other.
+enum class Sharing : uint8_t {
+  kSplit,    // of different weights
+  kCopied,   // of the same weights, and equal
+  kPartial,  // of the same weights, and to be added up
 };
 
 // A run of parameters whose gradients are finished at the same time, and so are reduced together.
@@ -39,17 +70,18 @@ struct Bucket {
   int64_t first = 0;
   int64_t size = 0;
   bool decays = false;
+  Sharing sharing = Sharing::kSplit;
 };
 
 class ParameterTable {
  public:
-  // Each bucket's size is a multiple of `granule`.
-  explicit ParameterTable(int64_t granule) : granule_(granule) {}
+  // Each bucket's size is a multiple of `granule`. `ranks` is how many a replica has.
+  ParameterTable(int64_t granule, int ranks) : granule_(granule), ranks_(ranks) {}
 
-  // Adds a parameter that stacks `pieces`, whose slots give only their shapes, and is padded to `padded_rows`.
-  Slot add(std::vector<Piece> pieces, int64_t padded_rows = 0);
-  // Makes a bucket of all that was added since the last one, and returns its number.
-  int close_bucket(bool decays);
+  // Adds a parameter that stacks a rank's parts of `pieces`, each padded along its split to a multiple of so many.
+  Slot add(std::vector<Piece> pieces, int64_t multiple = 1);
+  // Makes a bucket of all that was added since the last one, if anything was.
+  void close_bucket(bool decays, Sharing sharing = Sharing::kSplit);
 
   const std::vector<Piece>& pieces() const { return pieces_; }
   // In the order in which a backward pass finishes them.
@@ -62,11 +94,16 @@ class ParameterTable {
   void pad_to(int64_t multiple);
 
   int64_t granule_;
+  int ranks_;
   int64_t size_ = 0;
   std::vector<Piece> pieces_;
   std::vector<Bucket> buckets_;
   std::vector<Slot> gaps_;
 };
+
+// Elements `first` onwards of a window. It asks the source for no more than the rows that they lie in.
+void read_window(const PieceSource& source, const Piece& piece, const Window& window, int64_t first,
+                 std::span<float> values);
 
 // A new model's values for elements `first` onwards of a piece. They follow from the seed, its name and their place.
 void draw_initial_values(uint64_t seed, const Piece& piece, int64_t first, std::span<float> values);

@@ -7,7 +7,7 @@ namespace {
 
 // Each chunk reads and writes the head's whole gradient, so it must be long enough to hide that; beyond this, more
 // tokens only cost memory.
-int64_t tokens_per_logit_chunk(const Backend& backend) { return backend.info().kind == DeviceKind::kCpu ? 512 : 8192; }
+int64_t tokens_per_logit_chunk(const Memory& memory) { return memory.is_host() ? 512 : 8192; }
 
 }  // namespace
 
@@ -19,6 +19,7 @@ class Transformer::Walk {
         model_(owner.model_),
         slots_(owner.layout_),
         ops_(owner.backend_),
+        replica_(owner.replica_),
         pass_(pass),
         batch_(batch),
         sink_(sink) {}
@@ -26,21 +27,19 @@ class Transformer::Walk {
   // Without `keep`, all blocks share the first one's memory.
   void forward(bool keep) {
     const auto activations = [&](int64_t layer) -> const BlockActivations& { return t_.blocks_[keep ? layer : 0]; };
-    const auto entry = [&](int64_t layer) -> const Junction& {
-      return layer < model_.layers ? activations(layer).before_attention : t_.last_;
-    };
-    ops_.embed({.out = cut(entry(0).sum),
+    ops_.embed({.out = cut(t_.partial_),
                 .ids = batch_.ids,
                 .table = w(slots_.embedding),
-                .position_table = w(slots_.positions),
-                .rows = batch_.rows});
+                .position_table = once(slots_.positions),
+                .rows = batch_.rows,
+                .first_id = first_id()});
     Tensor stream;
     for (int64_t layer = 0; layer < model_.layers; ++layer) {
       const BlockSlots& p = slots_.blocks[layer];
       const BlockActivations& a = activations(layer);
       join(2 * layer, a.before_attention, stream, p.attention_norm);
       block(layer, a);
-      linear(entry(layer + 1).sum, a.activated, p.ffn_out);
+      branch(a.activated, p.ffn_out);
       stream = a.before_ffn.sum;
     }
     join(2 * model_.layers, t_.last_, stream, slots_.final_norm);
@@ -55,14 +54,14 @@ class Transformer::Walk {
       const Tensor logits = t_.logits_.head(count);
       const Tensor x = t_.last_.normed.slice(first, count);
       ops_.linear({.out = logits, .x = x, .weight = w(slots_.head)});
-      ops_.cross_entropy({.loss = pass_.loss,
-                          .logits = logits,
-                          .targets = batch_.targets.slice(first, count),
-                          .vocab = model_.vocab,
-                          .smoothing = pass_.smoothing,
-                          .gradient_scale = sink_ != nullptr ? sink_->scale : 0});
+      cross_entropy({.loss = replica_.index() == 0 ? pass_.loss : Tensor{},
+                     .logits = logits,
+                     .targets = batch_.targets.slice(first, count),
+                     .vocab = model_.vocab,
+                     .smoothing = pass_.smoothing,
+                     .gradient_scale = sink_ != nullptr ? sink_->scale : 0});
       if (sink_ == nullptr) continue;
-      ops_.linear_backward({.d_x = t_.d_.normed.slice(first, count),
+      ops_.linear_backward({.d_x = t_.partial_.slice(first, count),
                             .d_out = logits,
                             .x = x,
                             .weight = w(slots_.head),
@@ -75,7 +74,8 @@ class Transformer::Walk {
     const Gradients& d = t_.d_;
     const Tensor d_activated = d.inner.matrix(batch_.tokens(), model_.ffn_width);
     const Tensor d_attended = d.inner.matrix(batch_.tokens(), model_.heads.out_width());
-    if (slots_.head_bucket) sink_->finished(*slots_.head_bucket);
+    int bucket = 0;
+    if (!model_.tied) sink_->finished(bucket++);
 
     Tensor d_branch = join_backward(2 * model_.layers, t_.last_, slots_.final_norm, slots_.blocks.back().ffn_out.bias);
     for (int64_t layer = model_.layers - 1; layer >= 0; --layer) {
@@ -89,7 +89,7 @@ class Transformer::Walk {
                               .x = cut(a.hidden),
                               .d_bias = g(p.ffn_in.bias),
                               .accumulate = sink_->accumulate});
-      linear_backward(d.normed, a.hidden, a.before_ffn.normed, p.ffn_in.weight);
+      linear_backward(t_.partial_, a.hidden, a.before_ffn.normed, p.ffn_in.weight);
       d_branch = join_backward(2 * layer + 1, a.before_ffn, p.ffn_norm, p.attention_out.bias);
 
       linear_backward(d_attended, d_branch, a.attended, p.attention_out.weight);
@@ -114,8 +114,8 @@ class Transformer::Walk {
                               .d_k_weight = g(p.k_norm),
                               .accumulate = sink_->accumulate});
       }
-      linear_backward(d.normed, d.qkv, a.before_attention.normed, p.qkv.weight, p.qkv.bias);
-      sink_->finished(p.bucket);
+      linear_backward(t_.partial_, d.qkv, a.before_attention.normed, p.qkv.weight, p.qkv.bias);
+      sink_->finished(bucket++);
       d_branch = join_backward(2 * layer, a.before_attention, p.attention_norm,
                                layer > 0 ? slots_.blocks[layer - 1].ffn_out.bias : Slot{});
     }
@@ -127,18 +127,23 @@ class Transformer::Walk {
                          .accumulate_table = sink_->accumulate || model_.tied,
                          .d_position_table = g(slots_.positions),
                          .accumulate_positions = sink_->accumulate,
-                         .frozen_id = model_.padding_id.value_or(-1)});
-    sink_->finished(slots_.embedding_bucket);
-    sink_->finished(slots_.vector_bucket);
+                         .frozen_id = model_.padding_id.value_or(-1),
+                         .first_id = first_id()});
+    while (bucket < std::ssize(slots_.table.buckets())) sink_->finished(bucket++);
   }
 
  private:
   Tensor w(const Slot& slot) const { return slot.in(pass_.weights); }
   Tensor g(const Slot& slot) const { return slot.in(sink_->gradients); }
+  // What is added to a partial sum, only one rank may add.
+  Tensor once(const Slot& slot) const { return replica_.index() == 0 ? w(slot) : Tensor{}; }
+  int32_t first_id() const { return static_cast<int32_t>(replica_.index() * slots_.embedding.rows); }
   // Activations have room for the largest micro-batch.
   Tensor cut(const Tensor& activations) const { return activations.head(batch_.tokens()); }
+  Tensor cut_own(const Tensor& own_rows) const { return own_rows.head(replica_.own_rows(batch_.tokens())); }
+  Tensor own(const Tensor& all_rows) const { return replica_.own(all_rows, batch_.tokens()); }
   Dropout dropout_at(int64_t junction) const {
-    return {pass_.dropout, random_bits(pass_.dropout_key, junction), batch_.places};
+    return {pass_.dropout, random_bits(pass_.dropout_key, junction), own(batch_.places)};
   }
 
   // From a block's first norm to its last matrix, without either.
@@ -161,7 +166,7 @@ class Transformer::Walk {
                     .heads = model_.heads,
                     .rows = batch_.rows,
                     .scale = model_.attention_scale(layer)});
-    linear(a.before_ffn.sum, a.attended, p.attention_out);
+    branch(a.attended, p.attention_out);
 
     join(2 * layer + 1, a.before_ffn, a.before_attention.sum, p.ffn_norm);
     linear(a.hidden, a.before_ffn.normed, p.ffn_in);
@@ -170,12 +175,13 @@ class Transformer::Walk {
 
   // Makes again what later blocks have overwritten.
   void restore(int64_t layer) {
-    if (t_.recompute_ == Recompute::kNone || layer == model_.layers - 1) return;
+    if (t_.keeps_normed() || layer == model_.layers - 1) return;
+    const BlockSlots& p = slots_.blocks[layer];
     const BlockActivations& a = t_.blocks_[layer];
-    normalise(a.before_attention, slots_.blocks[layer].attention_norm, {.stream = cut(a.before_attention.sum)});
+    normalise(a.before_attention, p.attention_norm, {.stream = cut_own(a.before_attention.sum)});
     if (t_.recompute_ == Recompute::kBlocks) return block(layer, a);
-    normalise(a.before_ffn, slots_.blocks[layer].ffn_norm, {.stream = cut(a.before_ffn.sum)});
-    activate(a);
+    normalise(a.before_ffn, p.ffn_norm, {.stream = cut_own(a.before_ffn.sum)});
+    if (t_.recompute_ == Recompute::kActivations) activate(a);
   }
 
   void activate(const BlockActivations& a) {
@@ -184,6 +190,19 @@ class Transformer::Walk {
 
   void linear(const Tensor& out, const Tensor& x, const LayerSlots& layer) {
     ops_.linear({.out = cut(out), .x = cut(x), .weight = w(layer.weight), .bias = w(layer.bias)});
+  }
+
+  // A block's half ends in a partial sum, which the next junction takes.
+  void branch(const Tensor& x, const LayerSlots& layer) {
+    ops_.linear({.out = cut(t_.partial_), .x = cut(x), .weight = w(layer.weight), .bias = once(layer.bias)});
+  }
+
+  void cross_entropy(const CrossEntropy& op) {
+    if (replica_.count() == 1) return ops_.cross_entropy(op);
+    const SplitCrossEntropy split{op, replica_.index(), t_.tallies_.matrix(replica_.count(), 4 * op.logits.rows)};
+    ops_.tally_logits(split);
+    replica_.gather(split.tallies);
+    ops_.split_cross_entropy(split);
   }
 
   // Most biases get their gradient from the operation that produced `d_out`, which saves a pass over it.
@@ -198,97 +217,110 @@ class Transformer::Walk {
                           .accumulate = sink_->accumulate});
   }
 
-  // The branch is already in `at.sum`. At the first junction it is the embedding, and there is no stream yet.
+  // At the first junction the branch is the embedding, and there is no stream yet.
   void join(int64_t junction, const Junction& at, const Tensor& stream, const LayerSlots& norm) {
-    if (!stream && pass_.dropout == 0) return normalise(at, norm, {.stream = cut(at.sum)});
-    normalise(at, norm, {.stream = cut(stream), .branch = cut(at.sum), .dropout = dropout_at(junction)});
+    const Tensor total = replica_.add_up(t_.partial_, batch_.tokens());
+    normalise(at, norm, {.stream = cut_own(stream), .branch = total, .dropout = dropout_at(junction)});
   }
 
   // `op` says what is added up.
   void normalise(const Junction& at, const LayerSlots& norm, AddNorm op) {
     op.kind = model_.norm;
     op.eps = model_.norm_eps;
-    op.out = cut(at.normed);
-    op.sum = cut(at.sum);
-    op.moments = cut(at.moments);
+    op.out = own(at.normed);
+    op.sum = cut_own(at.sum);
+    op.moments = cut_own(at.moments);
     op.weight = w(norm.weight);
     op.bias = w(norm.bias);
     ops_.add_norm(op);
+    replica_.complete(at.normed, batch_.tokens());
   }
 
   // Returns the gradient of the branch that joined here.
   Tensor join_backward(int64_t junction, const Junction& at, const LayerSlots& norm, const Slot& branch_bias) {
     const Gradients& d = t_.d_;
-    const Tensor d_branch = pass_.dropout > 0 ? cut(d.branch) : Tensor{};
+    const Tensor d_branch = pass_.dropout > 0 ? d.branch : Tensor{};
     ops_.add_norm_backward({.kind = model_.norm,
-                            .d_stream = cut(d.stream),
+                            .d_stream = own(d.stream),
                             .add_to_stream = junction < 2 * model_.layers,
-                            .d_branch = d_branch,
-                            .d_out = cut(d.normed),
-                            .sum = cut(at.sum),
-                            .moments = cut(at.moments),
+                            .d_branch = own(d_branch),
+                            .d_out = replica_.add_up(t_.partial_, batch_.tokens()),
+                            .sum = cut_own(at.sum),
+                            .moments = cut_own(at.moments),
                             .dropout = dropout_at(junction),
                             .weight = w(norm.weight),
                             .d_weight = g(norm.weight),
                             .d_bias = g(norm.bias),
                             .d_branch_bias = g(branch_bias),
                             .accumulate = sink_->accumulate});
-    return d_branch ? d_branch : cut(d.stream);
+    replica_.complete(d_branch ? d_branch : d.stream, batch_.tokens());
+    return cut(d_branch ? d_branch : d.stream);
   }
 
   Transformer& t_;
   const Architecture& model_;
   const TransformerLayout& slots_;
   Backend& ops_;
+  const Replica& replica_;
   const Pass& pass_;
   const MicroBatch& batch_;
   const GradientSink* sink_;
 };
 
 Transformer::Transformer(const Architecture& model, const TransformerLayout& layout, const Capacity& capacity,
-                         Backend& backend, Memory& memory)
-    : model_(model), layout_(layout), backend_(backend), recompute_(capacity.recompute) {
+                         const ReplicaShape& replica, Backend& backend, Memory& memory)
+    : model_(model.part(replica.ranks.count)),
+      layout_(layout),
+      backend_(backend),
+      replica_(replica, capacity.dtype, capacity.rows * capacity.seq_len, model.width, backend, memory),
+      recompute_(capacity.recompute) {
   const int64_t tokens = capacity.rows * capacity.seq_len;
-  const Heads& heads = model.heads;
-  const auto per_token = [&](int64_t width) { return memory.take(Use::kActivations, capacity.dtype, tokens, width); };
-  const auto statistic = [&](int64_t width) { return memory.take(Use::kActivations, DType::kF32, tokens, width); };
+  const Heads& heads = model_.heads;
+  const auto take = [&](int64_t rows, int64_t width) {
+    return memory.take(Use::kActivations, capacity.dtype, rows, width);
+  };
+  const auto per_token = [&](int64_t width) { return take(tokens, width); };
+  const auto own_stream = [&] { return take(replica_.own_rows(tokens), model.width); };
+  const auto whole_stream = [&] { return take(replica_.all_rows(tokens), model.width); };
+  const auto moments = [&] { return memory.take(Use::kActivations, DType::kF32, replica_.own_rows(tokens), 2); };
 
   blocks_.resize(capacity.backward ? model.layers : 1);
   for (BlockActivations& block : blocks_) {
     // What is made again need not be kept, so all blocks share the first one's memory for it.
+    const bool is_first = &block == &blocks_.front();
     block = blocks_.front();
-    const auto is_kept_below = [&](Recompute level) { return &block == &blocks_.front() || recompute_ < level; };
-    block.before_attention.sum = per_token(model.width);
-    if (is_kept_below(Recompute::kBlocks)) {
-      block.before_attention.moments = statistic(2);
+    block.before_attention.sum = own_stream();
+    if (is_first || recompute_ != Recompute::kBlocks) {
+      block.before_attention.moments = moments();
       block.qkv = per_token(heads.qkv_width());
       block.unnormed = per_token(model.qk_norm ? heads.rotated_width() : 0);
       block.attended = per_token(heads.out_width());
-      block.log_sum_exp = statistic(heads.query);
-      block.before_ffn.sum = per_token(model.width);
-      block.before_ffn.moments = statistic(2);
-      block.hidden = per_token(model.ffn_in_width());
+      block.log_sum_exp = memory.take(Use::kActivations, DType::kF32, tokens, heads.query);
+      block.before_ffn.sum = own_stream();
+      block.before_ffn.moments = moments();
+      block.hidden = per_token(model_.ffn_in_width());
     }
-    if (is_kept_below(Recompute::kActivations)) {
-      block.before_attention.normed = per_token(model.width);
-      block.before_ffn.normed = per_token(model.width);
-      block.activated = per_token(model.ffn_width);
+    if (is_first || recompute_ == Recompute::kNone) block.activated = per_token(model_.ffn_width);
+    if (is_first || keeps_normed()) {
+      block.before_attention.normed = whole_stream();
+      block.before_ffn.normed = whole_stream();
     }
   }
-  last_ = {per_token(model.width), per_token(model.width), statistic(2)};
+  last_ = {own_stream(), whole_stream(), moments()};
+  partial_ = whole_stream();
 
   // The logits are done with before a block's backward pass begins, so its widest gradients take their place.
-  const int64_t chunk = std::min(tokens, tokens_per_logit_chunk(backend));
-  const int64_t inner_width = std::max(model.ffn_width, heads.out_width());
+  const int64_t chunk = std::min(tokens, tokens_per_logit_chunk(memory));
+  const int64_t inner_width = std::max(model_.ffn_width, heads.out_width());
   const int64_t qkv_size = round_up(tokens * heads.qkv_width(), kAlignment);
   const Tensor passing =
       memory.take(Use::kLogits, capacity.dtype,
-                  std::max(chunk * model.padded_vocab(), capacity.backward ? qkv_size + tokens * inner_width : 0));
-  logits_ = passing.matrix(chunk, model.padded_vocab());
+                  std::max(chunk * layout.head.rows, capacity.backward ? qkv_size + tokens * inner_width : 0));
+  logits_ = passing.matrix(chunk, layout.head.rows);
+  if (replica_.count() > 1) tallies_ = memory.take(Use::kLogits, DType::kF32, replica_.count(), 4 * chunk);
   if (capacity.backward) {
-    d_ = {.stream = per_token(model.width),
-          .branch = per_token(capacity.dropout ? model.width : 0),
-          .normed = per_token(model.width),
+    d_ = {.stream = whole_stream(),
+          .branch = capacity.dropout ? whole_stream() : Tensor{},
           .qkv = passing.matrix(tokens, heads.qkv_width()),
           .inner = passing.matrix(tokens, inner_width, qkv_size)};
   }
@@ -296,8 +328,8 @@ Transformer::Transformer(const Architecture& model, const TransformerLayout& lay
   memory.reserve_scratch({.dtype = capacity.dtype,
                           .tokens = tokens,
                           .width = model.width,
-                          .ffn_width = model.ffn_width,
-                          .vocab = model.padded_vocab(),
+                          .ffn_width = model_.ffn_width,
+                          .vocab = layout.head.rows,
                           .heads = heads});
 }
 

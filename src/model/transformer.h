@@ -3,8 +3,8 @@
 
 #include <functional>
 
-#include "kernels/memory.h"
 #include "model/layout.h"
+#include "model/replica.h"
 
 namespace trainer {
 
@@ -12,7 +12,7 @@ namespace trainer {
 struct MicroBatch {
   Tensor ids;
   Tensor targets;
-  Tensor places;  // see Dropout
+  Tensor places;  // see Dropout; with room for Replica::all_rows
   Rows rows;
   TokenGroups groups;
 
@@ -46,8 +46,8 @@ class Transformer {
     Recompute recompute = Recompute::kNone;
   };
 
-  Transformer(const Architecture& model, const TransformerLayout& layout, const Capacity& capacity, Backend& backend,
-              Memory& memory);
+  Transformer(const Architecture& model, const TransformerLayout& layout, const Capacity& capacity,
+              const ReplicaShape& replica, Backend& backend, Memory& memory);
 
   // Uploads what never changes. Call it once, before the first pass.
   void prepare();
@@ -60,7 +60,8 @@ class Transformer {
   void backward(const Pass& pass, const MicroBatch& batch, const GradientSink& sink);
 
  private:
-  // A point where a branch joins the residual stream, which is then normalised.
+  // A point where a branch joins the residual stream, which is then normalised. Of a stream that is split by tokens,
+  // only `normed` has all ranks' rows.
   struct Junction {
     Tensor sum, normed, moments;
   };
@@ -69,19 +70,25 @@ class Transformer {
     Tensor qkv, unnormed, attended, log_sum_exp, hidden, activated;
   };
   struct Gradients {
-    Tensor stream, branch, normed, qkv;
+    Tensor stream, branch, qkv;
     Tensor inner;  // of `activated`, and later of `attended`
   };
   class Walk;
 
-  const Architecture& model_;
+  // Keeping all tokens of it would undo half of what splitting them saves.
+  bool keeps_normed() const { return recompute_ == Recompute::kNone && !replica_.splits_tokens(); }
+
+  Architecture model_;  // this rank's part
   const TransformerLayout& layout_;
   Backend& backend_;
+  Replica replica_;
   Recompute recompute_;
   std::vector<BlockActivations> blocks_;
   Junction last_;
   Gradients d_;
+  Tensor partial_;  // on its way into a junction: a branch, or the gradient of `normed`
   Tensor logits_;
+  Tensor tallies_;
   Tensor angles_;
 };
 

@@ -103,9 +103,9 @@ WeightReader::WeightReader(const fs::path& folder, const std::string& stem, cons
 void WeightReader::operator()(const Piece& piece, int64_t first, std::span<float> values) const {
   const SavedTensor& saved = tensors_.at(piece.name);
   if (piece.form != Piece::Form::kTransposed) return saved.read(first, values);
-  std::vector<float> whole(piece.slot.size());
+  std::vector<float> whole(piece.size());
   saved.read(0, whole);
-  whole = transposed(whole, piece.slot.cols, piece.slot.rows);
+  whole = transposed(whole, piece.cols, piece.rows);
   std::copy_n(whole.begin() + first, values.size(), values.begin());
 }
 
@@ -122,7 +122,7 @@ std::string fingerprint_of_model(const fs::path& folder) {
 
 int64_t WeightFile::elements() const {
   int64_t total = 0;
-  for (const Piece* piece : pieces) total += piece->slot.size();
+  for (const Piece* piece : pieces) total += piece->size();
   return total;
 }
 
@@ -130,12 +130,12 @@ std::vector<WeightFile> plan_weight_files(const std::string& stem, const Paramet
   std::vector<WeightFile> files;
   int64_t room = 0;
   for (const Piece& piece : table.pieces()) {
-    if (piece.slot.size() > room) {
+    if (piece.size() > room) {
       files.emplace_back();
       room = kElementsPerFile;
     }
     files.back().pieces.push_back(&piece);
-    room -= piece.slot.size();
+    room -= piece.size();
   }
   for (size_t i = 0; i < files.size(); ++i) {
     files[i].name = single_name(files.size() == 1 ? stem : fmt::format("{}-{:05}-of-{:05}", stem, i + 1, files.size()));
@@ -169,7 +169,7 @@ std::string write_weight_file(const fs::path& folder, const WeightFile& file,
   for (const Piece* piece : file.pieces) {
     const std::span<const float> values = values_of(*piece);
     if (piece->form == Piece::Form::kTransposed) {
-      write(std::span<const float>(transposed(values, piece->slot.rows, piece->slot.cols)));
+      write(std::span<const float>(transposed(values, piece->rows, piece->cols)));
     } else {
       write(values);
     }

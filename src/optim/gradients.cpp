@@ -4,7 +4,8 @@ namespace trainer {
 
 Gradients::Gradients(const Shards& shards, bool exact, int64_t most_micro_batches, Backend& backend, Memory& memory)
     : shards_(shards), backend_(backend), flat_(memory.take(Use::kGradients, DType::kF32, shards.table().size())) {
-  if (exact && most_micro_batches > 1) fixed_point_ = memory.take(Use::kGradients, DType::kI64, shards.table().size());
+  if (exact && most_micro_batches * shards.mesh().replica.count > 1)
+    fixed_point_ = memory.take(Use::kGradients, DType::kI64, shards.table().size());
   sink_.gradients = flat_;
   sink_.finished = [this](int bucket) { on_finished(shards_.table().buckets()[bucket]); };
 }
@@ -15,8 +16,9 @@ void Gradients::begin(int64_t targets, int64_t micro_batches, int64_t mine, cons
   mine_ = mine;
   started_ = 0;
   // A lone gradient is only ever added to zeros, which is exact as it is.
-  in_fixed_point_ = fixed_point_ && micro_batches > 1;
-  largest_term_ = 0x1p62F / kFixedPointScale / static_cast<float>(micro_batches);  // so that no sum can wrap
+  const int64_t terms = micro_batches * shards_.mesh().replica.count;
+  in_fixed_point_ = fixed_point_ && terms > 1;
+  largest_term_ = 0x1p62F / kFixedPointScale / static_cast<float>(terms);  // so that no sum can wrap
   if (!gaps_are_zero_) {
     for (const Slot& gap : shards_.table().gaps()) backend_.zero(gap.in(flat_));
   }
@@ -42,29 +44,35 @@ void Gradients::on_finished(const Bucket& bucket) {
 
 void Gradients::reduce(const Bucket& bucket) {
   const Tensor terms = summed().elements(bucket.first, bucket.size);
-  Communicator& replicas = *shards_.replicas().communicator;
+  if (bucket.sharing == Sharing::kPartial) {
+    shards_.mesh().replica.communicator->all_reduce(terms);
+    shards_.mesh().replica.communicator->join();
+  }
+  Communicator& replicas = *shards_.mesh().replicas.communicator;
   shards_.split() ? replicas.reduce_scatter(terms) : replicas.all_reduce(terms);
 }
 
 Tensor Gradients::finish() {
-  Communicator& replicas = *shards_.replicas().communicator;
+  const Mesh& mesh = shards_.mesh();
   if (mine_ == 0) {
     backend_.zero(summed());
     for (const Bucket& bucket : shards_.table().buckets()) reduce(bucket);
   }
-  replicas.join();
+  mesh.replicas.communicator->join();
   if (in_fixed_point_) {
     for (const Slice& slice : shards_.owned()) {
       backend_.convert(flat_.elements(slice.first, slice.size), fixed_point_.elements(slice.first, slice.size));
     }
   }
-  if (shards_.replicas().count == 1) {
+  if (mesh.world.count == 1) {
     backend_.add_squares(squared_norm_, flat_);
   } else {
-    for (const Slice& part : shards_.parts())
-      backend_.add_squares(squared_norm_, flat_.elements(part.first, part.size));
-    replicas.all_reduce(squared_norm_);
-    replicas.join();
+    for (size_t bucket = 0; bucket < shards_.parts().size(); ++bucket) {
+      const Slice& part = shards_.parts()[bucket];
+      if (shards_.counts(bucket)) backend_.add_squares(squared_norm_, flat_.elements(part.first, part.size));
+    }
+    mesh.world.communicator->all_reduce(squared_norm_);
+    mesh.world.communicator->join();
   }
   return flat_;
 }

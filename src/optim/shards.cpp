@@ -29,18 +29,18 @@ std::vector<Slice> whole_buckets(const ParameterTable& table) {
 
 }  // namespace
 
-Shards::Shards(const ParameterTable& table, const Replicas& replicas, bool split)
+Shards::Shards(const ParameterTable& table, const Mesh& mesh, bool split)
     : table_(table),
-      replicas_(replicas),
-      split_(split && replicas.count > 1),
-      parts_(cut_buckets(table, replicas.index, replicas.count)),
+      mesh_(mesh),
+      split_(split && mesh.replicas.count > 1),
+      parts_(cut_buckets(table, mesh.replicas.index, mesh.replicas.count)),
       owned_(split_ ? parts_ : whole_buckets(table)) {}
 
 void Shards::gather(const Tensor& flat) const {
   if (!split_) return;
   for (const Bucket& bucket : table_.buckets())
-    replicas_.communicator->all_gather(flat.elements(bucket.first, bucket.size));
-  replicas_.communicator->join();
+    mesh_.replicas.communicator->all_gather(flat.elements(bucket.first, bucket.size));
+  mesh_.replicas.communicator->join();
 }
 
 }  // namespace trainer

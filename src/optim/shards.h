@@ -3,18 +3,11 @@
 
 #include <vector>
 
-#include "comm/communicator.h"
 #include "kernels/operations.h"
 #include "model/parameters.h"
+#include "optim/mesh.h"
 
 namespace trainer {
-
-// This replica among the others. There is no communicator while memory is only being counted.
-struct Replicas {
-  int index = 0;
-  int count = 1;
-  Communicator* communicator = nullptr;
-};
 
 // Consecutive elements of a flat vector, all with or all without weight decay.
 struct Slice {
@@ -28,15 +21,19 @@ struct Slice {
 // optimizer state only for them (ZeRO-1); otherwise it owns everything.
 class Shards {
  public:
-  Shards(const ParameterTable& table, const Replicas& replicas, bool split);
+  Shards(const ParameterTable& table, const Mesh& mesh, bool split);
 
   // Parts are whole blocks of the norm, so that the norm is the same for any number of them.
   static int64_t granule(int replica_count) { return kNormBlock * replica_count; }
 
   const ParameterTable& table() const { return table_; }
-  const Replicas& replicas() const { return replicas_; }
+  const Mesh& mesh() const { return mesh_; }
   bool split() const { return split_; }
   const std::vector<Slice>& parts() const { return parts_; }  // one for each bucket
+  // Whether this rank's part of a bucket counts in sums over the whole model, where a copy must count once.
+  bool counts(size_t bucket) const {
+    return mesh_.leads_replica() || table_.buckets()[bucket].sharing == Sharing::kSplit;
+  }
   const std::vector<Slice>& owned() const { return owned_; }
   int64_t owned_size() const { return owned_.back().packed_first + owned_.back().size; }
 
@@ -45,7 +42,7 @@ class Shards {
 
  private:
   const ParameterTable& table_;
-  Replicas replicas_;
+  Mesh mesh_;
   bool split_;
   std::vector<Slice> parts_;
   std::vector<Slice> owned_;

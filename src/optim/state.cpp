@@ -14,14 +14,17 @@ void State::load(const PieceSource& source) {
   clear();  // padding must be zero, and stays so
   std::vector<float> staging;
   for (const Piece& piece : shards_.table().pieces()) {
-    for (const Slice& slice : shards_.owned()) {
-      const int64_t first = std::max(piece.slot.offset, slice.first);
-      const int64_t count = std::min(piece.slot.offset + piece.slot.size(), slice.first + slice.size) - first;
-      if (count <= 0) continue;
-      staging.resize(count);
-      source(piece, first - piece.slot.offset, staging);
-      backend_.copy((*this)[slice].elements(first - slice.first, count), host_tensor(staging.data(), count));
-      backend_.synchronize();
+    for (int64_t band = 0; band < piece.bands; ++band) {
+      const Window window = piece.window(band, shards_.mesh().replica.index);
+      for (const Slice& slice : shards_.owned()) {
+        const int64_t first = std::max(window.slot.offset, slice.first);
+        const int64_t count = std::min(window.slot.offset + window.slot.size(), slice.first + slice.size) - first;
+        if (count <= 0) continue;
+        staging.resize(count);
+        read_window(source, piece, window, first - window.slot.offset, staging);
+        backend_.copy((*this)[slice].elements(first - slice.first, count), host_tensor(staging.data(), count));
+        backend_.synchronize();
+      }
     }
   }
 }
@@ -33,8 +36,10 @@ void State::copy_from(const State& other) {
 void State::add_to_hash(const Tensor& hash) const {
   // Places are counted within a bucket, since the padding between buckets follows the number of replicas.
   for (size_t bucket = 0; bucket < shards_.parts().size(); ++bucket) {
+    if (!shards_.counts(bucket)) continue;
     const Slice& part = shards_.parts()[bucket];
-    const uint64_t place = mix64(bucket) + (part.first - shards_.table().buckets()[bucket].first);
+    const uint64_t place =
+        random_bits(shards_.mesh().replica.index, bucket) + (part.first - shards_.table().buckets()[bucket].first);
     backend_.add_hash({.hash = hash, .x = (*this)[part], .first = static_cast<uint32_t>(place)});
   }
 }

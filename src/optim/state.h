@@ -7,9 +7,6 @@
 
 namespace trainer {
 
-// Supplies the values of a piece from its element `first` on.
-using PieceSource = std::function<void(const Piece& piece, int64_t first, std::span<float> values)>;
-
 // One fp32 value for each parameter that this replica owns: a master weight, a moment or an average.
 class State {
  public:

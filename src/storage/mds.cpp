@@ -89,7 +89,9 @@ class MdsReader::State {
 
   std::shared_ptr<const MdsShard> map(const MdsShardEntry& entry) {
     if (const std::optional<fs::path> path = files_.in_place(entry)) {
-      return std::make_shared<MdsShard>(entry, *path, path->string(), std::nullopt);
+      auto shard = std::make_shared<MdsShard>(entry, *path, path->string(), std::nullopt);
+      MdsFiles::verify(entry, *path);
+      return shard;
     }
     if (!cache_) throw InputError("{} has changed since the run began", files_.name_of(entry.raw));
     const auto give_up_room = [this] {
@@ -161,6 +163,12 @@ bool MdsReader::uses_cache() const { return state_->uses_cache(); }
 void MdsReader::identify(Hasher& hasher) const { hasher.add(state_->files().index_digest()); }
 void MdsReader::prefetch(std::vector<int64_t> shards) const { state_->wish(std::move(shards)); }
 void MdsReader::cancel() const { state_->cancel(); }
+
+void MdsReader::stamp(Hasher& hasher) const {
+  identify(hasher);
+  for (const MdsShardEntry& shard : state_->files().shards())
+    hasher.add(static_cast<int64_t>(state_->files().cache_key(shard)));
+}
 
 const std::vector<std::string>& MdsReader::column_names() const {
   static const std::vector<std::string> none;

@@ -65,6 +65,8 @@ class MdsReader {
   const std::vector<std::string>& column_names() const;
   // From the index alone, so all copies of a data set are alike.
   void identify(Hasher& hasher) const;
+  // From what the cache goes by, so it changes with the content even where the index does not.
+  void stamp(Hasher& hasher) const;
 
   // Waits for the sample's shard if need be.
   MdsSample read(int64_t index) const;

@@ -179,6 +179,12 @@ uint64_t MdsFiles::cache_key(const MdsShardEntry& shard) const {
   return std::stoull(hasher.digest(), nullptr, 16);
 }
 
+void MdsFiles::verify(const MdsShardEntry& shard, const fs::path& path) {
+  Verifier verifier(shard.raw, path);
+  verifier.add(MappedFile(path).bytes());
+  verifier.finish();
+}
+
 void MdsFiles::copy(const MdsShardEntry& shard, File& target, const std::stop_token& stop) const {
   if (remote_) {
     const Request request = remote_->request(shard.stored().name);

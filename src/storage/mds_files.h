@@ -30,6 +30,8 @@ class MdsFiles {
   uint64_t cache_key(const MdsShardEntry& shard) const;
   // Writes the uncompressed shard from the start of `target`, and checks it against the index.
   void copy(const MdsShardEntry& shard, File& target, const std::stop_token& stop) const;
+  // Holds a shard that is read in place to its hash, if the index has one.
+  static void verify(const MdsShardEntry& shard, const fs::path& path);
 
  private:
   void download_index(const Request& request);

@@ -23,7 +23,7 @@ std::vector<SavedState> plan_saved_states(const Shards& shards, const Weights& w
   }
   if (optimizer.average()) states.push_back({&*optimizer.average(), kPolyakFolder, kModelStem});
 
-  std::vector<int64_t> load(shards.replicas().count);
+  std::vector<int64_t> load(shards.mesh().world.count);
   for (SavedState& saved : states) {
     saved.files = plan_weight_files(saved.stem, shards.table());
     for (const WeightFile& file : saved.files) {
@@ -35,11 +35,10 @@ std::vector<SavedState> plan_saved_states(const Shards& shards, const Weights& w
   return states;
 }
 
-int64_t elements_written_by(int replica, const std::vector<SavedState>& states) {
+int64_t elements_written_by(int rank, const std::vector<SavedState>& states) {
   int64_t total = 0;
   for (const SavedState& saved : states) {
-    for (size_t i = 0; i < saved.files.size(); ++i)
-      total += saved.writers[i] == replica ? saved.files[i].elements() : 0;
+    for (size_t i = 0; i < saved.files.size(); ++i) total += saved.writers[i] == rank ? saved.files[i].elements() : 0;
   }
   return total;
 }

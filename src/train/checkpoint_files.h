@@ -23,7 +23,7 @@ inline constexpr const char* kOptimizerFolder = "optimizer";
 inline constexpr const char* kPolyakFolder = "polyak";
 
 std::vector<SavedState> plan_saved_states(const Shards& shards, const Weights& weights, Optimizer& optimizer);
-int64_t elements_written_by(int replica, const std::vector<SavedState>& states);
+int64_t elements_written_by(int rank, const std::vector<SavedState>& states);
 
 struct Progress {
   Clock clock;

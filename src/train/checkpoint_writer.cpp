@@ -40,10 +40,15 @@ void CheckpointWriter::remove_leftovers(const fs::path& output) {
 
 template <class Take>
 void CheckpointWriter::for_my_files(const Take& take) {
+  const Mesh& mesh = engine_.layout.mesh;
   for (const SavedState& saved : engine_.saved_states) {
     const Tensor flat = engine_.gathered(*saved.state, DType::kF32);
     for (size_t i = 0; i < saved.files.size(); ++i) {
-      if (saved.writers[i] == job_.rank()) take(saved, saved.files[i], flat);
+      if (saved.writers[i] == job_.rank()) {
+        take(saved, saved.files[i], flat);
+      } else if (saved.writers[i] / mesh.replica.count == mesh.replicas.index) {
+        for (const Piece* piece : saved.files[i].pieces) engine_.collector->collect(*piece, flat);
+      }
     }
   }
   engine_.backend.synchronize();
@@ -56,16 +61,15 @@ void CheckpointWriter::start(const Progress& progress) {
   for_my_files([&](const SavedState& saved, const WeightFile& file, const Tensor& flat) {
     files.emplace_back(&saved, &file);
     for (const Piece* piece : file.pieces) {
-      const Slot& slot = piece->slot;
-      engine_.backend.copy(engine_.snapshot.elements(copied, slot.size()), flat.elements(slot.offset, slot.size()));
-      copied += slot.size();
+      engine_.collector->collect(*piece, flat, std::span(engine_.snapshot.data<float>() + copied, piece->size()));
+      copied += piece->size();
     }
   });
   pending_ = progress;
   background_ = std::async(std::launch::async, [this, files, step = progress.clock.step] {
     const float* next = engine_.snapshot.data<float>();
     const ValuesOf from_snapshot = [&](const Piece& piece) {
-      return std::span(std::exchange(next, next + piece.slot.size()), piece.slot.size());
+      return std::span(std::exchange(next, next + piece.size()), piece.size());
     };
     for (const auto& [saved, file] : files) write(step, *saved, *file, from_snapshot);
     write_descriptions(step);
@@ -85,18 +89,8 @@ void CheckpointWriter::finish() {
 
 void CheckpointWriter::save_and_wait(const Progress& progress) {
   finish();
-  std::vector<float> staging;
   for_my_files([&](const SavedState& saved, const WeightFile& file, const Tensor& flat) {
-    write(progress.clock.step, saved, file, [&](const Piece& piece) {
-      const Tensor values = flat.elements(piece.slot.offset, piece.slot.size());
-      const bool on_host = engine_.backend.info().kind == DeviceKind::kCpu;
-      if (!on_host) {
-        staging.resize(values.size());
-        engine_.backend.copy(host_tensor(staging.data(), values.size()), values);
-      }
-      engine_.backend.synchronize();
-      return std::span<const float>(on_host ? values.data<float>() : staging.data(), values.size());
-    });
+    write(progress.clock.step, saved, file, [&](const Piece& piece) { return engine_.collector->view(piece, flat); });
   });
   write_descriptions(progress.clock.step);
   publish(progress);

@@ -32,7 +32,8 @@ class CheckpointWriter {
   using Checksums = std::map<std::string, std::string>;
   using ValuesOf = std::function<std::span<const float>(const Piece&)>;
 
-  // Calls `take(saved, file, flat)` for each file of this rank, with that state whole on the device.
+  // Calls `take(saved, file, flat)` for each file of this rank, with this rank's part of that state on the device.
+  // `take` must collect each of the file's pieces in turn, as the other ranks of the replica help it to.
   template <class Take>
   void for_my_files(const Take& take);
   void write(int64_t step, const SavedState& saved, const WeightFile& file, const ValuesOf& values_of);

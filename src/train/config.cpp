@@ -25,12 +25,10 @@ BatchOptions read_batch_options(Section batch) {
 }
 
 void read_parallel_options(Section parallel, Config& config) {
-  if (parallel.get<int64_t>("tensor", 1, "Ranks in a replica. Only 1 is supported.") != 1) {
-    parallel.refuse("tensor", "splitting a model over ranks is not supported; it must be 1");
-  }
-  if (parallel.get("sequence", false, "Whether a replica splits the tokens. Only false is supported.")) {
-    parallel.refuse("sequence", "splitting a sequence over ranks is not supported; it must be false");
-  }
+  config.tensor_ranks = static_cast<int>(
+      parallel.get<int64_t>("tensor", 1, "The ranks of a replica, which split each layer between them.", kSize));
+  config.sequence_parallel =
+      parallel.get("sequence", false, "Whether those ranks also split the residual stream by tokens.");
   config.shard_optimizer =
       parallel.choice("shard", "optimizer", {"none", "optimizer"},
                       "`optimizer` shares master weights, moments and the average out over the replicas.") ==

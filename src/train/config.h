@@ -28,6 +28,8 @@ struct Config {
   OptimizerOptions optimizer;
   ScheduleOptions schedule;
   std::optional<PolyakOptions> polyak;
+  int tensor_ranks = 1;
+  bool sequence_parallel = false;
   bool shard_optimizer = false;
   Algorithms algorithms;
   std::optional<Length> eval_every;

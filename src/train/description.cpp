@@ -22,7 +22,8 @@ std::string describe_data(const Recipe& recipe) {
   std::vector<std::string> parts;
   if (recipe.task == Task::kTrain) parts.push_back(counted(recipe.corpus.train.size(), "sample") + " to train on");
   if (eval_samples > 0) parts.push_back(counted(eval_samples, "sample") + " to evaluate on");
-  return fmt::format("{}; up to {} each", joined(parts), counted(recipe.config.data.seq_len, "token"));
+  return fmt::format("{}; up to {} each{}", joined(parts), counted(recipe.config.data.seq_len, "token"),
+                     recipe.tokenizer.name().empty() ? "" : "; tokenizer " + recipe.tokenizer.name());
 }
 
 std::string describe_steps(const Recipe& recipe, const Layout& layout) {
@@ -34,16 +35,21 @@ std::string describe_steps(const Recipe& recipe, const Layout& layout) {
                      layout.micro);
 }
 
+std::string describe_split(const Mesh& mesh) {
+  if (mesh.replica.count == 1) return "";
+  return fmt::format("; {} of {} ranks", counted(mesh.replicas.count, "replica"), mesh.replica.count);
+}
+
 }  // namespace
 
 std::string describe_run(const Recipe& recipe, const Layout& layout, const DeviceInfo& device,
                          const std::string& launcher, int threads) {
   std::string text = fmt::format("model   {}\ndata    {}\n", describe_model(recipe), describe_data(recipe));
   if (recipe.timeline) text += fmt::format("steps   {}\n", describe_steps(recipe, layout));
-  return text + fmt::format("ranks   {}{} on {}{}, {}\n", layout.replicas.count,
+  return text + fmt::format("ranks   {}{} on {}{}, {}{}\n", layout.mesh.world.count,
                             launcher == "none" ? "" : " (" + launcher + ")", device.name,
                             device.kind == DeviceKind::kCpu ? fmt::format(", {} each", counted(threads, "thread")) : "",
-                            layout.precision());
+                            layout.precision(), describe_split(layout.mesh));
 }
 
 }  // namespace trainer

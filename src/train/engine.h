@@ -4,6 +4,7 @@
 #include "optim/gradients.h"
 #include "optim/optimizer.h"
 #include "train/checkpoint_files.h"
+#include "train/collector.h"
 #include "train/feed.h"
 #include "train/recipe.h"
 
@@ -11,7 +12,7 @@ namespace trainer {
 
 // How a recipe is run here. None of it changes what is computed, beyond rounding.
 struct Layout {
-  Replicas replicas;
+  Mesh mesh;
   DType dtype = DType::kF32;
   int64_t micro = 0;
 
@@ -19,7 +20,7 @@ struct Layout {
 };
 
 struct Engine {
-  Engine(const Recipe& recipe, const Layout& layout, Backend& backend, Memory::Mode mode);
+  Engine(const Recipe& recipe, const Layout& layout, Backend& backend, Memory source);
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
 
@@ -44,6 +45,7 @@ struct Engine {
   std::optional<Gradients> gradients;
   std::optional<Optimizer> optimizer;
   std::vector<SavedState> saved_states;
+  std::optional<Collector> collector;
   Tensor snapshot;  // host memory for the files that this rank writes while training goes on
 };
 

@@ -29,11 +29,11 @@ int64_t Cut::share(int64_t samples, int replica, int replicas) const {
   return samples / round * micro + std::clamp<int64_t>(samples % round - replica * micro, 0, micro);
 }
 
-Feed::Feed(const Cut& cut, int64_t seq_len, const Replicas& replicas, Backend& backend, Memory& memory)
-    : cut_(cut), seq_len_(seq_len), replicas_(replicas), backend_(backend) {
-  const int64_t most_samples = ceil_div(cut.global, cut.mini) * cut.share(cut.mini, 0, replicas.count);
-  // A sample may be a micro-batch, which ends two lists of starts.
-  const int64_t capacity = most_samples * (kArraysPerToken * seq_len + 2);
+Feed::Feed(const Cut& cut, int64_t seq_len, const Mesh& mesh, Backend& backend, Memory& memory)
+    : cut_(cut), seq_len_(seq_len), mesh_(mesh), backend_(backend) {
+  const int64_t most_samples = ceil_div(cut.global, cut.mini) * cut.share(cut.mini, 0, mesh.replicas.count);
+  // A sample may be a micro-batch, which ends two lists of starts and pads its places.
+  const int64_t capacity = most_samples * (kArraysPerToken * seq_len + 2 + mesh.replica.count);
   host_ = memory.take_host(Use::kInput, DType::kI32, capacity);
   device_ = memory.take(Use::kInput, DType::kI32, capacity);
 }
@@ -46,7 +46,7 @@ std::vector<MiniBatch> Feed::send(const Batch& batch) {
     const int64_t end = std::min(first + cut_.mini, batch.size());
     MiniBatch& mini =
         minis.emplace_back(MiniBatch{batch.count_targets(first, end - first), ceil_div(end - first, cut_.micro)});
-    for (int64_t at = first + replicas_.index * cut_.micro; at < end; at += replicas_.count * cut_.micro) {
+    for (int64_t at = first + mesh_.replicas.index * cut_.micro; at < end; at += mesh_.replicas.count * cut_.micro) {
       pack(batch, at, std::min(cut_.micro, end - at), mini);
     }
   }
@@ -63,13 +63,15 @@ Feed::Array Feed::take(int64_t size) {
 void Feed::pack(const Batch& batch, int64_t first, int64_t count, MiniBatch& mini) {
   const Batch::Sample all = batch.joined(first, count);
   const int64_t tokens = std::ssize(all.ids);
-  mini.my_counts += {count, tokens, batch.count_targets(first, count)};
+  if (mesh_.leads_replica()) mini.my_counts += {count, tokens, batch.count_targets(first, count)};
   if (tokens == 0) return;
   for (int64_t i = first; i < first + count; ++i) {
     if (std::ssize(batch[i].ids) > seq_len_) throw Error("an algorithm made a row longer than data.seq_len");
   }
 
-  const Array ids = take(tokens), targets = take(tokens), positions = take(tokens), places = take(tokens);
+  const Array ids = take(tokens), targets = take(tokens), positions = take(tokens);
+  const Array places = take(round_up(tokens, mesh_.replica.count));
+  std::fill(places.host.begin() + tokens, places.host.end(), 0);
   std::ranges::copy(all.ids, ids.host.begin());
   std::ranges::copy(all.targets, targets.host.begin());
   std::ranges::copy(all.positions, positions.host.begin());

@@ -4,7 +4,7 @@
 #include "data/batch.h"
 #include "metrics/statistics.h"
 #include "model/transformer.h"
-#include "optim/shards.h"
+#include "optim/mesh.h"
 
 namespace trainer {
 
@@ -22,12 +22,12 @@ struct MiniBatch {
   int64_t targets = 0;        // over all replicas
   int64_t micro_batches = 0;  // likewise
   std::vector<MicroBatch> mine;
-  Counts my_counts;
+  Counts my_counts;  // zero on all ranks of a replica but one
 };
 
 class Feed {
  public:
-  Feed(const Cut& cut, int64_t seq_len, const Replicas& replicas, Backend& backend, Memory& memory);
+  Feed(const Cut& cut, int64_t seq_len, const Mesh& mesh, Backend& backend, Memory& memory);
 
   // Queues one copy for the whole share, behind whatever still uses the last one. The device must have been waited
   // for since the last call.
@@ -46,7 +46,7 @@ class Feed {
 
   Cut cut_;
   int64_t seq_len_;
-  Replicas replicas_;
+  Mesh mesh_;
   Backend& backend_;
   Tensor host_;
   Tensor device_;

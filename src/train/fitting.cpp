@@ -10,20 +10,21 @@ namespace trainer {
 namespace {
 
 // Libraries, collectives and the data take memory that no plan can list.
-int64_t usable(int64_t free_bytes, const Backend& backend) {
+int64_t usable(int64_t free_bytes, const Device& device) {
   const int64_t for_libraries =
-      backend.info().kind == DeviceKind::kCuda ? std::min<int64_t>(1 << 30, free_bytes / 8) : 0;
+      device.info().kind == DeviceKind::kCuda ? std::min<int64_t>(1 << 30, free_bytes / 8) : 0;
   return free_bytes - free_bytes / 20 - for_libraries;
 }
 
 // Longer micro-batches are no faster, and on a CPU they fall out of the caches.
-int64_t most_useful_tokens(const Backend& backend) { return backend.info().kind == DeviceKind::kCpu ? 2048 : 131072; }
+int64_t most_useful_tokens(const Device& device) { return device.info().kind == DeviceKind::kCpu ? 2048 : 131072; }
 
 // The largest micro-batch up to `limit` that fits; 0 if none does.
-int64_t largest_that_fits(const Recipe& recipe, Layout layout, Backend& backend, int64_t free_bytes, int64_t limit) {
+int64_t largest_that_fits(const Recipe& recipe, Layout layout, const Device& device, int64_t free_bytes,
+                          int64_t limit) {
   int64_t fits = 0;
   for (layout.micro = limit; fits < limit; layout.micro = (fits + limit + 1) / 2) {
-    if (plan_memory(recipe, layout, backend).total() <= usable(free_bytes, backend)) {
+    if (plan_memory(recipe, layout, device).total() <= usable(free_bytes, device)) {
       fits = layout.micro;
     } else {
       limit = layout.micro - 1;
@@ -63,18 +64,37 @@ DType choose_precision(const Recipe& recipe, const DeviceInfo& device) {
   return DType::kF32;
 }
 
-MemoryPlan plan_memory(const Recipe& recipe, const Layout& layout, Backend& backend) {
-  const Layout first{{.index = 0, .count = layout.replicas.count}, layout.dtype, layout.micro};
-  return Engine(recipe, first, backend, Memory::Mode::kCountOnly).memory.plan();
+Mesh choose_mesh(const Recipe& recipe, int rank, int ranks) {
+  const Architecture& model = recipe.model;
+  const int asked = recipe.config.tensor_ranks;
+  if (model.heads.key_value % asked != 0) {
+    std::vector<std::string> sizes;
+    for (int64_t parts = 1; parts <= model.heads.key_value; ++parts) {
+      if (model.heads.key_value % parts == 0) sizes.push_back(std::to_string(parts));
+    }
+    throw InputError("parallel.tensor: {} ranks cannot evenly split {}; it can be {}", asked,
+                     counted(model.heads.key_value, "key-value head"), joined(sizes));
+  }
+  if (ranks % asked != 0) {
+    throw InputError("parallel.tensor: {} does not divide the job's {}; start a multiple of it, as with --nproc {}",
+                     asked, counted(ranks, "rank"), round_up(ranks, asked));
+  }
+  return Mesh::of(rank, ranks, asked);
 }
 
-int64_t choose_micro_batch(const Recipe& recipe, Layout layout, Backend& backend, int64_t free_bytes) {
+MemoryPlan plan_memory(const Recipe& recipe, const Layout& layout, const Device& device) {
+  static const std::unique_ptr<Backend> never_called = open_cpu(1);
+  const Layout first{Mesh::of(0, layout.mesh.world.count, layout.mesh.replica.count), layout.dtype, layout.micro};
+  return Engine(recipe, first, *never_called, Memory::counting(device)).memory.plan();
+}
+
+int64_t choose_micro_batch(const Recipe& recipe, Layout layout, const Device& device, int64_t free_bytes) {
   const BatchOptions& batch = recipe.config.batch;
   if (batch.micro) return std::min(*batch.micro, batch.mini);
-  const int replicas = layout.replicas.count;
+  const int replicas = layout.mesh.replicas.count;
   const int64_t even_share = ceil_div(batch.mini, replicas);
-  const int64_t limit = std::clamp<int64_t>(most_useful_tokens(backend) / recipe.config.data.seq_len, 1, even_share);
-  const int64_t largest = std::max<int64_t>(1, largest_that_fits(recipe, layout, backend, free_bytes, limit));
+  const int64_t limit = std::clamp<int64_t>(most_useful_tokens(device) / recipe.config.data.seq_len, 1, even_share);
+  const int64_t largest = std::max<int64_t>(1, largest_that_fits(recipe, layout, device, free_bytes, limit));
   // Start from equal micro-batches, and go down until all replicas have work and the busiest has little extra.
   Cut cut{batch.global, batch.mini, ceil_div(even_share, ceil_div(even_share, largest))};
   while (cut.micro > 1 && (cut.share(batch.mini, replicas - 1, replicas) == 0 ||
@@ -84,20 +104,21 @@ int64_t choose_micro_batch(const Recipe& recipe, Layout layout, Backend& backend
   return cut.micro;
 }
 
-void require_fit(const Recipe& recipe, const Layout& layout, Backend& backend, int64_t free_bytes) {
-  const MemoryPlan plan = plan_memory(recipe, layout, backend);
-  if (plan.total() <= usable(free_bytes, backend)) return;
+void require_fit(const Recipe& recipe, const Layout& layout, const Device& device, int64_t free_bytes) {
+  const MemoryPlan plan = plan_memory(recipe, layout, device);
+  if (plan.total() <= usable(free_bytes, device)) return;
   std::vector<std::string> parts;
   for (size_t use = 0; use < kUseNames.size(); ++use) {
     if (plan.bytes[use] * 50 > plan.total())
       parts.push_back(fmt::format("{} {}", kUseNames[use], format_bytes(plan.bytes[use])));
   }
-  const int64_t fits = largest_that_fits(recipe, layout, backend, free_bytes, layout.micro);
+  const int64_t fits = largest_that_fits(recipe, layout, device, free_bytes, layout.micro);
   throw InputError("batch.micro: {} a rank needs {} ({}), and {} can be used on {}; {}",
                    layout.micro == 1 ? "even at 1," : fmt::format("at {},", layout.micro), format_bytes(plan.total()),
-                   joined(parts), format_bytes(usable(free_bytes, backend)), backend.info().name,
-                   fits > 0 ? fmt::format("{} would fit", fits)
-                            : "try a shorter data.seq_len, a smaller model, or more devices to share the optimizer");
+                   joined(parts), format_bytes(usable(free_bytes, device)), device.info().name,
+                   fits > 0
+                       ? fmt::format("{} would fit", fits)
+                       : "try a shorter data.seq_len, model.recompute, or more devices and a larger parallel.tensor");
 }
 
 }  // namespace trainer

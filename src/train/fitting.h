@@ -11,13 +11,16 @@ bool runs_on_gpu(const Config& config);
 // Throws InputError, naming the key, if the back end cannot run the model at that precision.
 DType choose_precision(const Recipe& recipe, const DeviceInfo& device);
 
-// What the first replica needs. No other needs more than a file or two of a checkpoint beyond that.
-MemoryPlan plan_memory(const Recipe& recipe, const Layout& layout, Backend& backend);
+// Throws InputError, with the sizes that can, if the model or the ranks cannot be split as parallel.tensor asks.
+Mesh choose_mesh(const Recipe& recipe, int rank, int ranks);
+
+// What the first rank needs. No other needs more than a file or two of a checkpoint beyond that.
+MemoryPlan plan_memory(const Recipe& recipe, const Layout& layout, const Device& device);
 
 // The config's own number, or the best one for `free_bytes` a rank. It is 1 if even that does not fit.
-int64_t choose_micro_batch(const Recipe& recipe, Layout layout, Backend& backend, int64_t free_bytes);
+int64_t choose_micro_batch(const Recipe& recipe, Layout layout, const Device& device, int64_t free_bytes);
 
 // Throws InputError, with what to do about it, if the layout needs more than `free_bytes`.
-void require_fit(const Recipe& recipe, const Layout& layout, Backend& backend, int64_t free_bytes);
+void require_fit(const Recipe& recipe, const Layout& layout, const Device& device, int64_t free_bytes);
 
 }  // namespace trainer

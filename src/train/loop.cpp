@@ -38,7 +38,8 @@ int Loop::run() {
     report(totals, ending.has_value());
 
     evaluation_owed_ = is_due(config_.eval_every) || clock_.step == timeline_.total_steps();
-    if (const auto cut_short = ending && ending->signal != 0 ? std::nullopt : evaluate_if_owed()) ending = cut_short;
+    const bool in_a_hurry = ending && (ending->signal != 0 || (ending->reason == "stopped" && totals.votes().stop > 0));
+    if (const auto cut_short = in_a_hurry ? std::nullopt : evaluate_if_owed()) ending = cut_short;
     save(totals.votes(), ending.has_value());
   }
   if (ending->reason == "error") {
@@ -145,16 +146,18 @@ std::optional<Loop::Ending> Loop::decide_ending(const Votes& votes) const {
 void Loop::report(const Totals& totals, bool is_last) {
   facts_.epoch = timeline_.epochs_in(clock_.step);
   if (is_last || is_due(config_.log_every)) log_.step(clock_, totals, facts_);
+  log_.reach(clock_.step);
 }
 
 // Returns what cut it short, if anything did.
 std::optional<Loop::Ending> Loop::evaluate_if_owed() {
   if (!evaluation_owed_ || !engine_.eval_feed) return std::nullopt;
-  const auto votes = spans_.time("evaluation", [&] { return evaluate(engine_, clock_.step, log_, unreadable_); });
+  const auto votes =
+      spans_.time("evaluation", [&] { return evaluate(engine_, clock_.step, stop_, log_, unreadable_); });
   evaluation_owed_ = votes.has_value();
   if (!votes) return std::nullopt;
   const int signal = agreed_signal(*votes);
-  return Ending{signal != 0 ? "signal" : "error", signal};
+  return Ending{signal != 0 ? "signal" : votes->unreadable > 0 ? "error" : "stopped", signal};
 }
 
 void Loop::save(const Votes& votes, bool is_last) {

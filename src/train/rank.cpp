@@ -25,8 +25,9 @@ Rank::Rank(Config config, Task task, bool json, Job& job)
     : job_(job),
       recipe_(std::move(config), task),
       backend_(open_backend(recipe_.config, job.local_rank(), job.threads())) {
-  layout_ = {{job.rank(), job.size()}, choose_precision(recipe_, device())};
+  layout_.dtype = choose_precision(recipe_, device());
   agree_on_run();
+  layout_.mesh = choose_mesh(recipe_, job.rank(), job.size());
   layout_.micro = choose_micro_batch(recipe_, layout_, *backend_, free_bytes_);
   require_fit(recipe_, layout_, *backend_, free_bytes_);
 
@@ -64,15 +65,24 @@ void Rank::agree_on_run() {
 }
 
 Engine& Rank::build_engine() {
-  communicator_ = job_.communicator(*backend_);
-  layout_.replicas.communicator = communicator_.get();
-  engine_.emplace(recipe_, layout_, *backend_, Memory::Mode::kAllocate).model.prepare();
+  Mesh& mesh = layout_.mesh;
+  const auto connect = [&](Group& group, int stride) {
+    const bool is_world = group.count == mesh.world.count && mesh.world.communicator != nullptr;
+    group.communicator = is_world
+                             ? mesh.world.communicator
+                             : communicators_.emplace_back(job_.communicator(*backend_, {group.count, stride})).get();
+  };
+  connect(mesh.world, 1);
+  connect(mesh.replica, 1);
+  connect(mesh.replicas, mesh.replica.count);
+  engine_.emplace(recipe_, layout_, *backend_, Memory::on(*backend_)).model.prepare();
   return *engine_;
 }
 
 void Rank::announce(int64_t step) {
   log_->introduce(describe_run(recipe_, layout_, device(), job_.launcher(), job_.threads()) + "\n");
   log_->start({.world_size = job_.size(),
+               .replicas = layout_.mesh.replicas.count,
                .device = device_name(device()),
                .precision = layout_.precision(),
                .parameters = count_parameters(recipe_.model),

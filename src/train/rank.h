@@ -40,7 +40,7 @@ class Rank {
   int64_t free_bytes_ = 0;
   std::optional<Log> log_;
   std::optional<Engine> engine_;
-  std::unique_ptr<Communicator> communicator_;  // last, so that it ends before the memory that it works on
+  std::vector<std::unique_ptr<Communicator>> communicators_;  // last, so that they end before the memory
 };
 
 }  // namespace trainer

@@ -91,10 +91,28 @@ def test_prepared_data_trains_as_its_source_does(lab):
     for source in save_lines(lab, pairs), save_lines(lab, [{"text": text} for text in DOCUMENTS]):
         flags = ["--tokenizer", tokenizer, "--seq-len", SEQ_LEN, "--out", out := lab.path("mds")]
         assert prepare(source, *flags).returncode == 0
-        direct, prepared = (lab.run(with_tokenizer(lab, *data)) for data in ((source, tokenizer), (str(out),) * 2))
+        direct, prepared = (lab.run(with_tokenizer(lab, *data)) for data in ((source, tokenizer), (str(out), "auto")))
         assert untimed(prepared.records("step")) == untimed(direct.records("step"))
     again = prepare(source, *flags)
     assert again.returncode == 2 and "is there already" in again.stderr
+    assert (
+        "prepared with another tokenizer"
+        in lab.run(with_tokenizer(lab, str(out), "bytes", model={"vocab": 1536})).stderr
+    )
+    with (out / "shard.00000.mds").open("r+b") as shard:
+        shard.seek(-4, 2)
+        shard.write(bytes([1, 1, 0, 0]))
+    assert "shard.00000.mds is damaged" in lab.refusal(with_tokenizer(lab, str(out), "auto"))
+
+
+@cpu_only
+def test_prepare_reads_its_inputs_as_one_stream_and_can_try_again(lab):
+    (good := lab.path("a.txt")).write_text("abc")
+    (bad := lab.path("b.jsonl")).write_text('{"text": "a"}\n{')
+    flags = ["--tokenizer", "bytes", "--seq-len", 7, "--out", lab.path("mds")]
+    assert "b.jsonl: line 2" in prepare(good, bad, *flags).stderr
+    assert "1 sample, 7 tokens" in prepare(good, good, *flags).stdout
+    assert "lies in data.train" in lab.refusal(lab.config(str(lab.folder)))
 
 
 @cpu_only

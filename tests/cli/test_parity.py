@@ -66,7 +66,7 @@ def test_training_and_the_saved_models(lab, name):
         assert oracle.mean_loss(oracle.load_model(run.output / folder), rows) == loss
 
 
-def gradient_errors(lab, name, precision):
+def gradient_errors(lab, name, precision, ranks=1, **parallel):
     """With plain SGD at a rate of 1, a tensor's change is its gradient. Rows are longer than a tile of attention."""
     config = new(
         lab,
@@ -77,9 +77,10 @@ def gradient_errors(lab, name, precision):
         data={"seq_len": 150},
         batch={"micro": 4},
         schedule={"warmup": 0},
+        parallel=parallel,
     )
     config["optimizer"] = {"type": "sgd", "lr": 1.0, "weight_decay": 0, "clip_norm": None}
-    saved = dict(oracle.load_model(lab.run(config).output / "latest").named_parameters())
+    saved = dict(oracle.load_model(lab.run(config, ranks=ranks).output / "latest").named_parameters())
     right = dict(oracle.Training(config).model.named_parameters())
     return {
         key: ((saved[key] - weight).norm() / weight.grad.norm()).item()
@@ -93,11 +94,17 @@ def test_each_tensors_gradient(lab, name):
     assert max(gradient_errors(lab, name, "fp32").values()) < 1e-4
 
 
+@pytest.mark.parametrize("sequence", [False, True])
+@pytest.mark.parametrize("name", ["gpt2", "llama biased", "qwen2", "qwen3"])
+def test_each_tensors_gradient_in_a_split_model(lab, name, sequence):
+    assert max(gradient_errors(lab, name, "fp32", ranks=2, tensor=2, sequence=sequence).values()) < 1e-4
+
+
 @gpu_only
-@pytest.mark.parametrize("name", ["gpt2", "qwen3"])
-def test_each_tensors_gradient_in_bf16(lab, name):
+@pytest.mark.parametrize("name, ranks", [("gpt2", 1), ("qwen3", 1), ("qwen3", 2)])
+def test_each_tensors_gradient_in_bf16(lab, name, ranks):
     # bf16 rounds to 2^-8, some twenty times on the way there and back.
-    assert max(gradient_errors(lab, name, "bf16").values()) < 20 * 2**-8
+    assert max(gradient_errors(lab, name, "bf16", ranks, tensor=ranks).values()) < 20 * 2**-8
 
 
 @pytest.mark.parametrize(

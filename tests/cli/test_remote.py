@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 
 import numpy as np
@@ -126,3 +127,15 @@ def test_the_columns_that_llm_foundry_writes(lab):
     ]:
         (lines := lab.path("same.jsonl")).write_text("\n".join(map(json.dumps, records)))
         assert steps(write_mds(lab, columns, samples)) == steps(lines)
+
+
+def test_a_folder_of_data_sets_and_text_that_changes_under_the_same_index(lab):
+    def first_step(text):
+        shutil.rmtree(lab.folder / "sets", ignore_errors=True)
+        for name in "ab":
+            with streaming.MDSWriter(out=str(lab.folder / "sets" / name), columns={"text": "str"}) as writer:
+                writer.write({"text": text * 20})
+        return lab.run(lab.config(str(lab.folder / "sets"), duration=1, model={"vocab": 257})).records("step")[0]
+
+    before, after = first_step("abc"), first_step("xyz")
+    assert before["targets"] == 5 * SEQ_LEN and before["loss"] != after["loss"]

@@ -220,3 +220,35 @@ def test_bad_data_found_late_saves_first(lab):
     )
     run = lab.start(config, ranks=2, launcher="script").exits(2)
     assert run.stderr.count(f"{path}: element") == 1 and (run.output / "step-1/run.json").exists()
+
+
+@cpu_only
+def test_a_stop_does_not_wait_for_an_evaluation(lab):
+    config = lab.config(duration=2, data={"eval": lab.stream(50)}, eval={"every": 1})
+    stopped = lab.run(config, "--time-limit", "0.001s")
+    assert [record["reason"] for record in stopped.records("end")] == ["stopped"] and not stopped.records("eval")
+    assert [record["step"] for record in lab.run(config, output=stopped.output).history("eval")] == [1, 2]
+
+
+@cpu_only
+def test_a_data_file_that_shrinks_is_named(lab):
+    config = lab.config(lab.stream(9999), duration=10**6)
+    run = lab.start(config).reaches(1)
+    os.truncate(config["data"]["train"], 0)
+    assert "a data file became shorter" in run.exits(1).stderr
+
+
+@cpu_only
+def test_a_failure_reports_the_step_that_was_reached_though_it_has_no_record(lab):
+    diverging = lab.config(duration=99, optimizer={"lr": 1e30}, log={"every": 99})
+    assert lab.start(diverging).exits(1).records("end")[0]["step"] > 0
+
+
+@cpu_only
+def test_no_thread_takes_a_signal_while_it_computes(lab):
+    """Inside oneDNN's matrix products, a handler's frame would land in the heap."""
+    run = lab.start(lab.config(duration=ENDLESS), env={"OMP_NUM_THREADS": "2"}).reaches(2)
+    status = Path(f"/proc/{run.processes[0].pid}/status").read_text()
+    assert int(status.split("SigBlk:")[1].split()[0], 16) >> (signal.SIGTERM - 1) & 1
+    run.processes[0].terminate()
+    assert run.exits(128 + signal.SIGTERM).records("checkpoint")

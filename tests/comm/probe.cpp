@@ -80,7 +80,7 @@ class Probe {
     backend_ = on_gpu_ ? open_gpu(job_.local_rank()) : open_cpu(1);
     busywork_ = backend_->allocate(DType::kF32, 4096, 1);
     backend_->zero(busywork_.tensor());
-    communicator_ = job_.communicator(*backend_);
+    communicator_ = job_.communicator(*backend_, {job_.size()});
   }
 
   // Rank r gives r times as many bytes as rank 1, so rank 0 gives none.

@@ -112,6 +112,33 @@ TEST_CASE("without a chat template, only a completion and the end token are targ
   CHECK_THAT(refusal(R"({"prompt": "a"})"), ContainsSubstring("line 1: a record needs"));
 }
 
+TEST_CASE("a field that would change the text or the loss is obeyed or refused") {
+  const Folder folder;
+  const auto file = [&](const char* line) { return folder.write("a.jsonl", line); };
+  CHECK(read(file(R"({"input_ids": [1, 2, 3], "completion_mask": [0, 0, 1]})"), 9) == Pairs{{{1, 2}, {-100, 3}}});
+  CHECK(read(file(R"({"labels": ["news"], "text": "a"})"), 1) == Pairs{{{'a'}, {256}}});
+  const std::pair<const char*, const char*> refused[] = {
+      {R"({"input_ids": [1, 2], "labels": ["news"]})", "\"labels\" must be a list of whole"},
+      {R"({"messages": [], "tools": [{}]})", "\"tools\" is not"},
+      {R"({"messages": [{"role": "assistant", "content": "", "reasoning_content": "a"}]})",
+       "\"reasoning_content\" is not"},
+      {R"({"messages": [{"role": "assistant", "content": "", "weight": 0}]})", "\"weight\" is not"},
+      {R"({"prompt": [{"role": "assistant", "content": ""}], "completion": []})", "would be trained on"},
+      {R"({"prompt": "a", "completion": 4})", "\"completion\" must be text"},
+      {"\n", "holds no record"}};
+  for (const auto& entry : refused)
+    CHECK_THAT(refusal_of([&] { read(file(entry.first), 9); }), ContainsSubstring(entry.second));
+}
+
+TEST_CASE("records are not mistaken for prose") {
+  const Folder folder;
+  CHECK(read(folder.write("set [2]/a.jsonl.00", R"({"text": "a"})").parent_path() / "*.0?", 1) ==
+        Pairs{{{'a'}, {256}}});
+  for (const char* name : {"lists/a.json", "lists/b.json"}) folder.write(name, R"([{"text": "a"}])");
+  CHECK_THAT(refusal_of([&] { read(folder.path() / "lists", 1); }),
+             ContainsSubstring("a.json: line 1: each line must"));
+}
+
 TEST_CASE("tokens are made again when their text or their file changes, and only then") {
   const Folder folder;
   DataOptions options = options_for({folder.write("text/a", "ab")}, 2);

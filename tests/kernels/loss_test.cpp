@@ -62,6 +62,49 @@ TEST_CASE("cross-entropy", "[loss]") {
   });
 }
 
+TEST_CASE("cross-entropy of a vocabulary in parts", "[loss]") {
+  constexpr int64_t kTokens = 9;
+  constexpr int64_t kParts = 3;
+  // With 5, only the first part has logits; with 70, the second ends inside a pack.
+  const auto sizes = GENERATE(std::pair<int64_t, int64_t>{5, 8}, std::pair<int64_t, int64_t>{70, 64},
+                              std::pair<int64_t, int64_t>{3000, 1000});
+  const int64_t vocab = sizes.first, columns = sizes.second;
+  const float smoothing = GENERATE(0.0F, 0.1F);
+  CAPTURE(vocab, smoothing);
+  on_device([&](Rig& rig) {
+    rig.reserve({.tokens = kTokens, .vocab = columns});
+    reference::Classifier classifier{rig.random_indices(kTokens, vocab), vocab, smoothing};
+    classifier.targets.back() = static_cast<int32_t>(vocab - 1);
+    classifier.targets[1] = kNoTarget;
+    Matrix logits = rig.random(kTokens, kParts * columns, 8, -30);
+    for (int64_t i = 0; i < logits.size(); ++i) {
+      if (i % logits.cols >= vocab) logits[i] = kNaN;
+    }
+    const auto part_of = [&](const Matrix& whole, int64_t index) {
+      return tabulate(kTokens, columns,
+                      [&](int64_t row, int64_t column) { return whole[row * whole.cols + index * columns + column]; });
+    };
+    const Tensor loss = rig.exact_sum({kEarlierLoss});
+    const Tensor tallies = rig.output(kParts, 4 * kTokens, DType::kF32);
+    std::vector<SplitCrossEntropy> parts;
+    for (int64_t index = 0; index < kParts; ++index) {
+      const CrossEntropy op{index == 0 ? loss : Tensor{},
+                            rig.in_out(part_of(logits, index)),
+                            rig.input(classifier.targets),
+                            vocab,
+                            smoothing,
+                            0.375F};
+      rig->tally_logits(parts.emplace_back(SplitCrossEntropy{op, index, tallies}));
+    }
+    for (const SplitCrossEntropy& op : parts) rig->split_cross_entropy(op);
+    if (!rig.first_run()) return;
+
+    expect_loss(rig, loss, classifier.losses(logits));
+    const Matrix gradient = classifier.gradient(logits, 0.375F);
+    for (const SplitCrossEntropy& op : parts) rig.expect("d_logits", op.part.logits, part_of(gradient, op.index));
+  });
+}
+
 TEST_CASE("a loss that is not finite has a gradient that is not finite", "[loss]") {
   struct Case {
     int64_t column;

@@ -45,7 +45,7 @@ TEST_CASE("a setting that would change the result is refused by name") {
 }
 
 TEST_CASE("a large model is saved in shards whose index names every tensor") {
-  const TransformerLayout layout(parse(kLlama), /*granule=*/1);
+  const TransformerLayout layout(parse(kLlama));
   const std::vector<WeightFile> files = plan_weight_files(kModelStem, layout.table);
   const Json index = Json::parse(weight_index(kModelStem, files).second);
   CHECK(files.front().name == fmt::format("model-00001-of-{:05}.safetensors", files.size()));
@@ -54,7 +54,7 @@ TEST_CASE("a large model is saved in shards whose index names every tensor") {
 }
 
 TEST_CASE("initial values are the same however a tensor is cut") {
-  const Piece piece{.name = "w", .slot = {.rows = 100001}, .deviation = 0.5};
+  const Piece piece{.name = "w", .rows = 100001, .deviation = 0.5};
   std::vector<float> whole(100001), part(4);
   draw_initial_values(3, piece, 0, whole);
   draw_initial_values(3, piece, 7, part);
@@ -66,8 +66,8 @@ TEST_CASE("initial values are the same however a tensor is cut") {
 
 TEST_CASE("a damaged weight file is read or refused, and nothing worse") {
   const test::Folder folder;
-  ParameterTable table(1);
-  table.add({{"a.weight", Piece::Form::kTransposed, {0, 2, 3}}});
+  ParameterTable table(1, 1);
+  table.add({{"a.weight", Piece::Form::kTransposed, 2, 3}});
   const std::vector<float> values = {1, 2, 3, 4, 5, 6};
   write_weight_file(folder.path(), plan_weight_files(kModelStem, table)[0],
                     [&](const Piece&) { return std::span(values); });

@@ -49,7 +49,7 @@ TEST_CASE("a wrong key, type or value is named, with a suggestion") {
       {"duration=0", "duration: must be above 0"},
       {"polyak=true", "polyak: must be an object"},
       {"exact=true", "batch.micro: must be a number when exact"},
-      {"parallel.tensor=2", "parallel.tensor:"},
+      {"parallel.tensor=0", "parallel.tensor:"},
       {R"(algorithms=[{"type": "seq_length_warmup", "mni": 3}])", "did you mean algorithms[0].min?"},
       {"algorithms=[{}]", "algorithms[0].type is missing"},
       {R"(schedule={"type": "piecewise_constant", "rules": "1:10"})", "schedule.rules: expected a last factor"},

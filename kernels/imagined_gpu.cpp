@@ -1,0 +1,30 @@
+#include <fmt/core.h>
+
+#include "kernels/cuda/limits.h"
+#include "kernels/devices.h"
+
+namespace trainer {
+namespace {
+
+class ImaginedGpu final : public Device {
+ public:
+  explicit ImaginedGpu(int64_t bytes)
+      : info_{.kind = DeviceKind::kCuda,
+              .name = fmt::format("an imagined GPU of {:g} GB", static_cast<double>(bytes) / 1e9),
+              .free_bytes = bytes,
+              .width_multiple = cuda::kWidthMultiple,
+              .head_sizes = {cuda::kHeadSizes.begin(), cuda::kHeadSizes.end()}} {}
+
+  const DeviceInfo& info() const override { return info_; }
+  // The kernels share it, and only at very large sizes need more.
+  int64_t scratch_bytes(const Workload& /*workload*/) const override { return cuda::kMatmulWorkspaceBytes; }
+
+ private:
+  DeviceInfo info_;
+};
+
+}  // namespace
+
+std::unique_ptr<Device> imagine_gpu(int64_t bytes) { return std::make_unique<ImaginedGpu>(bytes); }
+
+}  // namespace trainer

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cmath>
+
+#include "kernels/operations.h"
+
+namespace trainer {
+
+// What the softmax needs to know of some of a token's logits.
+struct LogitTally {
+  float largest;       // finite even if there is no logit
+  float exponentials;  // the sum of exp(logit - largest)
+  float sum;
+  float target;  // its logit, or 0 if that is not among them
+};
+
+// As templates these may be constexpr, which lets GPU code call them.
+template <class Tally>
+constexpr Tally merged(const Tally& a, const Tally& b) {
+  const float largest = fmaxf(a.largest, b.largest);
+  return {largest, a.exponentials * expf(a.largest - largest) + b.exponentials * expf(b.largest - largest),
+          a.sum + b.sum, a.target + b.target};
+}
+
+template <class Tally>
+constexpr float loss_of(const Tally& all, const CrossEntropy& op) {
+  const float plain = logf(all.exponentials) + (all.largest - all.target);
+  return op.smoothing > 0 ? plain + op.smoothing * (all.target - all.sum / static_cast<float>(op.vocab)) : plain;
+}
+
+}  // namespace trainer
