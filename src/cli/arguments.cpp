@@ -18,7 +18,7 @@ CLI::App* add_command(CLI::App& app, const std::string& name, const std::string&
       ->allow_extra_args(false);
   command
       ->add_option("--nproc", arguments.nproc,
-                   "Ranks on this machine; by default one per GPU, else one replica. Ignored under a launcher")
+                   "Ranks on this machine; by default one per GPU, else one. Ignored under a launcher")
       ->type_name("N")
       ->check(CLI::Range(1, 1 << 20).description(""));
   command->add_flag("--json", arguments.json, "Print one JSON record a line instead of the table");

@@ -47,7 +47,7 @@ int run_without_launcher(int argc, char** argv) {
   Config config = load_config(invocation.arguments.config, invocation.arguments.overrides);
   if (invocation.command != Invocation::Command::kPlan) {
     const int gpus = runs_on_gpu(config) ? find_gpus().count : 0;
-    const int ranks = invocation.arguments.nproc.value_or(gpus > 0 ? gpus : config.tensor_ranks);
+    const int ranks = invocation.arguments.nproc.value_or(std::max(1, gpus));
     if (gpus > 0 && ranks > gpus)
       throw InputError("--nproc {}: each rank needs a GPU of its own, and there are {}", ranks, gpus);
     if (ranks > 1) return spawn_ranks(ranks, argv);

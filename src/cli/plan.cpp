@@ -98,7 +98,7 @@ void print_plan(Config config, const Arguments& arguments, const Job& job) {
   const bool launched = job.launcher() != "none";
   const Config& settings = recipe.config;
   const int gpus = settings.device == "cpu" ? 0 : find_gpus().count;
-  const int ranks = launched ? job.size() : arguments.nproc.value_or(gpus > 0 ? gpus : settings.tensor_ranks);
+  const int ranks = launched ? job.size() : arguments.nproc.value_or(std::max(1, gpus));
   const int threads = launched ? job.threads() : std::max(1, job.threads() / ranks);
   const bool imagined = arguments.gpu_gigabytes || (settings.device == "cuda" && gpus == 0);
   const std::unique_ptr<Device> place = imagined ? imagine_gpu(std::llround(1e9 * arguments.gpu_gigabytes.value_or(80)))

@@ -101,6 +101,17 @@ TEST_CASE("the .bin files of llm.c, nanoGPT and Megatron") {
              ContainsSubstring("text.bin: too long: text.idx promises 3 ids of 2 bytes"));
 }
 
+TEST_CASE("the end of a file of five billion tokens") {
+  constexpr int64_t kTokens = 5'000'000'001;
+  const Folder folder;
+  const fs::path path = folder.write("sparse.bin", "");
+  fs::resize_file(path, 2 * (kTokens - 2));
+  File::append_to(path).write(bytes_of<uint16_t>({7, 8}));
+  const Dataset rows = open({path}, 2).train.sources()[0].rows();
+  CHECK(rows.size() == 2'500'000'000);
+  CHECK(rows.read(rows.size() - 1).ids == Ids{0, 7, 8});
+}
+
 TEST_CASE("without a chat template, only a completion and the end token are targets") {
   const Folder folder;
   CHECK(read(folder.write("a.jsonl", R"({"prompt": "ab", "completion": "c"})"), 9) ==
