@@ -26,7 +26,7 @@ need_python_packages() {
   need_packages python3 python3-venv ca-certificates
   python=$tools/venv/bin/python
   "$python" -m pip --version &>/dev/null || python3 -m venv --clear "$tools/venv"
-  "$python" -m pip install -q --disable-pip-version-check --no-compile "$@"
+  "$python" -m pip install -q --disable-pip-version-check --no-compile --no-warn-conflicts "$@"
 }
 
 # Where there is no CUDA toolkit, makes one from NVIDIA's Python packages. It needs no GPU and no driver.
