@@ -82,7 +82,7 @@ void prepare_command(const PrepareArguments& arguments) {
   for (const auto& [name, text] : tokenizer.files()) write_file(staged / name, text);
   std::vector<fs::path> written(fs::directory_iterator(staged), {});
   // Until the index is there, the folder is no data set.
-  std::ranges::partition(written, [](const fs::path& path) { return path.filename() != "index.json"; });
+  std::partition(written.begin(), written.end(), [](const fs::path& path) { return path.filename() != "index.json"; });
   for (const fs::path& path : written) fs::rename(path, out / path.filename());
   fmt::print("{}: {}, {}\n", out.string(), counted(rows.size(), "sample"), counted(tokens, "token"));
 }
