@@ -95,9 +95,14 @@ class RecordParser final : public nlohmann::json_sax<Json> {
 
 bool has(const Json& object, const char* key) { return object.contains(key) && !object[key].is_null(); }
 
+bool has_any(const Json& object, const char* key) {
+  if (!has(object, key)) return false;
+  return !(object[key].is_string() ? object[key].get_ref<const std::string&>().empty() : object[key].empty());
+}
+
 // For a field that would change the text or the loss, and so must not just be passed over.
 void refuse_any(const Json& object, const char* key) {
-  if (has(object, key) && !object[key].empty() && object[key] != "") throw InputError("\"{}\" is not supported", key);
+  if (has_any(object, key)) throw InputError("\"{}\" is not supported", key);
 }
 
 // A string, or the list of typed parts that APIs write.
@@ -130,7 +135,7 @@ void read_conversation(const Json& fields, Record& record) {
   if (!has(fields, "messages") && !(has(fields, "prompt") && has(fields, answer))) return;
   refuse_any(fields, "tools");
   std::vector<Message>& messages = record.messages.emplace();
-  if (has(fields, "system") && fields["system"] != "") messages.push_back({"system", content_of(fields["system"])});
+  if (has_any(fields, "system")) messages.push_back({"system", content_of(fields["system"])});
   if (has(fields, "messages")) return add_messages(fields["messages"], messages);
 
   if (fields["prompt"].is_string()) {
