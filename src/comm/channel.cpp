@@ -38,7 +38,7 @@ Channel::~Channel() {
 
 std::vector<std::string> Channel::all_gather(const std::string& mine, const std::function<void()>& meanwhile) {
   post({Topic::kGather, mine});
-  const Message answer = await_answer(meanwhile);
+  const Packet answer = await_answer(meanwhile);
   std::vector<std::string> all;
   for (Unpacker body(answer.body); !body.empty();) all.push_back(body.text());
   return all;
@@ -62,13 +62,13 @@ void Channel::fail(Blame blame, int status, const std::string& message) {
   last_words_.exit(complaint.verdict());
 }
 
-void Channel::post(Message request) {
+void Channel::post(Packet request) {
   const std::lock_guard lock(mutex_);
   requests_.push_back(std::move(request));
   eventfd_write(doorbell_.number(), 1);
 }
 
-Message Channel::await_answer(const std::function<void()>& meanwhile) {
+Packet Channel::await_answer(const std::function<void()>& meanwhile) {
   const auto answered = [&] { return answer_.has_value(); };
   std::unique_lock lock(mutex_);
   while (meanwhile && !changed_.wait_for(lock, kMeanwhileInterval, answered)) {
@@ -103,14 +103,14 @@ Outcome Channel::next_turn() {
   role_->add_interests(interests_);
   wait_for_any(interests_, deadline_in(kTick));
 
-  std::vector<Message> requests;
+  std::vector<Packet> requests;
   {
     const std::lock_guard lock(mutex_);
     eventfd_t rings = 0;
     eventfd_read(doorbell_.number(), &rings);
     requests.swap(requests_);
   }
-  for (Message& request : requests) role_->submit(std::move(request));
+  for (Packet& request : requests) role_->submit(std::move(request));
 
   const Clock::time_point now = Clock::now();
   return role_->turn(std::min<Seconds>(now - std::exchange(last_turn_, now), kLongestTurn));

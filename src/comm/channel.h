@@ -32,8 +32,8 @@ class Channel {
   [[noreturn]] void fail(Blame blame, int status, const std::string& message);
 
  private:
-  void post(Message request);
-  Message await_answer(const std::function<void()>& meanwhile);
+  void post(Packet request);
+  Packet await_answer(const std::function<void()>& meanwhile);
   void watch(const std::stop_token& stop);
   Outcome next_turn();
   [[noreturn]] void exit(const Verdict& verdict);
@@ -45,8 +45,8 @@ class Channel {
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::vector<Message> requests_;
-  std::optional<Message> answer_;
+  std::vector<Packet> requests_;
+  std::optional<Packet> answer_;
   bool finished_ = false;
 
   // The watchdog's own.

@@ -27,13 +27,13 @@ class Hub final : public Role {
     for (const auto& [rank, link] : spokes_) interests.push_back(link.interest());
   }
 
-  void submit(Message request) override { take(0, std::move(request)); }
+  void submit(Packet request) override { take(0, std::move(request)); }
 
   Outcome turn(Seconds elapsed) override {
     age_ += elapsed;
     if (listener_) admit();
     for (auto& [rank, link] : spokes_) {
-      while (std::optional<Message> message = link.receive()) take(rank, std::move(*message));
+      while (std::optional<Packet> message = link.receive()) take(rank, std::move(*message));
     }
     if (told_to_exit_) return {.verdict = Verdict{*told_to_exit_}};
     if (std::optional<std::string> loss = find_loss(elapsed)) return {.verdict = Verdict{kExitFailure, *loss}};
@@ -41,7 +41,7 @@ class Hub final : public Role {
     return contributions_.size() == size_ ? complete_gather() : Outcome{};
   }
 
-  void hang_up(const Message& last) override {
+  void hang_up(const Packet& last) override {
     std::vector<Link*> links;
     for (auto& [rank, link] : spokes_) {
       // A frozen rank is told in case it thaws, but not waited for.
@@ -62,7 +62,7 @@ class Hub final : public Role {
       strangers_.emplace_back(std::move(socket));
     }
     for (auto stranger = strangers_.begin(); stranger != strangers_.end();) {
-      const std::optional<Message> first = stranger->receive();
+      const std::optional<Packet> first = stranger->receive();
       const bool settled = first || stranger->ended();
       if (first && first->topic == Topic::kHello) greet(std::move(*stranger), first->body);
       stranger = settled ? strangers_.erase(stranger) : std::next(stranger);
@@ -97,7 +97,7 @@ class Hub final : public Role {
     return "";
   }
 
-  void take(int rank, Message&& message) {
+  void take(int rank, Packet&& message) {
     if (message.topic == Topic::kComplaint) {
       hear(Complaint::unpack(message));
     } else if (message.topic == Topic::kExit) {
@@ -139,7 +139,7 @@ class Hub final : public Role {
   }
 
   Outcome complete_gather() {
-    Message all{contributions_.at(0).topic};
+    Packet all{contributions_.at(0).topic};
     for (const auto& [rank, contribution] : contributions_) {
       if (contribution.topic != all.topic) {
         const int early = all.topic == Topic::kDone ? 0 : rank;
@@ -164,7 +164,7 @@ class Hub final : public Role {
   Descriptor listener_;
   std::list<Link> strangers_;
   std::map<int, Link> spokes_;
-  std::map<int, Message> contributions_;
+  std::map<int, Packet> contributions_;
 
   std::optional<Complaint> complaint_;  // the best so far
   Seconds complaint_due_ = Seconds::max();

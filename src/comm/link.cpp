@@ -15,7 +15,7 @@ constexpr Seconds kHangUpTime{2};
 
 }  // namespace
 
-Frame frame_of(const Message& message) { return std::make_shared<std::string>(pack(message.topic, message.body)); }
+Frame frame_of(const Packet& message) { return std::make_shared<std::string>(pack(message.topic, message.body)); }
 
 pollfd Link::interest() const {
   return {socket_.number(), static_cast<short>(outbox_.empty() ? POLLIN : POLLIN | POLLOUT)};
@@ -51,7 +51,7 @@ bool Link::fill(std::string& bytes) {
   return true;
 }
 
-std::optional<Message> Link::receive() {
+std::optional<Packet> Link::receive() {
   if (ended()) return std::nullopt;
   flush();
   if (!incoming_) {
@@ -63,7 +63,7 @@ std::optional<Message> Link::receive() {
       socket_ = Descriptor();
       return std::nullopt;
     }
-    incoming_ = Message{topic, std::string(size, '\0')};
+    incoming_ = Packet{topic, std::string(size, '\0')};
   }
   if (!fill(incoming_->body)) return std::nullopt;
   return std::exchange(incoming_, std::nullopt);
@@ -86,7 +86,7 @@ void Link::say_last(Frame frame) {
   send(std::move(frame));
 }
 
-void hang_up(std::span<Link* const> links, const Message& last) {
+void hang_up(std::span<Link* const> links, const Packet& last) {
   const Frame frame = frame_of(last);
   for (Link* link : links) link->say_last(frame);
   const Deadline deadline = deadline_in(kHangUpTime);

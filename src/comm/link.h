@@ -25,14 +25,14 @@ enum class Topic : uint64_t {
   kExit,       // either way: the job ends with this status, and its message has been printed
 };
 
-struct Message {
+struct Packet {
   Topic topic;
   std::string body;
 };
 
 // A message as it is sent, which many links can share.
 using Frame = std::shared_ptr<const std::string>;
-Frame frame_of(const Message& message);
+Frame frame_of(const Packet& message);
 
 // No member waits.
 class Link {
@@ -47,7 +47,7 @@ class Link {
 
   void send(Frame frame);
   // Also sends on what is queued. Call it until it returns nullopt.
-  std::optional<Message> receive();
+  std::optional<Packet> receive();
 
   // Sends heartbeats. Returns how the far end was lost, if it is; `elapsed` is the time since the last call.
   std::optional<std::string> keep_alive(Seconds elapsed, Seconds timeout);
@@ -67,8 +67,8 @@ class Link {
   bool closing_ = false;
 
   std::string header_ = std::string(sizeof(Topic) + sizeof(uint64_t), '\0');
-  std::optional<Message> incoming_;  // once its header is whole
-  size_t filled_ = 0;                // of the header, or of the body
+  std::optional<Packet> incoming_;  // once its header is whole
+  size_t filled_ = 0;               // of the header, or of the body
 
   Seconds silence_{0};
   Seconds since_heartbeat_{0};
@@ -76,6 +76,6 @@ class Link {
 
 // Sends the last message on all links and gives it a moment to arrive. Merely closing a socket that has unread data
 // would reset the connection, and the message might be lost.
-void hang_up(std::span<Link* const> links, const Message& last);
+void hang_up(std::span<Link* const> links, const Packet& last);
 
 }  // namespace trainer

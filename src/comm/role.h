@@ -29,8 +29,8 @@ struct Complaint {
   Seconds grace() const { return Seconds(blame == Blame::kCause ? 0.2 : 10); }
   Verdict verdict() const { return {status, attributed(rank, message)}; }
 
-  Message packed() const { return {Topic::kComplaint, pack(blame, rank, status, message)}; }
-  static Complaint unpack(const Message& packed) {
+  Packet packed() const { return {Topic::kComplaint, pack(blame, rank, status, message)}; }
+  static Complaint unpack(const Packet& packed) {
     Unpacker body(packed.body);
     return {body.number<Blame>(), body.number<int>(), body.number<int>(), body.text()};
   }
@@ -38,7 +38,7 @@ struct Complaint {
 
 // What a role has come to in one turn.
 struct Outcome {
-  std::optional<Message> gathered;
+  std::optional<Packet> gathered;
   std::optional<Verdict> verdict;
 };
 
@@ -49,10 +49,10 @@ class Role {
 
   virtual void add_interests(std::vector<pollfd>& interests) const = 0;
   // Takes a gather or a complaint of this rank's own.
-  virtual void submit(Message request) = 0;
+  virtual void submit(Packet request) = 0;
   // Moves all messages that can be moved, and counts `elapsed` towards the time limits.
   virtual Outcome turn(Seconds elapsed) = 0;
-  virtual void hang_up(const Message& last) = 0;
+  virtual void hang_up(const Packet& last) = 0;
 };
 
 // Admits the other ranks of `job` as they connect, and stops listening when all are there.

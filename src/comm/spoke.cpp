@@ -14,7 +14,7 @@ class Spoke final : public Role {
 
   void add_interests(std::vector<pollfd>& interests) const override { interests.push_back(link_.interest()); }
 
-  void submit(Message request) override {
+  void submit(Packet request) override {
     link_.send(frame_of(request));
     if (request.topic != Topic::kComplaint) return;
     const Complaint complaint = Complaint::unpack(request);
@@ -24,7 +24,7 @@ class Spoke final : public Role {
   }
 
   Outcome turn(Seconds elapsed) override {
-    while (std::optional<Message> message = link_.receive()) {
+    while (std::optional<Packet> message = link_.receive()) {
       if (message->topic == Topic::kExit) return {.verdict = Verdict{Unpacker(message->body).number<int>()}};
       if (message->topic != Topic::kHeartbeat) return {.gathered = std::move(message)};
     }
@@ -37,7 +37,7 @@ class Spoke final : public Role {
     return {.verdict = hub_lost_ ? own_verdict_ : std::nullopt};
   }
 
-  void hang_up(const Message& last) override {
+  void hang_up(const Packet& last) override {
     // A hub that thaws then leaves in silence, and does not blame the ranks that gave up on it.
     if (hub_lost_) link_.say_last(frame_of(last));
     link_ = Link(Descriptor());
@@ -57,7 +57,7 @@ std::unique_ptr<Role> make_spoke(const Placement& placement, const std::string& 
                                  Deadline deadline) {
   Link link(std::move(socket));
   link.send(frame_of({Topic::kHello, pack(job, placement.world_size, placement.rank)}));
-  std::optional<Message> answer;
+  std::optional<Packet> answer;
   while (!answer && !link.ended() && wait_for(link.interest(), deadline)) answer = link.receive();
   if (!answer || answer->topic != Topic::kWelcome) return nullptr;
   if (!answer->body.empty()) {
