@@ -185,7 +185,7 @@ def test_what_is_cut_or_unknown_is_said(lab):
     config, library = chat_config(lab, duration=1, data={"seq_len": 24})
     assert "of 16 rows, data.seq_len shortens" in lab.run(config).stderr
     config["data"]["chat_template"] = "auto"
-    assert "records.jsonl: line 1: messages need a chat template" in lab.refusal(config, ranks=2)
+    assert "records.jsonl: line 1: messages need a chat template" in lab.refusal(config)
     library.chat_template = "{% for m in messages %}{{ m.role }}: {{ m.content }}{% endfor %}"
     library.save_pretrained(config["model"]["from"])
     assert 'set data.chat_template to "chatml" or "llama3"' in lab.refusal(config)
@@ -195,8 +195,10 @@ def test_what_is_cut_or_unknown_is_said(lab):
     (torn := lab.path("torn.txt.gz")).write_bytes(gzip.compress(PROSE.encode() * 9)[:-9])
     assert "torn.txt.gz" in lab.refusal(merged(config, {"data": {"train": str(torn)}}))
     late = save_lines(lab, [{"text": "word " * 20}] * 9000 + [{"txet": ""}])
-    assert "line 9001: it has no" in lab.refusal(merged(config, {"data": {"train": late}}), ranks=2)
+    assert "line 9001: it has no" in lab.refusal(merged(config, {"data": {"train": late}}))
     assert not list(lab.folder.glob("cache/**/*.partial*"))
+    # Last, because a rank that the job's failure ends may leave its file for the next attempt to replace.
+    assert "line 9001: it has no" in lab.refusal(merged(config, {"data": {"train": late}}), ranks=2)
 
 
 def test_a_packed_mixture_resumes_on_another_layout(lab):
