@@ -54,6 +54,11 @@ if(TRAINER_SANITIZE)
   target_link_options(trainer_settings INTERFACE -fsanitize=address,undefined)
 endif()
 
+# Sets `sources` to those of a folder, so that a new file needs no line here.
+macro(find_sources folder)
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp ${folder}/*.cu)
+endmacro()
+
 add_subdirectory(kernels)
 add_subdirectory(src)
 if(TRAINER_TESTS)

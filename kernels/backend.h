@@ -11,6 +11,11 @@
 
 namespace trainer {
 
+class Decoding;
+class MatrixAlgebra;
+class Objectives;
+class Stopwatch;
+
 enum class DeviceKind : uint8_t { kCpu, kCuda };
 
 struct DeviceInfo {
@@ -90,6 +95,12 @@ class Backend : public Device {
   virtual void add_hash(const AddHash& op) = 0;
   // fp32 to bf16, or fixed point (int64) to fp32, to the nearest even; a multiple of 8 long.
   virtual void convert(const Tensor& to, const Tensor& from) = 0;
+
+  // What only some runs need. Their work goes in the same queue.
+  virtual Decoding& decoding() = 0;
+  virtual MatrixAlgebra& algebra() = 0;
+  virtual Objectives& objectives() = 0;
+  virtual std::unique_ptr<Stopwatch> stopwatch() = 0;
 };
 
 }  // namespace trainer

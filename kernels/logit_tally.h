@@ -23,9 +23,28 @@ constexpr Tally merged(const Tally& a, const Tally& b) {
 }
 
 template <class Tally>
+constexpr float log_partition(const Tally& all) {
+  return logf(all.exponentials) + all.largest;
+}
+
+// Of the target.
+template <class Tally>
+constexpr float log_probability(const Tally& all) {
+  return -(logf(all.exponentials) + (all.largest - all.target));
+}
+
+template <class Tally>
 constexpr float loss_of(const Tally& all, const CrossEntropy& op) {
-  const float plain = logf(all.exponentials) + (all.largest - all.target);
-  return op.smoothing > 0 ? plain + op.smoothing * (all.target - all.sum / static_cast<float>(op.vocab)) : plain;
+  float loss = -log_probability(all);
+  if (op.smoothing > 0) loss += op.smoothing * (all.target - all.sum / static_cast<float>(op.vocab));
+  if (op.z_loss > 0) loss += op.z_loss * log_partition(all) * log_partition(all);
+  return loss;
+}
+
+// A logit's gradient is its exp(logit - largest) times this, less its label.
+template <class Tally>
+constexpr float slope_per_exponential(const Tally& all, const CrossEntropy& op, float scale) {
+  return (op.z_loss > 0 ? scale * (1 + 2 * op.z_loss * log_partition(all)) : scale) / all.exponentials;
 }
 
 }  // namespace trainer

@@ -77,12 +77,12 @@ struct Linear {
 };
 
 struct LinearBackward {
-  Tensor d_x;  // overwritten
+  Tensor d_x;  // optional; overwritten
   Tensor d_out;
   Tensor x;
   Tensor weight;
-  Tensor d_weight;
-  Tensor d_bias;  // optional: AddNormBackward and ActivateBackward can produce it without another pass
+  Tensor d_weight;  // optional
+  Tensor d_bias;    // optional: AddNormBackward and ActivateBackward can produce it without another pass
   bool accumulate = false;
 };
 
@@ -123,6 +123,9 @@ struct AddNormBackward {
 enum class Activation : uint8_t {
   kGelu,    // the tanh approximation; x is [N, F]
   kSwiGlu,  // silu(gate) * up; x is [N, 2 F], gate first
+  kRelu,
+  kTanh,
+  kSigmoid,
 };
 
 struct Activate {
@@ -213,15 +216,18 @@ struct CrossEntropy {
   Tensor targets;  // [N] int32, or kNoTarget
   int64_t vocab = 0;
   float smoothing = 0;  // as PyTorch's label_smoothing
+  float z_loss = 0;     // each target's loss gains this times the square of log(sum(exp(logits)))
   float gradient_scale = 0;
 };
 
 // CrossEntropy of logits whose columns are cut into equal parts, each on another rank. `tally_logits` fills this
 // part's tallies. Once they are all there, `split_cross_entropy` does the rest.
 struct SplitCrossEntropy {
-  CrossEntropy part;  // `vocab` and `targets` are of the whole. Without `loss`, only the gradient is made.
-  int64_t index = 0;  // of this part
-  Tensor tallies;     // [parts, N x 4] fp32: a LogitTally for each token
+  CrossEntropy part;      // `vocab` and `targets` are of the whole. Without `loss`, only the gradient is made.
+  int64_t index = 0;      // of this part
+  Tensor tallies;         // [parts, N x 4] fp32: a LogitTally for each token
+  float logit_scale = 1;  // the loss is of the logits times this
+  Tensor token_weights;   // [N] fp32, optional: a factor for each token's gradient
 
   constexpr int64_t first_id() const { return index * part.logits.cols; }
   // The columns here that are no padding.
@@ -238,7 +244,8 @@ inline constexpr int64_t kNormBlock = 4096;
 enum class UpdateRule : uint8_t {
   kAdamW,
   kSgd,
-  kNone,  // only the average moves; the gradient and its norm are not read
+  kMomentum,  // no step: first_moment becomes a running mean of the gradient, which is overwritten by the direction
+  kNone,      // only the average moves; the gradient and its norm are not read
 };
 
 // Clipping, one optimizer step as PyTorch takes it, the running average and the bf16 copy, in one pass.
@@ -256,7 +263,7 @@ struct Update {
   float clip_norm = 0;   // 0: no clipping; else the gradient counts min(1, clip_norm / (norm + 1e-6)) times
   float lr = 0;
   float weight_decay = 0;
-  float beta1 = 0;  // SGD: the momentum
+  float beta1 = 0;  // SGD and kMomentum: the momentum
   float beta2 = 0;
   float eps = 0;
   float correction1 = 1;  // AdamW: 1 - beta1^t

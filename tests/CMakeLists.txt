@@ -21,9 +21,9 @@ add_subdirectory(comm)
 add_subdirectory(tokenize)
 add_subdirectory(storage)
 
-add_executable(unit_tests
-  base/text_test.cpp data/order_test.cpp data/readers_test.cpp metrics/history_test.cpp
-  model/files_test.cpp train/config_test.cpp)
+file(GLOB units CONFIGURE_DEPENDS
+  base/*.cpp data/*.cpp generate/*.cpp metrics/*.cpp model/*.cpp optim/*.cpp reward/*.cpp train/*.cpp)
+add_executable(unit_tests ${units})
 target_link_libraries(unit_tests PRIVATE trainer_train test_main)
 target_compile_options(unit_tests PRIVATE -O0)
 target_compile_definitions(unit_tests PRIVATE TRAINER_SOURCE_DIR="${PROJECT_SOURCE_DIR}")

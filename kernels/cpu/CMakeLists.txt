@@ -22,21 +22,9 @@ endif()
 
 find_package(hwy CONFIG REQUIRED)
 
-add_library(trainer_kernels_cpu STATIC
-  activation.cpp
-  attention.cpp
-  backend.cpp
-  embedding.cpp
-  gemm_${TRAINER_GEMM}.cpp
-  loss.cpp
-  machine.cpp
-  matmul.cpp
-  memory.cpp
-  norm.cpp
-  optimizer.cpp
-  reduction.cpp
-  rotary.cpp
-  team.cpp)
+find_sources(.)
+list(FILTER sources EXCLUDE REGEX "/gemm_[a-z]*.cpp$")
+add_library(trainer_kernels_cpu STATIC ${sources} gemm_${TRAINER_GEMM}.cpp)
 target_include_directories(trainer_kernels_cpu SYSTEM PRIVATE ${gemm_headers})
 target_link_libraries(trainer_kernels_cpu PUBLIC trainer_settings hwy::hwy PRIVATE OpenMP::OpenMP_CXX ${gemm_library})
 # A compiler that fuses multiplies and adds as it likes could round a loop's tail differently from its body.

@@ -1,4 +1,4 @@
-// GELU and SwiGLU. Both are x * sigmoid(something), as (1 + tanh(u)) / 2 = sigmoid(2 u).
+// GELU and SwiGLU are both x * sigmoid(something), as (1 + tanh(u)) / 2 = sigmoid(2 u).
 #include <array>
 #include <numbers>
 
@@ -43,13 +43,35 @@ HWY_INLINE Curve gelu(Floats x) {
   return {x * gate.value, MulAdd(x * gate.slope, inner_slope, gate.value)};
 }
 
+HWY_INLINE Curve relu(Floats x) { return {IfThenZeroElse(x < splat(0), x), IfThenElseZero(x > splat(0), splat(1))}; }
+
+HWY_INLINE Curve hyperbolic_tangent(Floats x) {
+  const Curve gate = sigmoid(x + x);
+  // Near zero, subtracting 1 would leave few good digits.
+  const Floats square = x * x;
+  const Floats series = MulAdd(MulAdd(square, splat(-17.0F / 315), splat(2.0F / 15)), square, splat(-1.0F / 3));
+  return {IfThenElse(square < splat(0.04F), MulAdd(x * square, series, x), MulSub(gate.value, splat(2), splat(1))),
+          gate.slope * splat(4)};
+}
+
+// Calls `use(curve)` with the function of an activation that has one input.
+template <class Use>
+HWY_INLINE void with_curve(Activation kind, const Use& use) {
+  if (kind == Activation::kGelu) return use([](Floats x) HWY_ATTR { return gelu(x); });
+  if (kind == Activation::kRelu) return use([](Floats x) HWY_ATTR { return relu(x); });
+  if (kind == Activation::kTanh) return use([](Floats x) HWY_ATTR { return hyperbolic_tangent(x); });
+  use([](Floats x) HWY_ATTR { return sigmoid(x); });
+}
+
 void activate(const Team& team, const Activate& op) {
   const int64_t width = op.out.cols;
   team.for_rows(op.out.rows, width, [&](int64_t token) HWY_ATTR {
     float* out = row_of(op.out, token);
     const float* x = row_of(op.x, token);
-    if (op.kind == Activation::kGelu) {
-      for_vectors(width, [&](auto at) HWY_ATTR { at.set(out, gelu(at.get(x)).value); });
+    if (op.kind != Activation::kSwiGlu) {
+      with_curve(op.kind, [&](auto curve) HWY_ATTR {
+        for_vectors(width, [&](auto at) HWY_ATTR { at.set(out, curve(at.get(x)).value); });
+      });
     } else {
       for_vectors(width, [&](auto at) HWY_ATTR { at.set(out, silu(at.get(x)).value * at.get(x + width)); });
     }
@@ -63,8 +85,10 @@ void activate_backward(const Team& team, const ActivateBackward& op) {
     float* d_x = row_of(op.d_x, token);
     const float* d_out = row_of(op.d_out, token);
     const float* x = row_of(op.x, token);
-    if (op.kind == Activation::kGelu) {
-      for_vectors(width, [&](auto at) HWY_ATTR { at.set(d_x, at.get(d_out) * gelu(at.get(x)).slope); });
+    if (op.kind != Activation::kSwiGlu) {
+      with_curve(op.kind, [&](auto curve) HWY_ATTR {
+        for_vectors(width, [&](auto at) HWY_ATTR { at.set(d_x, at.get(d_out) * curve(at.get(x)).slope); });
+      });
     } else {
       for_vectors(width, [&](auto at) HWY_ATTR {
         const Curve gate = silu(at.get(x));

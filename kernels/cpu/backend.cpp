@@ -4,11 +4,15 @@
 #include <stdexcept>
 
 #include "base/error.h"
+#include "kernels/algebra.h"
 #include "kernels/cpu/dispatch.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/machine.h"
 #include "kernels/cpu/memory.h"
+#include "kernels/decoding.h"
 #include "kernels/devices.h"
+#include "kernels/objectives.h"
+#include "kernels/stopwatch.h"
 
 namespace trainer::cpu {
 namespace {
@@ -69,6 +73,11 @@ class CpuBackend final : public Backend {
   void add_hash(const AddHash& op) override { cpu::add_hash(team_, op); }
   void convert(const Tensor& to, const Tensor& from) override { cpu::convert(team_, {to, from}); }
 
+  Decoding& decoding() override { return *decoding_; }
+  MatrixAlgebra& algebra() override { return *algebra_; }
+  Objectives& objectives() override { return *objectives_; }
+  std::unique_ptr<Stopwatch> stopwatch() override { return make_stopwatch(); }
+
  private:
   // Operations run one at a time, so they share their scratch.
   int64_t scratch_floats(const Workload& workload) const {
@@ -78,6 +87,9 @@ class CpuBackend final : public Backend {
 
   DeviceInfo info_;
   Team team_;
+  std::unique_ptr<Decoding> decoding_ = make_decoding(team_);
+  std::unique_ptr<MatrixAlgebra> algebra_ = make_algebra(team_);
+  std::unique_ptr<Objectives> objectives_;
 };
 
 }  // namespace

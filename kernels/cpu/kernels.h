@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "kernels/algebra.h"
 #include "kernels/backend.h"
 #include "kernels/cpu/team.h"
 
@@ -21,6 +22,7 @@ struct Convert {
 void embed(const Team& team, const Embed& op);
 void embed_backward(const Team& team, const EmbedBackward& op);
 
+void multiply(const Team& team, const Product& op);
 void linear(const Team& team, const Linear& op);
 void linear_backward(const Team& team, const LinearBackward& op);
 
@@ -51,5 +53,10 @@ void update(const Team& team, const Update& op);
 void add_fixed_point(const Team& team, const AddFixedPoint& op);
 void add_hash(const Team& team, const AddHash& op);
 void convert(const Team& team, const Convert& op);
+
+std::unique_ptr<Decoding> make_decoding(const Team& team);
+std::unique_ptr<MatrixAlgebra> make_algebra(const Team& team);
+std::unique_ptr<Objectives> make_objectives(const Team& team);
+std::unique_ptr<Stopwatch> make_stopwatch();
 
 }  // namespace trainer::cpu

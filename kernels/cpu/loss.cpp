@@ -35,12 +35,14 @@ float classify(const CrossEntropy& op, float* logits, int32_t target) {
     if (with_gradient) at.set(logits, weight);
     return weight;
   });
-  const float loss = std::log(total) + depth;
+  const LogitTally all{peak, total};
+  const float z_term = op.z_loss > 0 ? op.z_loss * log_partition(all) * log_partition(all) : 0;
+  const float loss = std::log(total) + depth + z_term;
   if (!with_gradient) return loss;
 
   // A target at minus infinity has an infinite loss and yet a finite gradient, which must not pass for a safe one.
   const float scale = std::isfinite(loss) ? op.gradient_scale : std::numeric_limits<float>::quiet_NaN();
-  const Floats per_weight = splat(scale / total);
+  const Floats per_weight = splat(slope_per_exponential(all, op, scale));
   const Floats uniform_label = splat(scale * op.smoothing / static_cast<float>(op.vocab));
   for_vectors(op.vocab, [&](auto at) HWY_ATTR { at.set(logits, MulSub(at.get(logits), per_weight, uniform_label)); });
   logits[target] -= scale * (1 - op.smoothing);
@@ -65,11 +67,11 @@ void tally_logits(const Team& team, const SplitCrossEntropy& op) {
   team.for_rows(op.part.logits.rows, op.part.logits.cols, [&](int64_t token) HWY_ATTR {
     const float* logits = row_of(op.part.logits, token);
     const int64_t column = op.part.targets.data<int32_t>()[token] - op.first_id();
-    const float peak = std::max(max_of(logits, count), std::numeric_limits<float>::lowest());
-    const auto weight = [&](auto at) HWY_ATTR { return power_of_two((at.get(logits) - splat(peak)) * splat(kLog2E)); };
-    const auto logit = [&](auto at) HWY_ATTR { return at.get(logits); };
+    const float peak = std::max(max_of(logits, count) * op.logit_scale, std::numeric_limits<float>::lowest());
+    const auto logit = [&](auto at) HWY_ATTR { return at.get(logits) * splat(op.logit_scale); };
+    const auto weight = [&](auto at) HWY_ATTR { return power_of_two((logit(at) - splat(peak)) * splat(kLog2E)); };
     tally_of(op, op.index, token) = {peak, sum_of(count, weight), op.part.smoothing > 0 ? sum_of(count, logit) : 0,
-                                     column >= 0 && column < count ? logits[column] : 0};
+                                     column >= 0 && column < count ? logits[column] * op.logit_scale : 0};
   });
 }
 
@@ -88,12 +90,13 @@ void split_cross_entropy(const Team& team, const SplitCrossEntropy& split) {
     if (op.loss) add_exactly(op.loss, loss);
     if (!(op.gradient_scale > 0)) return;
 
-    const float scale = std::isfinite(loss) ? op.gradient_scale : std::numeric_limits<float>::quiet_NaN();
-    const Floats per_weight = splat(scale / all.exponentials);
+    const float weight = split.logit_scale * (split.token_weights ? split.token_weights.data<float>()[token] : 1);
+    const float scale = std::isfinite(loss) ? op.gradient_scale * weight : std::numeric_limits<float>::quiet_NaN();
+    const Floats per_weight = splat(slope_per_exponential(all, op, scale));
     const Floats uniform_label = splat(scale * op.smoothing / static_cast<float>(op.vocab));
     for_vectors(count, [&](auto at) HWY_ATTR {
-      at.set(logits,
-             MulSub(power_of_two((at.get(logits) - splat(all.largest)) * splat(kLog2E)), per_weight, uniform_label));
+      const Floats below_largest = at.get(logits) * splat(split.logit_scale) - splat(all.largest);
+      at.set(logits, MulSub(power_of_two(below_largest * splat(kLog2E)), per_weight, uniform_label));
     });
     const int64_t column = target - split.first_id();
     if (column >= 0 && column < count) logits[column] -= scale * (1 - op.smoothing);

@@ -7,6 +7,7 @@
 #define HWY_TARGET_INCLUDE "kernels/cpu/matmul.cpp"
 #include <hwy/foreach_target.h>
 
+#include "kernels/algebra.h"
 #include "kernels/cpu/gemm.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/simd.h"
@@ -27,7 +28,7 @@ class Blocks {
     }
   }
 
-  int64_t count() const { return ceil_div(whole_.rows, rows_) * across(); }
+  int64_t count() const { return whole_.out == nullptr ? 0 : ceil_div(whole_.rows, rows_) * across(); }
   int64_t first_column(int64_t index) const { return index % across() * columns_; }
 
   Gemm operator[](int64_t index) const {
@@ -65,6 +66,12 @@ Factor transposed(const Tensor& matrix) { return {matrix.data<float>(), matrix.c
 
 Blocks product(const Tensor& out, Factor left, Factor right, int64_t depth, bool accumulate) {
   return Blocks({out.data<float>(), out.cols, left, right, out.rows, out.cols, depth, accumulate});
+}
+
+void multiply(const Team& team, const Product& op) {
+  const Blocks blocks = product(op.out, op.transpose_left ? transposed(op.left) : as_is(op.left),
+                                op.transpose_right ? transposed(op.right) : as_is(op.right), op.depth(), op.accumulate);
+  team.for_tasks(blocks.count(), [&](int64_t index, int) { gemm(blocks[index]); });
 }
 
 void linear(const Team& team, const Linear& op) {
@@ -106,6 +113,7 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace trainer::cpu {
 
+TRAINER_DISPATCH(multiply, Product)
 TRAINER_DISPATCH(linear, Linear)
 TRAINER_DISPATCH(linear_backward, LinearBackward)
 

@@ -55,7 +55,7 @@ struct Parameters {
   int64_t count;
   float* weights;
   uint16_t* rounded;
-  const float* gradient;
+  float* gradient;
   float* first_moment;
   float* second_moment;
   float* average;
@@ -103,6 +103,15 @@ void step_sgd(const Update& op, const Parameters& p, float clip) {
   });
 }
 
+void fold_into_momentum(const Update& op, const Parameters& p, float clip) {
+  for_vectors(p.count, [&](auto at) HWY_ATTR {
+    const Floats gradient = at.get(p.gradient) * splat(clip);
+    const Floats mean = towards(at.get(p.first_moment), gradient, 1 - op.beta1);
+    at.set(p.first_moment, mean);
+    at.set(p.gradient, op.nesterov ? towards(gradient, mean, op.beta1) : mean);
+  });
+}
+
 void update(const Team& team, const Update& op) {
   float clip = 1;
   if (op.rule != UpdateRule::kNone) {
@@ -117,6 +126,8 @@ void update(const Team& team, const Update& op) {
         return step_adamw(op, p, clip);
       case UpdateRule::kSgd:
         return step_sgd(op, p, clip);
+      case UpdateRule::kMomentum:
+        return fold_into_momentum(op, p, clip);
       case UpdateRule::kNone:
         return apply(op, p, [&](auto at) HWY_ATTR { return at.get(p.weights); });
     }

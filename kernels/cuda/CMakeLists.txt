@@ -1,18 +1,5 @@
-add_library(trainer_kernels_cuda STATIC
-  activation.cu
-  attention_backward.cu
-  attention_forward.cu
-  backend.cpp
-  bias.cu
-  device.cpp
-  embedding.cu
-  loss.cu
-  matmul.cpp
-  norm_backward.cu
-  norm_forward.cu
-  optimizer.cu
-  rotary.cu
-  stream.cpp)
+find_sources(.)
+add_library(trainer_kernels_cuda STATIC ${sources})
 target_link_libraries(trainer_kernels_cuda PUBLIC trainer_settings PRIVATE CUDA::cudart ${CMAKE_DL_LIBS})
 
 # CMake before 3.25.2 does not know how to ask nvcc for C++20.

@@ -31,6 +31,27 @@ struct SwiGlu {
   }
 };
 
+struct Relu {
+  static constexpr int kInputs = 1;
+
+  static DEVICE float value(Floats<1> x) { return x[0] < 0 ? 0 : x[0]; }
+  static DEVICE Floats<1> slopes(Floats<1> x) { return {x[0] > 0 ? 1.0F : 0.0F}; }
+};
+
+struct Tanh {
+  static constexpr int kInputs = 1;
+
+  static DEVICE float value(Floats<1> x) { return tanhf(x[0]); }
+  static DEVICE Floats<1> slopes(Floats<1> x) { return {1 - value(x) * value(x)}; }
+};
+
+struct Sigmoid {
+  static constexpr int kInputs = 1;
+
+  static DEVICE float value(Floats<1> x) { return sigmoid(x[0]); }
+  static DEVICE Floats<1> slopes(Floats<1> x) { return {value(x) * (1 - value(x))}; }
+};
+
 // What a pack of outputs is made from.
 template <class T, int kInputs>
 struct Inputs {
@@ -101,6 +122,12 @@ void with_function(Activation kind, Use use) {
       return use(Gelu{});
     case Activation::kSwiGlu:
       return use(SwiGlu{});
+    case Activation::kRelu:
+      return use(Relu{});
+    case Activation::kTanh:
+      return use(Tanh{});
+    case Activation::kSigmoid:
+      return use(Sigmoid{});
   }
 }
 

@@ -3,9 +3,13 @@
 #include <stdexcept>
 #include <utility>
 
+#include "kernels/algebra.h"
 #include "kernels/cuda/launchers.h"
 #include "kernels/cuda/matmul.h"
 #include "kernels/cuda/stream.h"
+#include "kernels/decoding.h"
+#include "kernels/objectives.h"
+#include "kernels/stopwatch.h"
 
 namespace trainer::cuda {
 namespace {
@@ -77,16 +81,26 @@ class CudaBackend final : public Backend {
   void add_hash(const AddHash& op) override { cuda::add_hash(queue(), op); }
   void convert(const Tensor& to, const Tensor& from) override { cuda::convert(queue(), to, from); }
 
+  Decoding& decoding() override { return on_device(*decoding_); }
+  MatrixAlgebra& algebra() override { return on_device(*algebra_); }
+  Objectives& objectives() override { return on_device(*objectives_); }
+  std::unique_ptr<Stopwatch> stopwatch() override { return make_stopwatch(stream_); }
+
  private:
   // CUDA's current device belongs to the thread, and this may not be the thread that opened the back end.
-  Stream& queue() {
+  template <class Part>
+  Part& on_device(Part& part) {
     stream_.select_device();
-    return stream_;
+    return part;
   }
+  Stream& queue() { return on_device(stream_); }
 
   DeviceInfo info_;
   Stream stream_;
   Matmul matmul_;
+  std::unique_ptr<Decoding> decoding_ = make_decoding(stream_);
+  std::unique_ptr<MatrixAlgebra> algebra_ = make_algebra(stream_, matmul_);
+  std::unique_ptr<Objectives> objectives_;
 };
 
 }  // namespace

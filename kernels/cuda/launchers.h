@@ -43,4 +43,10 @@ void add_hash(Stream& stream, const AddHash& op);
 void add_parts(Stream& stream, const Tensor& total, const Tensor& parts);
 void convert(Stream& stream, const Tensor& to, const Tensor& from);
 
+class Matmul;
+std::unique_ptr<Decoding> make_decoding(Stream& stream);
+std::unique_ptr<MatrixAlgebra> make_algebra(Stream& stream, Matmul& matmul);
+std::unique_ptr<Objectives> make_objectives(Stream& stream);
+std::unique_ptr<Stopwatch> make_stopwatch(Stream& stream);
+
 }  // namespace trainer::cuda

@@ -20,8 +20,8 @@ struct Tally {
   float sum = 0;
 
   // Only the first `count` elements are logits.
-  template <class T, int N>
-  DEVICE void add(const Pack<T, N>& pack, int count) {
+  template <int N, class Values>
+  DEVICE void add(const Values& pack, int count) {
     float raised = largest;
     UNROLL for (int i = 0; i < N; ++i) raised = i < count ? fmaxf(raised, pack[i]) : raised;
     raise_to(raised);
@@ -84,9 +84,9 @@ __global__ void __launch_bounds__(kMostThreads) cross_entropy_kernel(const Cross
       ragged_column, [&](int column) { return load(logits + column); },
       [&](int column, const Pack<T>& pack) {
         if (column < kept_columns) store(kept + column, pack);
-        tally.add(pack, kSize);
+        tally.add<kSize>(pack, kSize);
       });
-  if (owns_ragged) tally.add(ragged_pack, vocab - ragged_column);
+  if (owns_ragged) tally.add<kSize>(ragged_pack, vocab - ragged_column);
   UNROLL for (int i = 0; i < kSize; ++i) {
     if (owns_target && target_column + i == target) target_logit = target_pack[i];
   }
@@ -95,12 +95,13 @@ __global__ void __launch_bounds__(kMostThreads) cross_entropy_kernel(const Cross
   tally.raise_to(team.max(tally.largest));
   const Floats<2> totals = team.reduce<2>({tally.exponentials, tally.sum}, Sum{});
 
-  const float loss = loss_of(LogitTally{tally.largest, totals[0], totals[1], target_logit}, op);
+  const LogitTally all{tally.largest, totals[0], totals[1], target_logit};
+  const float loss = loss_of(all, op);
   if (threadIdx.x == 0) add_exactly(element<int64_t>(op.loss, 0), loss);
   if (!(op.gradient_scale > 0)) return;
 
   const float scale = isfinite(loss) ? op.gradient_scale : CUDART_NAN_F;
-  const float per_exponential = scale / totals[0];
+  const float per_exponential = slope_per_exponential(all, op, scale);
   const float smoothed = scale * op.smoothing / vocab;
   const auto gradient_of = [&](const Pack<T>& pack) {
     return Floats<kSize>::from(
@@ -132,8 +133,9 @@ __global__ void __launch_bounds__(kMostThreads) tally_logits_kernel(const SplitC
   float target_logit = 0;
   for_own_packs<T>(
       count, [&](int column) { return load(logits + column); },
-      [&](int column, const Pack<T>& pack) {
-        tally.add(pack, count - column);
+      [&](int column, const Pack<T>& stored) {
+        const auto pack = Floats<kPackSize<T>>::from([&](int i) { return stored[i] * op.logit_scale; });
+        tally.add<kPackSize<T>>(pack, count - column);
         UNROLL for (int i = 0; i < kPackSize<T>; ++i) target_logit =
             column + i == target_column ? pack[i] : target_logit;
       });
@@ -162,8 +164,9 @@ __global__ void __launch_bounds__(kMostThreads) split_cross_entropy_kernel(const
 
   const int count = target == kNoTarget ? 0 : split.own_vocab();
   const int target_column = target - split.first_id();
-  const float scale = isfinite(loss) ? op.gradient_scale : CUDART_NAN_F;
-  const float per_exponential = scale / all.exponentials;
+  const float weight = present(split.token_weights) ? *element<float>(split.token_weights, row) : 1;
+  const float scale = isfinite(loss) ? op.gradient_scale * split.logit_scale * weight : CUDART_NAN_F;
+  const float per_exponential = slope_per_exponential(all, op, scale);
   const float smoothed = scale * op.smoothing / op.vocab;
   T* logits = element<T>(op.logits, row, 0);
   for_own_packs<T>(
@@ -171,7 +174,8 @@ __global__ void __launch_bounds__(kMostThreads) split_cross_entropy_kernel(const
       [&](int column, const Pack<T>& pack) {
         store(logits + column, Floats<kPackSize<T>>::from([&](int i) {
                 const float label = smoothed + (column + i == target_column ? scale * (1 - op.smoothing) : 0);
-                return column + i < count ? exponential(pack[i] - all.largest) * per_exponential - label : 0;
+                const float below_largest = pack[i] * split.logit_scale - all.largest;
+                return column + i < count ? exponential(below_largest) * per_exponential - label : 0;
               }));
       });
 }

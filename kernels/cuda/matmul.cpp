@@ -66,16 +66,19 @@ Matmul::Matmul()
 }
 
 void Matmul::linear(Stream& stream, const Linear& op) {
-  multiply(stream, {.out = op.out, .left = op.x, .right = op.weight, .transpose_right = true, .bias = op.bias});
+  multiply(stream, {.out = op.out, .left = op.x, .right = op.weight, .transpose_right = true}, op.bias);
 }
 
 void Matmul::linear_backward(Stream& stream, const LinearBackward& op) {
   // The library's own bias gradient cannot accumulate.
   if (op.d_bias) bias_backward(stream, op);
-  multiply(stream,
-           {.out = op.d_weight, .left = op.d_out, .transpose_left = true, .right = op.x, .accumulate = op.accumulate});
+  if (op.d_weight) {
+    multiply(
+        stream,
+        {.out = op.d_weight, .left = op.d_out, .transpose_left = true, .right = op.x, .accumulate = op.accumulate});
+  }
   // Last, so that the next operation finds it in the cache.
-  multiply(stream, {.out = op.d_x, .left = op.d_out, .right = op.weight});
+  if (op.d_x) multiply(stream, {.out = op.d_x, .left = op.d_out, .right = op.weight});
 }
 
 Matmul::Owned<cublasLtMatrixLayout_t> Matmul::layout_of(const Tensor& matrix) {
@@ -83,14 +86,14 @@ Matmul::Owned<cublasLtMatrixLayout_t> Matmul::layout_of(const Tensor& matrix) {
                 matrix.dtype == DType::kBf16 ? CUDA_R_16BF : CUDA_R_32F, matrix.cols, matrix.rows, matrix.cols);
 }
 
-Matmul::Plan Matmul::make_plan(const Product& product, const Scratch& workspace) const {
+Matmul::Plan Matmul::make_plan(const Product& product, bool with_bias, const Scratch& workspace) const {
   Plan plan{create("cublasLtMatmulDescCreate", CUBLAS(cublasLtMatmulDescCreate), CUBLAS(cublasLtMatmulDescDestroy),
                    CUBLAS_COMPUTE_32F, CUDA_R_32F),
             layout_of(product.out), layout_of(product.left), layout_of(product.right)};
   auto* operation = plan.operation.get();
   set<int32_t>(operation, CUBLASLT_MATMUL_DESC_TRANSA, product.transpose_right ? CUBLAS_OP_T : CUBLAS_OP_N);
   set<int32_t>(operation, CUBLASLT_MATMUL_DESC_TRANSB, product.transpose_left ? CUBLAS_OP_T : CUBLAS_OP_N);
-  if (product.bias) {
+  if (with_bias) {
     set<uint32_t>(operation, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
     // The heuristic takes the bias's alignment from this pointer, so show it the worst that the plan may meet.
     set<void*>(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, workspace.floats + kTensorAlignment / sizeof(float));
@@ -102,37 +105,36 @@ Matmul::Plan Matmul::make_plan(const Product& product, const Scratch& workspace)
       CUBLAS(cublasLtMatmulAlgoGetHeuristic)(library_.get(), operation, plan.right.get(), plan.left.get(),
                                              plan.out.get(), plan.out.get(), preference_.get(), 1, &best, &found);
   // Some versions call an epilogue on a single token invalid rather than unsupported.
-  if (status == CUBLAS_STATUS_NOT_SUPPORTED || (status == CUBLAS_STATUS_INVALID_VALUE && product.bias)) return plan;
+  if (status == CUBLAS_STATUS_NOT_SUPPORTED || (status == CUBLAS_STATUS_INVALID_VALUE && with_bias)) return plan;
   check(status, "cublasLtMatmulAlgoGetHeuristic");
   if (found > 0) plan.algorithm = best.algo;
   return plan;
 }
 
-const Matmul::Plan& Matmul::plan_for(const Product& product, const Scratch& workspace) {
+const Matmul::Plan& Matmul::plan_for(const Product& product, bool with_bias, const Scratch& workspace) {
   const Shape shape{product.out.rows,   product.out.cols,       product.depth(),         product.out.dtype,
-                    product.left.dtype, product.transpose_left, product.transpose_right, product.bias};
+                    product.left.dtype, product.transpose_left, product.transpose_right, with_bias};
   if (const auto known = plans_.find(shape); known != plans_.end()) return known->second;
   if (plans_.size() == kMostPlans) plans_.clear();
-  return plans_.emplace(shape, make_plan(product, workspace)).first->second;
+  return plans_.emplace(shape, make_plan(product, with_bias, workspace)).first->second;
 }
 
-void Matmul::multiply(Stream& stream, const Product& product) {
+void Matmul::multiply(Stream& stream, const Product& product, const Tensor& bias) {
   const Scratch workspace = stream.scratch(kWorkspace);
-  const Plan& plan = plan_for(product, workspace);
+  const Plan& plan = plan_for(product, static_cast<bool>(bias), workspace);
   if (!plan.algorithm) {
-    if (!product.bias) {
+    if (!bias) {
       throw Error("cublasLtMatmulAlgoGetHeuristic: no algorithm multiplies {} x {} by {} x {}", product.out.rows,
                   product.depth(), product.depth(), product.out.cols);
     }
     // Adding the product to the bias rounds once, as the epilogue would have.
-    spread_bias(stream, product.out, product.bias);
+    spread_bias(stream, product.out, bias);
     Product unfused = product;
-    unfused.bias = {};
     unfused.accumulate = true;
     return multiply(stream, unfused);
   }
 
-  if (product.bias) set<void*>(plan.operation.get(), CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias.address);
+  if (bias) set<void*>(plan.operation.get(), CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias.address);
   const float alpha = 1;
   const float beta = product.accumulate ? 1 : 0;
   check(CUBLAS(cublasLtMatmul)(library_.get(), plan.operation.get(), &alpha, product.right.address, plan.right.get(),

@@ -9,6 +9,7 @@
 #include <tuple>
 #include <type_traits>
 
+#include "kernels/algebra.h"
 #include "kernels/cuda/limits.h"
 #include "kernels/cuda/stream.h"
 #include "kernels/operations.h"
@@ -21,25 +22,14 @@ class Matmul {
 
   Matmul();
 
+  // `bias`, if there is one, is added to each row.
+  void multiply(Stream& stream, const Product& product, const Tensor& bias = {});
   void linear(Stream& stream, const Linear& op);
   void linear_backward(Stream& stream, const LinearBackward& op);
 
  private:
   template <class Handle>
   using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, cublasStatus_t (*)(Handle)>;
-
-  // out (+)= left right + bias, in row-major terms.
-  struct Product {
-    Tensor out;
-    Tensor left;
-    bool transpose_left = false;
-    Tensor right;
-    bool transpose_right = false;
-    Tensor bias;
-    bool accumulate = false;
-
-    int64_t depth() const { return transpose_left ? left.rows : left.cols; }
-  };
 
   struct Plan {
     Owned<cublasLtMatmulDesc_t> operation;
@@ -53,9 +43,8 @@ class Matmul {
   using Shape = std::tuple<int64_t, int64_t, int64_t, DType, DType, bool, bool, bool>;
 
   static Owned<cublasLtMatrixLayout_t> layout_of(const Tensor& matrix);
-  Plan make_plan(const Product& product, const Scratch& workspace) const;
-  const Plan& plan_for(const Product& product, const Scratch& workspace);
-  void multiply(Stream& stream, const Product& product);
+  Plan make_plan(const Product& product, bool with_bias, const Scratch& workspace) const;
+  const Plan& plan_for(const Product& product, bool with_bias, const Scratch& workspace);
 
   Owned<cublasLtHandle_t> library_;
   Owned<cublasLtMatmulPreference_t> preference_;

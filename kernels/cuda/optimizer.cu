@@ -1,26 +1,12 @@
 // The operations on flat vectors: the gradient's norm, the update, the hash, and changes of number format.
 #include <cmath>
 
-#include "kernels/cuda/reduce.cuh"
+#include "kernels/cuda/vectors.cuh"
 
 namespace trainer::cuda {
 namespace {
 
-// Every kernel here gives each block kNormBlock elements.
-constexpr int kThreads = 256;
-
-LaunchShape shape_for(const Tensor& vector) { return {dim3(ceil_div(vector.size(), kNormBlock)), kThreads}; }
-
-// Calls `use(index, fetch(index))` for this thread's runs of N elements.
-template <int N, class Fetch, class Use>
-DEVICE void for_own_elements(int64_t size, Fetch fetch, Use use) {
-  const int64_t start = blockIdx.x * kNormBlock;
-  for_batches(
-      threadIdx.x * N, min(size - start, kNormBlock), kThreads * N, [&](int i) { return fetch(start + i); },
-      [&](int i, const auto& fetched) { use(start + i, fetched); });
-}
-
-__global__ void __launch_bounds__(kThreads) add_squares_kernel(int64_t* sum, const float* x, int64_t size) {
+__global__ void __launch_bounds__(kVectorThreads) add_squares_kernel(int64_t* sum, const float* x, int64_t size) {
   float squares = 0;
   for_own_elements<4>(
       size, [&](int64_t index) { return load(x + index); },
@@ -32,7 +18,7 @@ __global__ void __launch_bounds__(kThreads) add_squares_kernel(int64_t* sum, con
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) add_parts_kernel(T* total, const T* parts, int count, int64_t size) {
+__global__ void __launch_bounds__(kVectorThreads) add_parts_kernel(T* total, const T* parts, int count, int64_t size) {
   constexpr int kSize = kPackSize<T>;
   const auto sum_at = [&](int64_t index) {
     Floats<kSize> sum{};
@@ -44,16 +30,8 @@ __global__ void __launch_bounds__(kThreads) add_parts_kernel(T* total, const T* 
 
 // What the gradient counts for after clipping; NaN if the update must not happen.
 DEVICE float clip_factor(const Update& op) {
-  __shared__ int64_t slots[exact_sum::kSlots];
-  __shared__ float factor;
-  if (threadIdx.x < exact_sum::kSlots) slots[threadIdx.x] = *element<int64_t>(op.squared_norm, threadIdx.x);
-  __syncthreads();
-  if (threadIdx.x == 0) {
-    const float norm = sqrt(exact_sum::value_of(slots));
-    factor = !isfinite(norm) ? NAN : op.clip_norm > 0 ? fminf(1, op.clip_norm / (norm + 1e-6F)) : 1;
-  }
-  __syncthreads();
-  return factor;
+  const float norm = root_of(op.squared_norm);
+  return !isfinite(norm) ? NAN : op.clip_norm > 0 ? fminf(1, op.clip_norm / (norm + 1e-6F)) : 1;
 }
 
 // What AdamW's step has in common for all elements.
@@ -80,7 +58,8 @@ DEVICE void sgd_step(const Update& op, float gradient, float& weight, float& mom
 }
 
 template <UpdateRule kRule>
-__global__ void __launch_bounds__(kThreads) update_kernel(const Update op, int64_t size, const AdamConstants adam) {
+__global__ void __launch_bounds__(kVectorThreads)
+    update_kernel(const Update op, int64_t size, const AdamConstants adam) {
   constexpr bool kSteps = kRule != UpdateRule::kNone;
   const float clip = kSteps ? clip_factor(op) : 1;
   if (isnan(clip)) return;
@@ -88,7 +67,7 @@ __global__ void __launch_bounds__(kThreads) update_kernel(const Update op, int64
   const int64_t end = min(size, (blockIdx.x + 1) * kNormBlock);
   // Five loads at once are enough. And with one copy of the arithmetic, no element can be rounded unlike another.
 #pragma unroll 1
-  for (int64_t index = blockIdx.x * kNormBlock + 4 * threadIdx.x; index < end; index += 4 * kThreads) {
+  for (int64_t index = blockIdx.x * kNormBlock + 4 * threadIdx.x; index < end; index += 4 * kVectorThreads) {
     const auto read = [&](const Tensor& vector, bool used) {
       const Pack<float> pack = used && present(vector) ? load(element<float>(vector, index)) : Pack<float>{};
       return Floats<4>::from([&](int i) { return pack[i]; });
@@ -114,9 +93,31 @@ __global__ void __launch_bounds__(kThreads) update_kernel(const Update op, int64
   }
 }
 
+__global__ void __launch_bounds__(kVectorThreads) momentum_kernel(const Update op, int64_t size) {
+  const float clip = clip_factor(op);
+  if (isnan(clip)) return;
+  struct Fetched {
+    Pack<float> gradient, mean;
+  };
+  for_own_elements<4>(
+      size,
+      [&](int64_t index) {
+        return Fetched{load(element<float>(op.gradient, index)), load(element<float>(op.first_moment, index))};
+      },
+      [&](int64_t index, const Fetched& in) {
+        const auto gradient = Floats<4>::from([&](int i) { return __fmul_rn(in.gradient[i], clip); });
+        const auto mean =
+            Floats<4>::from([&](int i) { return fmaf(gradient[i] - in.mean[i], 1 - op.beta1, in.mean[i]); });
+        store(element<float>(op.first_moment, index), mean);
+        store(element<float>(op.gradient, index), Floats<4>::from([&](int i) {
+                return op.nesterov ? fmaf(mean[i] - gradient[i], op.beta1, gradient[i]) : mean[i];
+              }));
+      });
+}
+
 DEVICE longlong2& fixed_pair(int64_t* vector, int64_t index) { return *reinterpret_cast<longlong2*>(vector + index); }
 
-__global__ void __launch_bounds__(kThreads) add_fixed_point_kernel(const AddFixedPoint op, int64_t size) {
+__global__ void __launch_bounds__(kVectorThreads) add_fixed_point_kernel(const AddFixedPoint op, int64_t size) {
   struct Fetched {
     Pack<float, 2> x;
     longlong2 total;
@@ -139,7 +140,7 @@ __global__ void __launch_bounds__(kThreads) add_fixed_point_kernel(const AddFixe
   if (__syncthreads_or(out_of_range) != 0 && threadIdx.x == 0) add_exactly(element<int64_t>(op.squared_norm, 0), NAN);
 }
 
-__global__ void __launch_bounds__(kThreads) add_hash_kernel(const AddHash op, int64_t size) {
+__global__ void __launch_bounds__(kVectorThreads) add_hash_kernel(const AddHash op, int64_t size) {
   unsigned long long sum = 0;
   for_own_elements<4>(
       size, [&](int64_t index) { return load(element<float>(op.x, index)); },
@@ -150,7 +151,7 @@ __global__ void __launch_bounds__(kThreads) add_hash_kernel(const AddHash op, in
   if (threadIdx.x % kWarp == 0) atomicAdd(static_cast<unsigned long long*>(op.hash.address), sum);
 }
 
-__global__ void __launch_bounds__(kThreads) from_fixed_point_kernel(float* to, int64_t* from, int64_t size) {
+__global__ void __launch_bounds__(kVectorThreads) from_fixed_point_kernel(float* to, int64_t* from, int64_t size) {
   for_own_elements<2>(
       size, [&](int64_t index) { return fixed_pair(from, index); },
       [&](int64_t index, const longlong2& pair) {
@@ -159,7 +160,7 @@ __global__ void __launch_bounds__(kThreads) from_fixed_point_kernel(float* to, i
       });
 }
 
-__global__ void __launch_bounds__(kThreads) to_bf16_kernel(Bf16* to, const float* from, int64_t size) {
+__global__ void __launch_bounds__(kVectorThreads) to_bf16_kernel(Bf16* to, const float* from, int64_t size) {
   for_own_elements<4>(
       size, [&](int64_t index) { return load(from + index); },
       [&](int64_t index, const Pack<float>& pack) { store(to + index, Pack<Bf16, 4>::of(pack)); });
@@ -168,37 +169,42 @@ __global__ void __launch_bounds__(kThreads) to_bf16_kernel(Bf16* to, const float
 }  // namespace
 
 void add_squares(Stream& stream, const Tensor& sum, const Tensor& x) {
-  stream.launch("add_squares", add_squares_kernel, shape_for(x), sum.data<int64_t>(), x.data<float>(), x.size());
+  stream.launch("add_squares", add_squares_kernel, vector_shape(x.size()), sum.data<int64_t>(), x.data<float>(),
+                x.size());
 }
 
 void update(Stream& stream, const Update& op) {
+  if (op.rule == UpdateRule::kMomentum) {
+    return stream.launch("momentum", momentum_kernel, vector_shape(op.weights.size()), op, op.weights.size());
+  }
   const auto kernel = op.rule == UpdateRule::kAdamW ? update_kernel<UpdateRule::kAdamW>
                       : op.rule == UpdateRule::kSgd ? update_kernel<UpdateRule::kSgd>
                                                     : update_kernel<UpdateRule::kNone>;
-  stream.launch("update", kernel, shape_for(op.weights), op, op.weights.size(),
+  stream.launch("update", kernel, vector_shape(op.weights.size()), op, op.weights.size(),
                 {1 - op.lr * op.weight_decay, op.lr / op.correction1, 1 / std::sqrt(op.correction2)});
 }
 
 void add_fixed_point(Stream& stream, const AddFixedPoint& op) {
-  stream.launch("add_fixed_point", add_fixed_point_kernel, shape_for(op.x), op, op.x.size());
+  stream.launch("add_fixed_point", add_fixed_point_kernel, vector_shape(op.x.size()), op, op.x.size());
 }
 
 void add_hash(Stream& stream, const AddHash& op) {
-  stream.launch("add_hash", add_hash_kernel, shape_for(op.x), op, op.x.size());
+  stream.launch("add_hash", add_hash_kernel, vector_shape(op.x.size()), op, op.x.size());
 }
 
 void add_parts(Stream& stream, const Tensor& total, const Tensor& parts) {
   with_element_type(total, {parts}, [&]<class T>(T) {
-    stream.launch("add_parts", add_parts_kernel<T>, shape_for(total), total.data<T>(), parts.data<T>(), parts.rows,
-                  parts.cols);
+    stream.launch("add_parts", add_parts_kernel<T>, vector_shape(total.size()), total.data<T>(), parts.data<T>(),
+                  parts.rows, parts.cols);
   });
 }
 
 void convert(Stream& stream, const Tensor& to, const Tensor& from) {
   if (from.dtype == DType::kI64) {
-    stream.launch("convert", from_fixed_point_kernel, shape_for(to), to.data<float>(), from.data<int64_t>(), to.size());
+    stream.launch("convert", from_fixed_point_kernel, vector_shape(to.size()), to.data<float>(), from.data<int64_t>(),
+                  to.size());
   } else {
-    stream.launch("convert", to_bf16_kernel, shape_for(to), to.data<Bf16>(), from.data<float>(), to.size());
+    stream.launch("convert", to_bf16_kernel, vector_shape(to.size()), to.data<Bf16>(), from.data<float>(), to.size());
   }
 }
 

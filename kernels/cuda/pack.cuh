@@ -110,6 +110,20 @@ DEVICE void store(T* to, const Floats<N>& values) {
   store(to, Pack<T, N>::of(values));
 }
 
+// For the few kernels whose elements do not lie in packs.
+DEVICE float load_one(const void* array, DType dtype, int64_t index) {
+  if (dtype == DType::kF32) return static_cast<const float*>(array)[index];
+  return __uint_as_float(uint32_t{static_cast<const uint16_t*>(array)[index]} << 16);
+}
+
+DEVICE void store_one(void* array, DType dtype, int64_t index, float value) {
+  if (dtype == DType::kF32) {
+    static_cast<float*>(array)[index] = value;
+  } else {
+    static_cast<uint16_t*>(array)[index] = bf16_pair(value, 0);
+  }
+}
+
 inline constexpr int kBatch = 4;
 
 // Calls `use(i, fetch(i))` for i from `first` to before `end`. It fetches a batch before it uses any, which keeps

@@ -26,7 +26,14 @@ constexpr uint64_t random_bits(uint64_t key, uint64_t position) {
 }
 
 // The numbers are part of what a seed means: never change one.
-enum class Purpose : uint8_t { kInitialWeights = 1, kSampleOrder = 2, kDropout = 3 };
+enum class Purpose : uint8_t {
+  kInitialWeights = 1,
+  kSampleOrder = 2,
+  kDropout = 3,
+  kMixup = 4,
+  kSampling = 5,
+  kFisher = 6
+};
 
 constexpr uint64_t random_key(uint64_t seed, Purpose purpose) {
   return random_bits(mix64(seed), static_cast<uint64_t>(purpose));

@@ -8,7 +8,7 @@
 namespace trainer {
 namespace {
 
-const std::vector<std::string> kCommands = {"train", "plan", "eval", "prepare"};
+const std::vector<std::string> kCommands = {"train", "plan", "eval", "prepare", "sample", "report"};
 
 CLI::App* add_command(CLI::App& app, const std::string& name, const std::string& purpose, Arguments& arguments) {
   CLI::App* command = app.add_subcommand(name, purpose);
@@ -42,6 +42,37 @@ CLI::App* add_prepare_command(CLI::App& app, PrepareArguments& arguments) {
   command->add_option("--chat-template", arguments.chat_template, "As data.chat_template")
       ->type_name("NAME")
       ->check(CLI::IsMember({"auto", "chatml", "llama3", "none"}));
+  return command;
+}
+
+CLI::App* add_sample_command(CLI::App& app, SampleArguments& arguments) {
+  CLI::App* command = app.add_subcommand("sample", "Generate text from a model");
+  command->add_option("MODEL_DIR", arguments.model, "A checkpoint or a Hugging Face folder")->required()->type_name("");
+  command->add_option("--prompt", arguments.prompt, "The text to go on from")->required()->type_name("TEXT");
+  command->add_flag("--chat", arguments.chat, "Put the prompt in the chat template, as the user's turn");
+  const auto add = [&](const char* name, auto& value, const char* type, const char* meaning) {
+    return command->add_option(name, value, meaning)->type_name(type)->capture_default_str();
+  };
+  add("--max-new-tokens", arguments.max_new_tokens, "N", "The most tokens to generate")
+      ->check(CLI::Range(1, 1 << 24).description(""));
+  add("--temperature", arguments.temperature, "T", "0 is greedy")->check(CLI::Range(0.0, 1e6).description(""));
+  add("--top-k", arguments.top_k, "K", "Draw from the K likeliest tokens; 0 for all")
+      ->check(CLI::Range(0, 1 << 24).description(""));
+  add("--top-p", arguments.top_p, "P", "Draw from the likeliest tokens that add up to P")
+      ->check(CLI::Range(0.0, 1.0).description(""));
+  add("--seed", arguments.seed, "N", "The same seed gives the same text");
+  add("--device", arguments.device, "D", "auto, cpu or cuda")
+      ->check(CLI::IsMember({"auto", "cpu", "cuda"}).description(""));
+  add("--precision", arguments.precision, "P", "fp32, or on a GPU bf16")
+      ->check(CLI::IsMember({"fp32", "bf16"}).description(""));
+  return command;
+}
+
+CLI::App* add_report_command(CLI::App& app, ReportArguments& arguments) {
+  CLI::App* command = app.add_subcommand("report", "Write one HTML page of curves and time per span");
+  command->add_option("RUN_DIR", arguments.runs, "Output folders; several are overlaid")->required()->type_name("");
+  command->add_option("--out", arguments.out, "By default report.html, in the run's folder if there is just one")
+      ->type_name("FILE");
   return command;
 }
 
@@ -88,6 +119,10 @@ CommandLine parse_command_line(int argc, char** argv) {
   const CLI::App* eval = add_command(app, "eval", "Evaluate model.from on data.eval", arguments);
   PrepareArguments preparing;
   const CLI::App* prepare = add_prepare_command(app, preparing);
+  SampleArguments sampling;
+  const CLI::App* sample = add_sample_command(app, sampling);
+  ReportArguments reporting;
+  const CLI::App* report = add_report_command(app, reporting);
 
   try {
     app.parse(reversed_words(argc, argv));
@@ -102,6 +137,8 @@ CommandLine parse_command_line(int argc, char** argv) {
   }
 
   if (prepare->parsed()) return preparing;
+  if (sample->parsed()) return sampling;
+  if (report->parsed()) return reporting;
   if (time_limit) {
     constexpr double kTenYears = 3.2e8;
     const std::optional<double> seconds = parse_seconds(*time_limit);

@@ -14,7 +14,7 @@ struct Invocation {
 };
 
 // A command for ranks, one for a single process, or the text that --help or --version asked for.
-using CommandLine = std::variant<Invocation, PrepareArguments, std::string>;
+using CommandLine = std::variant<Invocation, PrepareArguments, SampleArguments, ReportArguments, std::string>;
 
 // Throws InputError.
 CommandLine parse_command_line(int argc, char** argv);

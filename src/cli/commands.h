@@ -34,8 +34,28 @@ struct PrepareArguments {
   std::string chat_template = "auto";
 };
 
+struct SampleArguments {
+  std::string model;
+  std::string prompt;
+  int64_t max_new_tokens = 200;
+  double temperature = 1;
+  int64_t top_k = 0;
+  double top_p = 1;
+  uint64_t seed = 0;
+  bool chat = false;
+  std::string device = "auto";
+  std::string precision = "fp32";
+};
+
+struct ReportArguments {
+  std::vector<std::string> runs;
+  std::optional<std::string> out;
+};
+
 // One process does it all.
 void prepare_command(const PrepareArguments& arguments);
+void sample_command(const SampleArguments& arguments);
+void report_command(const ReportArguments& arguments);
 
 // Each is one rank's part, and returns the exit status.
 int train_command(Config config, const Arguments& arguments, Job& job);

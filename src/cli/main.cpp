@@ -18,6 +18,8 @@ int run_command(const Invocation& invocation, Config config, Job& job) {
 void run_alone(const CommandLine& parsed) {
   if (const auto* text = std::get_if<std::string>(&parsed)) fmt::print("{}", *text);
   if (const auto* arguments = std::get_if<PrepareArguments>(&parsed)) prepare_command(*arguments);
+  if (const auto* arguments = std::get_if<SampleArguments>(&parsed)) sample_command(*arguments);
+  if (const auto* arguments = std::get_if<ReportArguments>(&parsed)) report_command(*arguments);
 }
 
 // The ranks meet before they read anything, so that even a typing error is reported once.

@@ -1,5 +1,4 @@
-set(cases attention_test.cpp backend_test.cpp large_shapes_test.cpp layers_test.cpp loss_test.cpp optimizer_test.cpp
-  rig.cpp)
+file(GLOB cases CONFIGURE_DEPENDS *_test.cpp rig.cpp)
 add_executable(kernel_tests ${cases} reference.cpp)
 target_link_libraries(kernel_tests PRIVATE trainer_kernels test_main)
 # Catch is slow to optimise, and the time is spent in the reference.

@@ -1,0 +1,61 @@
+// Beside the products that they go with, these take so little time that plain loops will do.
+#include <array>
+#include <cmath>
+#include <numeric>
+
+#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/reduction.h"
+#include "kernels/exact_sum.h"
+
+namespace trainer::cpu {
+namespace {
+
+class CpuAlgebra final : public MatrixAlgebra {
+ public:
+  explicit CpuAlgebra(const Team& team) : team_(team) {}
+
+  void multiply(const Product& op) override { cpu::multiply(team_, op); }
+
+  void combine(const Combine& op) override {
+    float* out = op.out.data<float>();
+    const float* x = op.x.data<float>();
+    const float* y = op.y.data<float>();
+    team_.for_pieces(op.out.size(), kTaskElements, [=, a = op.a, b = op.b](int64_t first, int64_t length) {
+      for (int64_t i = first; i < first + length; ++i) out[i] = y != nullptr ? a * x[i] + b * y[i] : a * x[i];
+    });
+  }
+
+  void copy_block(const CopyBlock& op) override {
+    const double square = op.squared_norm ? exact_sum::value_of(op.squared_norm.data<int64_t>()) : 1;
+    const float factor = op.factor / std::fmax(static_cast<float>(std::sqrt(square)), CopyBlock::kLeastNorm);
+    team_.for_rows(op.to.rows, op.to.cols, [&](int64_t row) {
+      float* to = static_cast<float*>(op.to.address) + row * op.to.row_stride;
+      const float* from = static_cast<const float*>(op.from.address);
+      for (int64_t col = 0; col < op.to.cols; ++col) {
+        to[col * op.to.col_stride] =
+            from != nullptr ? factor * from[row * op.from.row_stride + col * op.from.col_stride] : factor;
+      }
+    });
+  }
+
+  void add_products(const Tensor& sum, const Tensor& x, const Tensor& y) override {
+    const float* left = x.data<float>();
+    const float* right = y.data<float>();
+    team_.for_pieces(x.size(), kNormBlock, [&](int64_t first, int64_t length) {
+      std::array<float, 8> lanes{};
+      for (int64_t i = first; i < first + length; i += lanes.size()) {
+        for (size_t lane = 0; lane < lanes.size(); ++lane) lanes[lane] += left[i + lane] * right[i + lane];
+      }
+      add_exactly(sum, std::accumulate(lanes.begin(), lanes.end(), 0.0F));
+    });
+  }
+
+ private:
+  const Team& team_;
+};
+
+}  // namespace
+
+std::unique_ptr<MatrixAlgebra> make_algebra(const Team& team) { return std::make_unique<CpuAlgebra>(team); }
+
+}  // namespace trainer::cpu

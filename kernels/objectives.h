@@ -1,0 +1,7 @@
+#pragma once
+namespace trainer {
+class Objectives {
+ public:
+  virtual ~Objectives() = default;
+};
+}  // namespace trainer

@@ -1,0 +1,4 @@
+#include "cli/commands.h"
+namespace trainer {
+void report_command(const ReportArguments&) {}
+}  // namespace trainer
