@@ -1,8 +1,254 @@
-#include "kernels/cuda/launchers.h"
+// The key-value cache, and attention over it.
+//
+// With one query a row, attention is bound by reading the cache. So a block reads a head's keys and values once for
+// several of the query heads that share them, and where there are too few rows to fill the GPU, the positions are split
+// over several blocks. Scores are scaled to base 2.
+#include <math_constants.h>
+
+#include <algorithm>
+#include <cfloat>
+
+#include "kernels/cuda/reduce.cuh"
+#include "kernels/cuda/sampling.h"
 #include "kernels/decoding.h"
 
 namespace trainer::cuda {
+namespace {
 
-std::unique_ptr<Decoding> make_decoding(Stream& /*stream*/) { return std::make_unique<Decoding>(); }
+constexpr int kThreads = 128;
+
+// A thread moves one pack of a token's keys, and one of its values.
+template <class T>
+__global__ void __launch_bounds__(kThreads) append_kernel(const AppendToCache op) {
+  const int token = blockIdx.x;
+  const int size = op.heads.size;
+  const int width = op.heads.key_value * size;
+  const int column = (blockIdx.y * kThreads + threadIdx.x) * kPackSize<T>;
+  if (column >= width) return;
+  const T* from = element<T>(op.qkv, token, op.heads.query * size + column);
+  const Pack<T> key = load(from);
+  const Pack<T> value = load(from + width);
+  const int first_slot = int_at(op.slots, token);
+  const int copies = present(op.copies) ? int_at(op.copies, token) : 1;
+  const int64_t within_head = int64_t{int_at(op.positions, token)} * size + column % size;
+#pragma unroll 1
+  for (int slot = first_slot; slot < first_slot + copies; ++slot) {
+    const int64_t to = op.cache.offset(op.heads, slot, column / size) + within_head;
+    store(element<T>(op.cache.keys, to), key);
+    store(element<T>(op.cache.values, to), value);
+  }
+}
+
+// A part is one head's attention to some of the positions, as floats: the weighted sum of their values, then their
+// largest score and the sum of their weights, then padding to a whole pack.
+constexpr int part_floats(int size) { return size + 4; }
+
+// One element of a part. Without positions, `largest` is finite all the same, so that no difference is NaN.
+struct PartElement {
+  float value = 0;
+  float largest = -FLT_MAX;
+  float weight = 0;
+
+  // Element i of the union of neighbouring parts.
+  static DEVICE PartElement merged(const float* parts, int count, int size, int i) {
+    PartElement all;
+#pragma unroll 4
+    for (int p = 0; p < count; ++p) all.largest = fmaxf(all.largest, parts[p * part_floats(size) + size]);
+#pragma unroll 4
+    for (int p = 0; p < count; ++p) {
+      const float* part = parts + p * part_floats(size);
+      const float shrink = power_of_two(part[size] - all.largest);
+      all.value += shrink * part[i];
+      all.weight += shrink * part[size + 1];
+    }
+    return all;
+  }
+
+  DEVICE void finish(const CachedAttention& op, int token, int head, int i) const {
+    store_one(op.out.address, op.out.dtype, token * op.out.cols + head * op.heads.size + i, __fdividef(value, weight));
+  }
+};
+
+// A squad is the lanes that hold one position, a pack each. Their number is a power of two, so some may be idle.
+struct Division {
+  int squad_lanes;
+  int span;      // the positions of a block
+  float* parts;  // [tokens, query heads, blocks along the positions]; null if there is one such block
+};
+
+// A lane's share of a squad's running softmax, for kHeads query heads.
+template <class T, int kHeads>
+struct Sweep {
+  static constexpr int kSize = kPackSize<T>;
+
+  Floats<kSize> queries[kHeads] = {};
+  Floats<kSize> sums[kHeads] = {};
+  Floats<kHeads> largest = Floats<kHeads>::from([](int) { return -FLT_MAX; });
+  Floats<kHeads> weights = {};
+
+  // Takes in the first `count` of a batch of positions. The whole warp must call.
+  DEVICE void add(const Pack<T> (&keys)[kBatch], const Pack<T> (&values)[kBatch], int count, int squad_lanes) {
+    Floats<kBatch> scores[kHeads] = {};
+    const auto for_scores = [&](auto visit) {
+      UNROLL for (int h = 0; h < kHeads; ++h) { UNROLL for (int b = 0; b < kBatch; ++b) visit(scores[h][b], h, b); }
+    };
+    for_scores([&](float& score, int h, int b) {
+      UNROLL for (int i = 0; i < kSize; ++i) score += queries[h][i] * keys[b][i];
+    });
+#pragma unroll 1
+    for (int distance = squad_lanes / 2; distance > 0; distance /= 2) {
+      for_scores([&](float& score, int, int) { score += __shfl_xor_sync(kAllLanes, score, distance); });
+    }
+
+    Floats<kHeads> raised = largest;
+    for_scores([&](float& score, int h, int b) {
+      if (b >= count) score = -CUDART_INF_F;
+      raised[h] = fmaxf(raised[h], score);
+    });
+    UNROLL for (int h = 0; h < kHeads; ++h) {
+      const float shrink = power_of_two(largest[h] - raised[h]);
+      weights[h] *= shrink;
+      UNROLL for (int i = 0; i < kSize; ++i) sums[h][i] *= shrink;
+    }
+    largest = raised;
+    for_scores([&](float score, int h, int b) {
+      const float weight = power_of_two(score - largest[h]);
+      weights[h] += weight;
+      UNROLL for (int i = 0; i < kSize; ++i) sums[h][i] += weight * values[b][i];
+    });
+  }
+};
+
+// The grid is tokens by sets of up to kHeads query heads by spans of positions.
+template <class T, int kHeads>
+__global__ void __launch_bounds__(kThreads) cached_attention_kernel(const CachedAttention op, const Division division) {
+  constexpr int kSize = kPackSize<T>;
+  const int token = blockIdx.x;
+  const int size = op.heads.size;
+  const int group = static_cast<int>(op.heads.query) / static_cast<int>(op.heads.key_value);
+  const int sets = (group + kHeads - 1) / kHeads;
+  const int cached_head = blockIdx.y / sets;
+  const int first_head = cached_head * group + blockIdx.y % sets * kHeads;
+  const int heads = min(kHeads, (cached_head + 1) * group - first_head);
+  const int squads = kThreads / division.squad_lanes;
+  const int squad = threadIdx.x / division.squad_lanes;
+  const int column = threadIdx.x % division.squad_lanes * kSize;
+  const bool is_idle = column >= size;
+
+  Sweep<T, kHeads> sweep;
+  UNROLL for (int h = 0; h < kHeads; ++h) {
+    if (is_idle || h >= heads) continue;
+    const Pack<T> query = load(element<T>(op.qkv, token, (first_head + h) * size + column));
+    sweep.queries[h] = Floats<kSize>::from([&](int i) { return query[i] * (op.scale * kLog2E); });
+  }
+
+  const int64_t offset = op.cache.offset(op.heads, int_at(op.slots, token), cached_head) + column;
+  const int end = min(int_at(op.positions, token) + 1, static_cast<int>(blockIdx.z + 1) * division.span);
+#pragma unroll 1
+  for (int step = blockIdx.z * division.span; step < end; step += squads * kBatch) {
+    const int first = step + squad * kBatch;
+    Pack<T> keys[kBatch] = {};
+    Pack<T> values[kBatch] = {};
+    UNROLL for (int b = 0; b < kBatch; ++b) {
+      if (is_idle || first + b >= end) continue;
+      keys[b] = load(element<T>(op.cache.keys, offset + int64_t{first + b} * size));
+      values[b] = load(element<T>(op.cache.values, offset + int64_t{first + b} * size));
+    }
+    sweep.add(keys, values, end - first, division.squad_lanes);
+  }
+
+  float* squad_parts = dynamic_shared<float>();  // [kHeads, squads]
+  UNROLL for (int h = 0; h < kHeads; ++h) {
+    if (is_idle) continue;
+    float* part = squad_parts + (h * squads + squad) * part_floats(size);
+    UNROLL for (int first = 0; first < kSize; first += 4) {
+      store(part + column + first, Floats<4>::from([&](int i) { return sweep.sums[h][first + i]; }));
+    }
+    if (column == 0) store(part + size, Floats<2>{sweep.largest[h], sweep.weights[h]});
+  }
+  __syncthreads();
+
+#pragma unroll 1
+  for (int index = threadIdx.x; index < heads * size; index += kThreads) {
+    const int h = index / size;
+    const int i = index % size;
+    const auto all = PartElement::merged(squad_parts + h * squads * part_floats(size), squads, size, i);
+    if (division.parts == nullptr) {
+      all.finish(op, token, first_head + h, i);
+      continue;
+    }
+    float* part =
+        division.parts + ((token * op.heads.query + first_head + h) * gridDim.z + blockIdx.z) * part_floats(size);
+    part[i] = all.value;
+    if (i == 0) store(part + size, Floats<2>{all.largest, all.weight});
+  }
+}
+
+// The grid is tokens by query heads, and a thread has one element.
+__global__ void merge_spans_kernel(const CachedAttention op, const float* parts, int spans) {
+  const int size = op.heads.size;
+  const float* own = parts + (blockIdx.x * gridDim.y + blockIdx.y) * spans * part_floats(size);
+  PartElement::merged(own, spans, size, threadIdx.x).finish(op, blockIdx.x, blockIdx.y, threadIdx.x);
+}
+
+constexpr int kMostHeadsTogether = 4;
+constexpr int64_t kEnoughBlocks = 1024;  // to fill any GPU; a constant, so that the sums follow from the shapes alone
+constexpr int64_t kMostSpans = 64;
+constexpr int64_t kSpanMultiple = 128;
+// Every reservation includes that workspace.
+static_assert(kEnoughBlocks * kMostHeadsTogether * part_floats(kHeadSizes.back()) * sizeof(float) <=
+              kMatmulWorkspaceBytes);
+
+template <class T, int kHeads>
+void launch_attention(Stream& stream, const CachedAttention& op) {
+  const int size = op.heads.size;
+  const int64_t tokens = op.qkv.rows;
+  const int64_t sets = op.heads.key_value * ceil_div(op.heads.query / op.heads.key_value, kHeads);
+  const int64_t most_spans = std::clamp<int64_t>(kEnoughBlocks / (tokens * sets), 1, kMostSpans);
+  const int span = round_up(ceil_div(op.longest, most_spans), kSpanMultiple);
+  const int spans = ceil_div(op.longest, span);
+  const int squad_lanes = std::bit_ceil<unsigned>(size / kPackSize<T>);
+  float* parts = spans > 1 ? stream.scratch({tokens * op.heads.query * spans * part_floats(size)}).floats : nullptr;
+
+  const int64_t shared_bytes = kHeads * (kThreads / squad_lanes) * part_floats(size) * sizeof(float);
+  stream.launch("cached_attention", cached_attention_kernel<T, kHeads>,
+                {dim3(tokens, sets, spans), kThreads, shared_bytes}, op, Division{squad_lanes, span, parts});
+  if (spans == 1) return;
+  stream.launch("merge_spans", merge_spans_kernel, {dim3(tokens, op.heads.query), dim3(size)}, op, parts, spans);
+}
+
+class CudaDecoding final : public Decoding {
+ public:
+  explicit CudaDecoding(Stream& stream) : stream_(stream) {}
+
+  void append_to_cache(const AppendToCache& op) override {
+    check_size(op.heads);
+    with_element_type(op.qkv, {op.cache.keys, op.cache.values}, [&]<class T>(T) {
+      const dim3 grid(op.qkv.rows, ceil_div(op.heads.key_value * op.heads.size, kThreads * kPackSize<T>));
+      stream_.launch("append_to_cache", append_kernel<T>, {grid, kThreads}, op);
+    });
+  }
+
+  void cached_attention(const CachedAttention& op) override {
+    check_size(op.heads);
+    with_element_type(op.qkv, {op.out, op.cache.keys, op.cache.values}, [&]<class T>(T) {
+      if (op.heads.query == op.heads.key_value) return launch_attention<T, 1>(stream_, op);
+      launch_attention<T, kMostHeadsTogether>(stream_, op);
+    });
+  }
+
+  void draw_tokens(const DrawTokens& op) override { cuda::draw_tokens(stream_, op); }
+
+ private:
+  static void check_size(const Heads& heads) {
+    if (std::ranges::count(kHeadSizes, heads.size) == 0) unsupported("attention for heads of size", heads.size);
+  }
+
+  Stream& stream_;
+};
+
+}  // namespace
+
+std::unique_ptr<Decoding> make_decoding(Stream& stream) { return std::make_unique<CudaDecoding>(stream); }
 
 }  // namespace trainer::cuda
