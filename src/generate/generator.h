@@ -1,0 +1,53 @@
+// Continues a batch of prompts, a token at a time, on one rank that holds the whole model.
+#pragma once
+
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "generate/cached_transformer.h"
+
+namespace trainer {
+
+class Generator {
+ public:
+  using Capacity = CachedTransformer::Capacity;
+
+  struct Prompt {
+    std::span<const int32_t> ids;  // from one to `context` of them
+    uint64_t key = 0;              // a token's noise follows from this and its position
+  };
+
+  struct Options {
+    Sampling sampling;
+    int64_t max_new_tokens = 0;
+    std::vector<int32_t> stop_tokens;
+  };
+
+  using OnToken = std::function<void(size_t prompt, int32_t id)>;
+
+  // The layout must be that of one rank, and outlive the generator.
+  Generator(const Architecture& model, const TransformerLayout& layout, const Capacity& capacity, Backend& backend,
+            Memory& memory);
+
+  // Uploads what never changes. Call it once, before the first `generate`.
+  void prepare() { model_.prepare(); }
+
+  // The new ids of each of at most `rows` prompts. They end with a stop token, at `max_new_tokens`, or when they and
+  // the prompt are `context` + 1 ids: as in a row of training data, the last id is never read.
+  //
+  // `weights` is a flat vector of the capacity's type. The same call gives the same bits on any rank and any number of
+  // threads; among other prompts, a prompt's logits may be rounded differently. Equal prompts that are neighbours are
+  // read only once.
+  std::vector<std::vector<int32_t>> generate(const Tensor& weights, std::span<const Prompt> prompts,
+                                             const Options& options, const OnToken& on_token = {});
+
+ private:
+  void check(std::span<const Prompt> prompts) const;
+
+  Capacity capacity_;
+  int64_t vocab_;
+  CachedTransformer model_;
+};
+
+}  // namespace trainer
