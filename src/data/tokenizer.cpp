@@ -1,6 +1,8 @@
 #include "data/tokenizer.h"
 
 #include <algorithm>
+#include <mutex>
+#include <set>
 
 #include "base/error.h"
 #include "base/hash.h"
@@ -9,6 +11,17 @@
 #include "tokenize/utf8.h"
 
 namespace trainer {
+namespace {
+
+constexpr const char* kNoChatTemplate =
+    R"(messages need a chat template, and there is none; set data.chat_template to "chatml" or "llama3")";
+
+}  // namespace
+
+struct Tokenizer::LazyDetokenizer {
+  std::mutex mutex;
+  std::unique_ptr<const Detokenizer> made;
+};
 
 Tokenizer::Tokenizer(const TokenizerOptions& options, const std::optional<fs::path>& model_folder, Content content) {
   const fs::path path = options.is_path() ? fs::path(options.source) : model_folder.value_or("");
@@ -23,9 +36,7 @@ Tokenizer::Tokenizer(const TokenizerOptions& options, const std::optional<fs::pa
   name_ = is_bytes ? "bytes" : files_.empty() ? "" : path.string();
   if (is_bytes) {
     if (options.end_token) throw InputError("data.end_token: the bytes tokenizer has only its own");
-    files_ = bytes;
-    end_token_ = kEndOfBytes;
-    vocab_ = kEndOfBytes + 1;
+    use_bytes();
   } else if (options.is_path() || content != Content::kIds) {
     at_place("data.tokenizer", [&] { load(path, options, model_folder); });
   }
@@ -37,6 +48,44 @@ Tokenizer::Tokenizer(const TokenizerOptions& options, const std::optional<fs::pa
   if (content == Content::kConversations) {
     at_place("data.chat_template", [&] { choose_chat_template(options.chat_template, path.string()); });
   }
+  if (vocab_) prepare_generating(model_folder);
+}
+
+Tokenizer Tokenizer::of_model(const fs::path& folder, bool chat) {
+  Tokenizer tokenizer;
+  tokenizer.name_ = folder.string();
+  Files& files = tokenizer.files_ = read_tokenizer_files(folder);
+  if (files.contains(kDefinitionFile) && files[kDefinitionFile] == bytes_tokenizer_files().at(kDefinitionFile)) {
+    tokenizer.use_bytes();
+  } else {
+    tokenizer.load(folder, {}, folder);
+  }
+  if (chat) {
+    try {
+      tokenizer.choose_chat_template("auto", folder.string());
+    } catch (const InputError&) {  // whose advice is about a run's config
+      throw InputError("{}: its chat template is not one that can be reproduced exactly", folder.string());
+    }
+    if (!tokenizer.chat_) throw InputError("{} has no chat template", folder.string());
+  }
+  tokenizer.prepare_generating(folder);
+  return tokenizer;
+}
+
+void Tokenizer::use_bytes() {
+  name_ = "bytes";
+  files_ = bytes_tokenizer_files();
+  end_token_ = kEndOfBytes;
+  vocab_ = kEndOfBytes + 1;
+}
+
+void Tokenizer::prepare_generating(const std::optional<fs::path>& model_folder) {
+  // The model's ids mean something else to `bytes`.
+  std::set<int32_t> stops = encoder_ ? stated_stop_tokens(files_, model_folder) : std::set<int32_t>{};
+  if (end_token_) stops.insert(*end_token_);
+  if (chat_) stops.insert(chat_->turn_end());
+  stop_tokens_.assign(stops.begin(), stops.end());
+  detokenizer_ = std::make_shared<LazyDetokenizer>();
 }
 
 void Tokenizer::load(const fs::path& path, const TokenizerOptions& options,
@@ -108,21 +157,22 @@ void Tokenizer::end_document(std::vector<int32_t>& ids) const {
   ids.push_back(*end_token_);
 }
 
-Row Tokenizer::encode_conversation(const Record& record) const {
-  if (!record.messages) throw InputError("it is no conversation, as the first record is");
-  const std::vector<Message>& messages = *record.messages;
+void Tokenizer::check_readable(std::span<const Message> messages) const {
   for (const Message& message : messages) {
     if (first_unreadable(message.role) || first_unreadable(message.content)) throw InputError("it is not UTF-8");
   }
+}
+
+Row Tokenizer::encode_conversation(const Record& record) const {
+  if (!record.messages) throw InputError("it is no conversation, as the first record is");
+  const std::vector<Message>& messages = *record.messages;
+  check_readable(messages);
   Row row;
   if (chat_) {
     chat_->encode(messages, row.ids, row.labels);
     return row;
   }
-  if (!record.is_pair) {
-    throw InputError(
-        R"(messages need a chat template, and there is none; set data.chat_template to "chatml" or "llama3")");
-  }
+  if (!record.is_pair) throw InputError(kNoChatTemplate);
   // Apart, because a model is given its prompt's tokens before there is a completion for them to merge with.
   const std::string &prompt = messages[0].content, &completion = messages[1].content;
   begin_document(row.ids);
@@ -133,6 +183,27 @@ Row Tokenizer::encode_conversation(const Record& record) const {
   row.labels = row.ids;
   std::fill_n(row.labels.begin(), prompt_ids, kNoTarget);
   return row;
+}
+
+std::vector<int32_t> Tokenizer::encode_prompt(std::string_view text) const {
+  std::vector<int32_t> ids;
+  begin_document(ids);
+  encode(text, 0, text.size(), ids);
+  if (encoder_) ids.insert(ids.end(), encoder_->suffix().begin(), encoder_->suffix().end());
+  return ids;
+}
+
+std::vector<int32_t> Tokenizer::encode_prompt(std::span<const Message> messages) const {
+  if (!chat_) throw InputError(kNoChatTemplate);
+  check_readable(messages);
+  return chat_->encode_prompt(messages);
+}
+
+const Detokenizer& Tokenizer::detokenizer() const {
+  if (!detokenizer_) throw InputError("ids cannot be turned into text without a tokenizer; set data.tokenizer");
+  const std::scoped_lock lock(detokenizer_->mutex);
+  if (!detokenizer_->made) detokenizer_->made = std::make_unique<Detokenizer>(files_.at(kDefinitionFile), name_);
+  return *detokenizer_->made;
 }
 
 }  // namespace trainer

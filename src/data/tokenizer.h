@@ -1,4 +1,4 @@
-// A run's tokenizer: what turns its text into ids, and the files that carry it into a checkpoint.
+// A run's tokenizer: what turns its text into ids and back, and the files that carry it into a checkpoint.
 #pragma once
 
 #include <map>
@@ -6,6 +6,7 @@
 
 #include "base/files.h"
 #include "data/record.h"
+#include "tokenize/detokenizer.h"
 
 namespace trainer {
 
@@ -27,6 +28,8 @@ class Tokenizer {
   Tokenizer() = default;
   // `content` is the most demanding that the data has. For token ids, a model's own files are only carried along.
   Tokenizer(const TokenizerOptions& options, const std::optional<fs::path>& model_folder, Content content);
+  // A model's own, for generating: it need not have an end token. With `chat`, it must have a known chat template.
+  static Tokenizer of_model(const fs::path& folder, bool chat);
 
   const Files& files() const { return files_; }
   std::optional<int64_t> vocab() const { return vocab_; }
@@ -49,9 +52,30 @@ class Tokenizer {
   // Only the assistant's tokens, and the token that ends its turn, have labels.
   Row encode_conversation(const Record& record) const;
 
+  // A prompt to generate from: text with the special tokens that the tokenizer's own `encode` adds, or a conversation
+  // up to where the assistant is to speak, which needs a chat template.
+  std::vector<int32_t> encode_prompt(std::string_view text) const;
+  std::vector<int32_t> encode_prompt(std::span<const Message> messages) const;
+  bool has_chat_template() const { return chat_ != nullptr; }
+  // Sorted: the end token, the one that ends a turn, and each `eos_token_id` of the model's config.json and
+  // generation_config.json.
+  const std::vector<int32_t>& stop_tokens() const { return stop_tokens_; }
+
+  // Made at its first use, so that a run that never decodes neither waits for it nor needs a supported decoder.
+  const Detokenizer& detokenizer() const;
+  // Always UTF-8: bytes that are not become U+FFFD.
+  std::string decode(std::span<const int32_t> ids, SpecialTokens specials = SpecialTokens::kSkip) const {
+    return detokenizer().decode(ids, specials);
+  }
+
  private:
+  struct LazyDetokenizer;
+
+  void use_bytes();
+  void prepare_generating(const std::optional<fs::path>& model_folder);
   void load(const fs::path& path, const TokenizerOptions& options, const std::optional<fs::path>& model_folder);
   void choose_chat_template(const std::string& name, const std::string& origin);
+  void check_readable(std::span<const Message> messages) const;
 
   std::string name_;
   Files files_;
@@ -59,6 +83,8 @@ class Tokenizer {
   std::optional<int32_t> end_token_;
   std::shared_ptr<const Encoder> encoder_;  // null for `bytes`, which reads any bytes and knows no special text
   std::shared_ptr<const ChatTemplate> chat_;
+  std::vector<int32_t> stop_tokens_;
+  std::shared_ptr<LazyDetokenizer> detokenizer_;
 };
 
 }  // namespace trainer

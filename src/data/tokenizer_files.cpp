@@ -1,8 +1,10 @@
 #include "data/tokenizer_files.h"
 
+#include <limits>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "tokenize/byte_spellings.h"
 
 namespace trainer {
 namespace {
@@ -16,18 +18,9 @@ constexpr const char* kGenerationFile = "generation_config.json";
 constexpr const char* kFileNames[] = {kDefinitionFile,     kSettingsFile, kSpecialTokensFile, kTemplateFile,
                                       "added_tokens.json", "vocab.json",  "merges.txt",       "tokenizer.model"};
 
-// Byte-level BPE spells a printable byte as itself, and the others as the code points from 256 on.
 Json byte_vocabulary() {
   Json vocabulary = Json::object();
-  int next_stand_in = 256;
-  for (int byte = 0; byte < 256; ++byte) {
-    const bool printable = (byte >= '!' && byte <= '~') || (byte >= 0xa1 && byte != 0xad);
-    const int code = printable ? byte : next_stand_in++;
-    const std::string spelling =
-        code < 0x80 ? std::string{static_cast<char>(code)}
-                    : std::string{static_cast<char>(0xc0 | code >> 6), static_cast<char>(0x80 | (code & 0x3f))};
-    vocabulary[spelling] = byte;
-  }
+  for (int byte = 0; byte < 256; ++byte) vocabulary[spelling_of_byte(byte)] = byte;
   return vocabulary;
 }
 
@@ -97,6 +90,19 @@ std::optional<int64_t> models_end_token(const fs::path& folder) {
     if (id.is_number_unsigned()) return id;
   }
   return std::nullopt;
+}
+
+std::set<int32_t> stated_stop_tokens(const Files& files, const std::optional<fs::path>& model_folder) {
+  const bool has_config = model_folder && fs::exists(*model_folder / "config.json");
+  std::set<int32_t> ids;
+  for (const Json& settings :
+       {object_in(files, kGenerationFile), has_config ? read_json(*model_folder / "config.json") : Json()}) {
+    if (!settings.contains("eos_token_id")) continue;
+    for (const Json& id : settings["eos_token_id"]) {
+      if (id.is_number_unsigned() && id <= std::numeric_limits<int32_t>::max()) ids.insert(id.get<int32_t>());
+    }
+  }
+  return ids;
 }
 
 std::optional<std::string> stated_chat_template(const Files& files) {

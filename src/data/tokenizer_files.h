@@ -1,6 +1,8 @@
 // The files in which Hugging Face keeps a tokenizer, and what they say besides how to encode.
 #pragma once
 
+#include <set>
+
 #include "base/json.h"
 #include "data/tokenizer.h"
 
@@ -19,6 +21,8 @@ Tokenizer::Files read_tokenizer_files(const fs::path& path);
 std::optional<std::string> stated_end_token(const Tokenizer::Files& files);
 // The first `eos_token_id` of a model's config.json, if the folder has one.
 std::optional<int64_t> models_end_token(const fs::path& folder);
+// Each `eos_token_id` of the generation settings, and of the model's config.json.
+std::set<int32_t> stated_stop_tokens(const Tokenizer::Files& files, const std::optional<fs::path>& model_folder);
 std::optional<std::string> stated_chat_template(const Tokenizer::Files& files);
 
 // These rewrite the files, so that transformers tokenizes and stops as the run did.

@@ -4,21 +4,11 @@
 #include <utility>
 
 #include "base/error.h"
+#include "tokenize/byte_spellings.h"
 #include "tokenize/utf8.h"
 
 namespace trainer {
 namespace {
-
-// A byte-level vocabulary spells a printable byte as that code point, and the others as the code points from 256 on.
-const std::array<std::string, 256> kByteSpellings = [] {
-  std::array<std::string, 256> spellings;
-  char32_t next_stand_in = 256;
-  for (char32_t byte = 0; byte < 256; ++byte) {
-    const bool printable = (byte >= '!' && byte <= '~') || (byte >= 0xa1 && byte != 0xad);
-    spellings[byte] = to_utf8(printable ? byte : next_stand_in++);
-  }
-  return spellings;
-}();
 
 const Field& checked(const Field& model) {
   // The oldest files name no type.
@@ -40,7 +30,7 @@ Bpe::Bpe(const Field& definition, bool byte_level)
       fuse_unknown_(definition["fuse_unk"].flag()) {
   const bool falls_back = definition["byte_fallback"].flag();
   for (int byte = 0; byte < 256; ++byte) {
-    lone_bytes_[byte] = vocabulary_.find(byte_level ? kByteSpellings[byte] : std::string{static_cast<char>(byte)});
+    lone_bytes_[byte] = vocabulary_.find(byte_level ? spelling_of_byte(byte) : std::string{static_cast<char>(byte)});
     if (falls_back) fallbacks_[byte] = vocabulary_.find(fmt::format("<0x{:02X}>", byte));
     if (!lone_bytes_[byte] && (byte_level || !fallbacks_[byte])) knows_every_character_ = false;
   }
@@ -71,7 +61,7 @@ bool Bpe::may_cut(Seam seam) const {
 std::optional<int32_t> Bpe::find_whole(std::string_view word) const {
   if (!byte_level_) return vocabulary_.find(word);
   std::string spelling;
-  for (const uint8_t byte : word) spelling += kByteSpellings[byte];
+  for (const uint8_t byte : word) spelling += spelling_of_byte(byte);
   return vocabulary_.find(spelling);
 }
 
@@ -88,7 +78,7 @@ void Bpe::append_unmerged(std::string_view word, std::vector<int32_t>& ids) cons
     if (const std::optional<int32_t> id = unit.size() == 1 ? lone_bytes_[lead] : vocabulary_.find(unit)) {
       stop_waiting();
       ids.push_back(*id);
-    } else if (!append_fallback(byte_level_ ? kByteSpellings[lead] : unit, ids)) {
+    } else if (!append_fallback(byte_level_ ? spelling_of_byte(lead) : unit, ids)) {
       if (!fuse_unknown_) stop_waiting();
       unknown_waits = true;
     }

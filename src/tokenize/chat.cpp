@@ -118,6 +118,12 @@ void ChatTemplate::encode(std::span<const Message> messages, std::vector<int32_t
   }
 }
 
+std::vector<int32_t> ChatTemplate::encode_prompt(std::span<const Message> messages) const {
+  std::vector<int32_t> ids;
+  encoder_.encode(format_.render(messages).text + format_.markup.header("assistant"), ids);
+  return ids;
+}
+
 int32_t ChatTemplate::id_of_mark(std::string_view mark) const {
   std::vector<int32_t> ids;
   encoder_.encode(mark, ids);

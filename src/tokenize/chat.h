@@ -26,6 +26,9 @@ class ChatTemplate {
   // Appends the ids that `apply_chat_template` gives, and as many labels, unshifted: the id on the assistant's content
   // and on the token that ends it, and -100 elsewhere. A token that spans header and content counts as content.
   void encode(std::span<const Message> messages, std::vector<int32_t>& ids, std::vector<int32_t>& labels) const;
+  // The ids that `apply_chat_template` gives with `add_generation_prompt`: they end where the assistant is to speak.
+  std::vector<int32_t> encode_prompt(std::span<const Message> messages) const;
+  int32_t turn_end() const { return turn_end_; }
 
  private:
   int32_t id_of_mark(std::string_view mark) const;

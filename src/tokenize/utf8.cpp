@@ -21,7 +21,35 @@ bool starts_with_eight_ascii(std::string_view text) {
   return (bytes & 0x8080808080808080ULL) == 0;
 }
 
+// Whether the bytes are some, and not all, of a valid character.
+bool begins_a_character(std::string_view bytes) {
+  // Only a second byte is ever restricted, and then to a range that has one of these at its end.
+  return std::ranges::any_of(std::string_view("\x80\xbf"), [&](char filler) {
+    return first_character(std::string(bytes).append(kLongestCharacter - 1, filler)).size > bytes.size();
+  });
+}
+
 }  // namespace
+
+std::string with_valid_utf8(std::string_view bytes) {
+  std::string text;
+  while (const std::optional<size_t> invalid = first_invalid_utf8(bytes)) {
+    text.append(bytes.substr(0, *invalid)).append(kReplacementCharacter);
+    bytes.remove_prefix(*invalid);
+    size_t broken = 1;
+    while (broken < bytes.size() && begins_a_character(bytes.substr(0, broken + 1))) ++broken;
+    bytes.remove_prefix(broken);
+  }
+  return text.append(bytes);
+}
+
+size_t unfinished_utf8(std::string_view bytes) {
+  for (size_t size = 1; size < kLongestCharacter && size <= bytes.size(); ++size) {
+    const std::string_view tail = bytes.substr(bytes.size() - size);
+    if (!is_continuation(tail[0])) return begins_a_character(tail) ? size : 0;
+  }
+  return 0;
+}
 
 std::optional<size_t> first_invalid_utf8(std::string_view text) {
   for (std::string_view rest = text; !rest.empty();) {
