@@ -1,4 +1,140 @@
+#include <algorithm>
+#include <cerrno>
+#include <cstdio>
+#include <cstring>
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "base/text.h"
 #include "cli/commands.h"
+#include "comm/cores.h"
+#include "data/tokenizer.h"
+#include "generate/flat_weights.h"
+#include "generate/generator.h"
+#include "kernels/devices.h"
+#include "model/hf_config.h"
+#include "model/weight_files.h"
+#include "tokenize/utf8.h"
+
 namespace trainer {
-void sample_command(const SampleArguments&) {}
+namespace {
+
+fs::path find_model(const fs::path& given) {
+  if (!fs::is_directory(given)) {
+    throw InputError("{} is not a folder; a model from a hub must be downloaded first", given.string());
+  }
+  // Resolved once, since a run that is still going moves the link.
+  if (fs::exists(given / "latest" / "config.json")) return fs::canonical(given / "latest");
+  if (fs::exists(given / "config.json")) return given;
+  throw InputError("{} has neither a config.json nor a checkpoint named latest", given.string());
+}
+
+std::vector<int32_t> encode_prompt(const SampleArguments& arguments, const Tokenizer& tokenizer) {
+  if (const auto invalid = tokenizer.first_unreadable(arguments.prompt)) {
+    throw InputError("--prompt: it is not UTF-8 at byte {}", *invalid);
+  }
+  if (arguments.chat) return tokenizer.encode_prompt(std::vector<Message>{{"user", arguments.prompt}});
+  std::vector<int32_t> ids = tokenizer.encode_prompt(arguments.prompt);
+  // In training, a document follows the end of the one before.
+  if (const std::optional<int32_t> end = tokenizer.end_token(); ids.empty() && end) ids.push_back(*end);
+  if (ids.empty()) throw InputError("--prompt: it has no tokens, and there is no end token to start from");
+  return ids;
+}
+
+std::unique_ptr<Backend> open_device(const std::string& device) {
+  if (device != "cpu") {
+    const GpuCensus gpus = find_gpus();
+    if (gpus.count > 0) return open_gpu(0);
+    if (device == "cuda") throw InputError("--device: cuda needs a GPU, but {}", gpus.why_none);
+  }
+  const int cores = share_of_cores({Seat::of_this_process()}, 0, cpu_quota());
+  return open_cpu(requested_threads(current_environment()).value_or(cores));
+}
+
+DType choose_type(const std::string& precision, const Architecture& model, const DeviceInfo& device) {
+  if (model.width % device.width_multiple != 0 || model.ffn_width % device.width_multiple != 0) {
+    throw InputError("on {}, a model's widths must be multiples of {}; use --device cpu", device.name,
+                     device.width_multiple);
+  }
+  if (!device.head_sizes.empty() && std::ranges::count(device.head_sizes, model.heads.size) == 0) {
+    throw InputError("on {}, heads cannot have the size {}; use --device cpu", device.name, model.heads.size);
+  }
+  if (precision == "fp32") return DType::kF32;
+  if (device.kind == DeviceKind::kCpu) throw InputError("--precision: bf16 needs a GPU; the CPU computes in fp32");
+  return DType::kBf16;
+}
+
+// All that takes device memory.
+struct LoadedModel {
+  LoadedModel(const Architecture& model, const TransformerLayout& layout, const Generator::Capacity& capacity,
+              Backend& backend, Memory from)
+      : memory(std::move(from)),
+        weights(layout.table, capacity.dtype, backend, memory),
+        generator(model, layout, capacity, backend, memory) {}
+
+  Memory memory;
+  FlatWeights weights;
+  Generator generator;
+};
+
+void require_room(const MemoryPlan& plan, int64_t positions, const DeviceInfo& device) {
+  if (plan.total() <= device.free_bytes) return;
+  throw InputError("the model needs {} with {}, and {} has {} free; try fewer --max-new-tokens",
+                   format_bytes(plan.total()), counted(positions, "position"), device.name,
+                   format_bytes(device.free_bytes));
+}
+
+void show(const std::string& text) {
+  if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
+    throw Error("cannot write to standard output: {}", std::strerror(errno));
+  }
+}
+
+}  // namespace
+
+void sample_command(const SampleArguments& arguments) {
+  const fs::path folder = find_model(arguments.model);
+  const Architecture model = parse_hf_config(read_json(folder / "config.json"), (folder / "config.json").string());
+  const Tokenizer tokenizer = Tokenizer::of_model(folder, arguments.chat);
+  const std::vector<int32_t> prompt = encode_prompt(arguments, tokenizer);
+  if (std::ssize(prompt) > model.context) {
+    throw InputError("--prompt: its {} are more than the model's context of {}", counted(std::ssize(prompt), "token"),
+                     with_commas(model.context));
+  }
+  // How a token is spelt may depend on whether it is the first.
+  Detokenizer::Stream text(tokenizer.detokenizer(), SpecialTokens::kSkip);
+  for (const int32_t id : prompt) text.add(id);
+  text.flush();
+
+  const TransformerLayout layout(model);
+  const WeightReader files(folder, kModelStem, layout.table);
+  const std::unique_ptr<Backend> backend = open_device(arguments.device);
+  const Generator::Capacity capacity{
+      .dtype = choose_type(arguments.precision, model, backend->info()),
+      .rows = 1,
+      .context = std::min(model.context, std::ssize(prompt) + arguments.max_new_tokens - 1)};
+  require_room(LoadedModel(model, layout, capacity, *backend, Memory::counting(*backend)).memory.plan(),
+               capacity.context, backend->info());
+  LoadedModel loaded(model, layout, capacity, *backend, Memory::on(*backend));
+  at_place(folder.string(), [&] { loaded.weights.load(std::cref(files)); });
+  loaded.generator.prepare();
+
+  const Generator::Prompt request{prompt, random_key(arguments.seed, Purpose::kSampling)};
+  const Generator::Options options{
+      .sampling = {static_cast<float>(arguments.temperature), arguments.top_k, static_cast<float>(arguments.top_p)},
+      .max_new_tokens = arguments.max_new_tokens,
+      .stop_tokens = tokenizer.stop_tokens()};
+  std::string opening = arguments.chat ? "" : with_valid_utf8(arguments.prompt);  // shown once the prompt is accepted
+  bool stopped = false;
+  const auto completions =
+      loaded.generator.generate(loaded.weights.flat(), {&request, 1}, options, [&](size_t, int32_t id) {
+        stopped = std::ranges::count(options.stop_tokens, id) > 0;
+        show(std::exchange(opening, {}) + (stopped ? "" : text.add(id)));
+      });
+  show(text.flush() + "\n");
+  if (!stopped && std::ssize(completions[0]) < arguments.max_new_tokens) {
+    note(fmt::format("the model's context of {} is full", counted(model.context, "token")));
+  }
+}
+
 }  // namespace trainer
