@@ -161,7 +161,7 @@ TEST_CASE("cross-entropy over the largest vocabularies", "[loss][large]") {
     const Matrix logits = rig.random(2, round_up(vocab, 128), 6);
     rig.reserve({.tokens = logits.rows, .vocab = logits.cols});
     const reference::Classifier classifier{{11, vocab - 1}, vocab, 0.1F};
-    const CrossEntropy op{rig.exact_sum(), rig.in_out(logits), rig.input(classifier.targets), vocab, 0.1F, 0.5F};
+    const CrossEntropy op{rig.exact_sum(), rig.in_out(logits), rig.input(classifier.targets), vocab, 0.1F, 0, 0.5F};
     rig->cross_entropy(op);
     if (!rig.first_run()) return;
 

@@ -18,6 +18,7 @@ CrossEntropy classify(Rig& rig, const reference::Classifier& classifier, const M
                         .targets = rig.input(classifier.targets),
                         .vocab = classifier.vocab,
                         .smoothing = classifier.smoothing,
+                        .z_loss = classifier.z_loss,
                         .gradient_scale = scale};
   rig->cross_entropy(op);
   return op;
@@ -43,7 +44,7 @@ TEST_CASE("cross-entropy", "[loss]") {
   const float scale = GENERATE(0.0F, 0.375F);
   CAPTURE(c.tokens, c.vocab, smoothing, scale);
   on_device([&](Rig& rig) {
-    reference::Classifier classifier{rig.random_indices(c.tokens, c.vocab), c.vocab, smoothing};
+    reference::Classifier classifier{rig.random_indices(c.tokens, c.vocab), c.vocab, smoothing, smoothing / 8};
     classifier.targets.front() = 0;
     classifier.targets.back() = static_cast<int32_t>(c.vocab - 1);
     for (int64_t n = 1; n + 1 < c.tokens; n += 4) classifier.targets[n] = kNoTarget;
@@ -73,7 +74,7 @@ TEST_CASE("cross-entropy of a vocabulary in parts", "[loss]") {
   CAPTURE(vocab, smoothing);
   on_device([&](Rig& rig) {
     rig.reserve({.tokens = kTokens, .vocab = columns});
-    reference::Classifier classifier{rig.random_indices(kTokens, vocab), vocab, smoothing};
+    reference::Classifier classifier{rig.random_indices(kTokens, vocab), vocab, smoothing, smoothing / 8};
     classifier.targets.back() = static_cast<int32_t>(vocab - 1);
     classifier.targets[1] = kNoTarget;
     Matrix logits = rig.random(kTokens, kParts * columns, 8, -30);
@@ -93,6 +94,7 @@ TEST_CASE("cross-entropy of a vocabulary in parts", "[loss]") {
                             rig.input(classifier.targets),
                             vocab,
                             smoothing,
+                            classifier.z_loss,
                             0.375F};
       rig->tally_logits(parts.emplace_back(SplitCrossEntropy{op, index, tallies}));
     }

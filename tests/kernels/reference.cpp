@@ -233,7 +233,9 @@ Matrix Classifier::losses(const Matrix& logits) const {
   return tabulate(logits.rows, 1, [&](int64_t n, int64_t) -> Real {
     if (targets[n] == kNoTarget) return 0;
     const Real spread = smoothing == 0 ? 0 : smoothing * sum(vocab, [&](int64_t v) { return logits(n, v); }) / vocab;
-    return log_sum_exp(&logits(n, 0), vocab) - (Real(1) - smoothing) * logits(n, targets[n]) - spread;
+    const Real normalizer = log_sum_exp(&logits(n, 0), vocab);
+    const Real loss = normalizer - (Real(1) - smoothing) * logits(n, targets[n]) - spread;
+    return z_loss == 0 ? loss : loss + z_loss * normalizer * normalizer;
   });
 }
 
@@ -244,7 +246,8 @@ Matrix Classifier::gradient(const Matrix& logits, float scale) const {
     const Real normalizer = log_sum_exp(&logits(n, 0), vocab);
     for (int64_t v = 0; v < vocab; ++v) {
       const Real label = Real(smoothing) / vocab + (v == targets[n] ? Real(1) - smoothing : 0);
-      result(n, v) = (exp(logits(n, v) - normalizer) - label) * scale;
+      const Real probability = exp(logits(n, v) - normalizer);
+      result(n, v) = ((z_loss == 0 ? probability : probability * (1 + 2 * z_loss * normalizer)) - label) * scale;
     }
   }
   return result;

@@ -69,6 +69,7 @@ struct Classifier {
   Indices targets;
   int64_t vocab;
   float smoothing;
+  float z_loss = 0;
 
   Matrix losses(const Matrix& logits) const;  // one for each token
   Matrix gradient(const Matrix& logits, float scale) const;
