@@ -1,8 +1,7 @@
 // Drawing tokens. A block takes a whole row, and goes over it a few times rather than sort it: all but the first time,
 // the row comes from the L2 cache.
-#include <math_constants.h>
-
 #include <algorithm>
+#include <limits>
 
 #include "kernels/cuda/reduce.cuh"
 #include "kernels/cuda/sampling.h"
@@ -12,6 +11,7 @@ namespace {
 
 using Count = unsigned long long;  // as atomicAdd spells it
 
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr int kMostThreads = 1024;
 constexpr int kBins = 256;
 // Most logits share their first byte. With a histogram for each lane of half a warp, they still meet in no bank.
@@ -64,7 +64,7 @@ class Lottery {
  public:
   DEVICE explicit Lottery(const DrawTokens& op)
       : logits_(element<T>(op.logits, blockIdx.x, 0)), vocab_(op.vocab), rate_(kLog2E / op.sampling.temperature) {
-    float largest = -CUDART_INF_F;
+    float largest = -kInfinity;
     for_own_logits([&](float logit) { largest = fmaxf(largest, logit); });
     peak_ = Team().max(largest);
   }
@@ -167,7 +167,7 @@ class Lottery {
   int vocab_;
   float rate_;
   float peak_;
-  float floor_ = -CUDART_INF_F;  // the least logit that is kept
+  float floor_ = -kInfinity;  // the least logit that is kept
 };
 
 constexpr bool cuts_by_k(const DrawTokens& op) { return op.sampling.top_k > 0 && op.sampling.top_k < op.vocab; }

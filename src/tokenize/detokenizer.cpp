@@ -73,8 +73,8 @@ struct Detokenizer::Rules {
       } else if (const Field* metaspace = take("Metaspace")) {
         const Field scheme = (*metaspace)["prepend_scheme"];
         mark = to_utf8((*metaspace)["replacement"].character());
-        space = " ";
-        first_space = !scheme.is_null() && scheme.text() == "never" ? " " : "";
+        space = ' ';
+        if (!scheme.is_null() && scheme.text() == "never") first_space = space;
       }
       byte_fallback = take("ByteFallback") != nullptr;
       if (const Field* strip = take("Fuse") != nullptr ? take("Strip") : nullptr) {

@@ -1,0 +1,164 @@
+"""`trainer sample`, against transformers."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+from runs import DEVICE, PATIENCE_S, TRAINER, Lab, cpu_only, gpu_only
+
+torch = pytest.importorskip("torch", reason="PyTorch is not installed; see scripts/test --with-pytorch")
+transformers = pytest.importorskip("transformers")
+oracle = pytest.importorskip("oracle")
+families = pytest.importorskip("families")
+
+PROMPT = "It's late, 河边"
+GREEDY = ("--temperature", 0, "--max-new-tokens", 8)
+CHATML = r"""{%- for turn in messages -%}
+  {{- '<|im_start|>' ~ turn.role ~ '\n' -}}
+  {{- turn.content -}}
+  {{- '<|im_end|>\n' -}}
+{%- endfor -%}
+{{- '<|im_start|>assistant\n' if add_generation_prompt else '' -}}
+"""
+MODELS = {
+    "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "tie_word_embeddings": False}),
+    "llama": ("llama2_legacy", {"attention_bias": True, "mlp_bias": True}),
+    "qwen2": ("qwen", {}),
+    "qwen3": ("llama3", {}),
+}
+
+
+def launch(folder: Path, *options: object, prompt: str = PROMPT) -> subprocess.CompletedProcess[bytes]:
+    command = [TRAINER, "sample", folder, "--prompt", os.fsencode(prompt), "--device", DEVICE, *map(str, options)]
+    return subprocess.run(command, capture_output=True, timeout=PATIENCE_S, check=False)
+
+
+def sample(folder: Path, *options: object, prompt: str = PROMPT) -> str:
+    done = launch(folder, *options, prompt=prompt)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.decode().removesuffix("\n")
+
+
+def refusal(folder: Path, *options: object, prompt: str = PROMPT) -> str:
+    done = launch(folder, *options, prompt=prompt)
+    assert (done.returncode, done.stdout) == (2, b""), done.stderr
+    return done.stderr.decode()
+
+
+def make(lab: Lab, family: str = "qwen2", **settings: object) -> Path:
+    structure, own_settings = MODELS[family]
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=families.reference(families.make(structure)), eos_token="</s>", chat_template=CHATML
+    )
+    folder = lab.path("model")
+    oracle.make_model(folder, family, own_settings | {"vocab_size": len(tokenizer), "eos_token_id": 2} | settings)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+class Greedy:
+    """What transformers makes of a prompt."""
+
+    def __init__(self, folder: Path, prompt: str = PROMPT, chat: bool = False) -> None:
+        self.tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+        if chat:
+            turn = {"role": "user", "content": prompt}
+            self.prompt = self.tokenizer.apply_chat_template([turn], add_generation_prompt=True, return_dict=False)
+        else:
+            self.prompt = self.tokenizer.encode(prompt) or [self.tokenizer.eos_token_id]
+        ids = torch.tensor([self.prompt])
+        whole = oracle.load_model(folder).generate(
+            ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=8
+        )
+        self.new = whole[0, len(self.prompt) :].tolist()
+
+    def text(self, new_tokens: int | None = None, with_prompt: bool = True) -> str:
+        ids = (self.prompt if with_prompt else []) + self.new[:new_tokens]
+        return self.tokenizer.decode(ids, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_greedy_text(lab: Lab, family: str) -> None:
+    folder = make(lab, family)
+    expected = Greedy(folder, PROMPT + " and")
+    assert len(set(expected.new)) > 3
+    assert sample(folder, *GREEDY, prompt=PROMPT + " and") == expected.text()
+
+
+@cpu_only
+def test_a_reply_and_an_empty_prompt(lab: Lab) -> None:
+    folder = make(lab)
+    assert sample(folder, *GREEDY, "--chat") == Greedy(folder, chat=True).text(with_prompt=False)
+    assert sample(folder, *GREEDY, prompt="") == Greedy(folder, "").text()
+
+
+@cpu_only
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json", "tokenizer_config.json"])
+def test_each_file_may_name_a_stop_token(lab: Lab, name: str) -> None:
+    folder = make(lab)
+    expected = Greedy(folder)
+    stop = expected.new[3]
+    change = {"eos_token_id": [2, stop]}
+    if name == "tokenizer_config.json":
+        change = {"eos_token": expected.tokenizer.convert_ids_to_tokens(stop)}
+    (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | change))
+    assert sample(folder, *GREEDY) == expected.text(expected.new.index(stop))
+
+
+@cpu_only
+def test_the_seed_and_the_cuts(lab: Lab) -> None:
+    folder = make(lab)
+    first, again, other = (sample(folder, "--max-new-tokens", 8, "--seed", seed) for seed in (1, 1, 2))
+    greedy = sample(folder, *GREEDY)
+    assert first == again and len({first, other, greedy}) == 3
+    for cut in ("--top-k", 1), ("--top-p", 0), ("--temperature", 1e-6):
+        assert sample(folder, "--max-new-tokens", 8, *cut) == greedy
+
+
+@cpu_only
+def test_a_full_context_ends_the_text(lab: Lab) -> None:
+    expected = Greedy(make(lab))
+    folder = make(lab, max_position_embeddings=len(expected.prompt) + 2)
+    done = launch(folder, *GREEDY)
+    assert (done.returncode, done.stdout.decode()) == (0, expected.text(3) + "\n")
+    assert b"is full" in done.stderr
+    assert "more than the model's context" in refusal(folder, prompt=PROMPT * 3)
+
+
+@pytest.mark.parametrize("precision", ["fp32", pytest.param("bf16", marks=gpu_only)])
+def test_a_run_on_bytes_has_learnt_its_text(lab: Lab, precision: str) -> None:
+    text = lab.path("text.txt")
+    text.write_text("año € " * 400)
+    config = lab.config(str(text), duration=60, device="cpu", optimizer={"lr": 5e-3}, polyak=None)
+    run = lab.run(config | {"model": {"type": "llama", "layers": 1, "width": 32, "heads": 1}})
+    for folder in run.output, run.output / "step-60":
+        assert sample(folder, *GREEDY, "--precision", precision, prompt="añ") == "año € a\ufffd"
+    assert "has no chat template" in refusal(run.output, "--chat")
+
+
+@cpu_only
+def test_refusals(lab: Lab) -> None:
+    assert "must be downloaded first" in refusal(lab.folder / "absent")
+    assert "neither a config.json nor a checkpoint" in refusal(lab.folder)
+    folder = make(lab)
+    assert "--prompt: it is not UTF-8 at byte 1" in refusal(folder, prompt="a\udcff")
+    assert "bf16 needs a GPU" in refusal(folder, "--precision", "bf16")
+    assert "outside the model's vocabulary of 50" in refusal(make(lab, vocab_size=50))
+
+    (folder / "chat_template.jinja").write_text("{{ messages }}")
+    assert "chat template is not one" in refusal(folder, "--chat")
+    model = oracle.load_model(folder)
+    model.model.norm.weight.data[3] = torch.nan
+    model.save_pretrained(folder)
+    assert "model.norm.weight has values that are not finite" in refusal(folder)
+    (folder / "model.safetensors").unlink()
+    assert "model.safetensors" in refusal(folder)
+    (folder / "tokenizer.json").unlink()
+    assert "has no tokenizer.json" in refusal(folder)
+
+
+@gpu_only
+def test_a_shape_that_the_gpu_lacks_is_refused(lab: Lab) -> None:
+    assert "size 16; use --device cpu" in refusal(make(lab, head_dim=16))
