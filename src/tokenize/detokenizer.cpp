@@ -53,8 +53,15 @@ struct Detokenizer::Rules {
     tokens.resize(std::max(model.id_limit(), added.id_limit()));
     for (const auto& [spelling, id] : model) tokens[id] = Token{spelling};
     if (added.size() == 0) return;
+    const Normalizer normalizer(root["normalizer"]);
     for (const Field& entry : root["added_tokens"].items()) {
-      tokens[entry["id"].id()] = Token{entry["content"].text(), entry["special"].flag()};
+      const std::string_view content = entry["content"].text();
+      const bool special = entry["special"].flag();
+      std::string storage;
+      const std::string_view spelling =
+          entry["normalized"].flag(!special) ? normalizer.apply(content, Preceded::kByNothing, storage) : content;
+      // The library knows special tokens by their content, and so misses one that normalizing has changed.
+      tokens[entry["id"].id()] = Token{std::string(spelling), special && spelling == content};
     }
   }
 

@@ -53,7 +53,9 @@ def make(lab: Lab, family: str = "qwen2", **settings: object) -> Path:
         tokenizer_object=families.reference(families.make(structure)), eos_token="</s>", chat_template=CHATML
     )
     folder = lab.path("model")
-    oracle.make_model(folder, family, own_settings | {"vocab_size": len(tokenizer), "eos_token_id": 2} | settings)
+    # With smaller matrices the biases decide, and one token is repeated whatever came before.
+    shared = {"vocab_size": len(tokenizer), "eos_token_id": 2, "initializer_range": 0.3}
+    oracle.make_model(folder, family, shared | own_settings | settings)
     tokenizer.save_pretrained(folder)
     return folder
 

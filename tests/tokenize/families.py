@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import json
 from typing import Any
@@ -62,6 +63,13 @@ LEGACY_SPACES = sequence(
     "normalizers", {"type": "Prepend", "prepend": "▁"}, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 )
 FALLBACK = {"unk_token": "<unk>", "fuse_unk": True, "byte_fallback": True}
+FALLBACK_DECODER = sequence(
+    "decoders",
+    {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+    {"type": "ByteFallback"},
+    {"type": "Fuse"},
+    {"type": "Strip", "content": " ", "start": 1, "stop": 0},
+)
 
 # Each is laid over a model that was trained on bytes or on characters, as its pre-tokenizer demands.
 FAMILIES: dict[str, Definition] = {
@@ -123,8 +131,10 @@ def add_token(definition: Definition, content: str, **flags: bool) -> None:
 def make(name: str, odd_tokens: str | None = None) -> Definition:
     """`odd_tokens` asks for added tokens with every flag, sought in the "original" or the "normalized" text."""
     structure = json.loads(json.dumps(STRUCTURES[name]))
-    model = json.loads(trained_model("ByteLevel" in str(structure.get("pre_tokenizer")))) | structure.get("model", {})
-    definition = {"version": "1.0", "added_tokens": []} | structure | {"model": model}
+    on_bytes = "ByteLevel" in str(structure.get("pre_tokenizer"))
+    model = json.loads(trained_model(on_bytes)) | structure.get("model", {})
+    decoder = byte_level() if on_bytes else copy.deepcopy(FALLBACK_DECODER)
+    definition = {"version": "1.0", "added_tokens": [], "decoder": decoder} | structure | {"model": model}
     for content in ["<unk>", "<s>", "</s>", *CHAT_MARKS]:
         add_token(definition, content, special=True)
     add_token(definition, "<|endoftext|>", special=True, normalized=True)

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "tokenize/chat.h"
+#include "tokenize/detokenizer.h"
 #include "tokenize/encoder.h"
 #include "tokenize/jinja_outline.h"
 #include "tokenize/utf8.h"
@@ -69,6 +70,27 @@ Json encode_on_threads(const Encoder& encoder, const Json& request) {
   return answers;
 }
 
+// The pieces of the stream are given as bytes, so that a broken one is not mended on its way out.
+Json decode(const Detokenizer& detokenizer, const Json& request) {
+  const SpecialTokens specials = request.at("skip") ? SpecialTokens::kSkip : SpecialTokens::kKeep;
+  Json answers = Json::array();
+  for (const Ids& ids : request.at("sequences").get<std::vector<Ids>>()) {
+    Detokenizer::Stream stream(detokenizer, specials);
+    std::vector<std::vector<uint8_t>> pieces;
+    const auto keep = [&](const std::string& piece) { pieces.emplace_back(piece.begin(), piece.end()); };
+    for (const int32_t id : ids) keep(stream.add(id));
+    keep(stream.flush());
+    answers.push_back({{"text", detokenizer.decode(ids, specials)}, {"pieces", pieces}});
+  }
+  return answers;
+}
+
+Json mend(const Json& request) {
+  Json answers = Json::array();
+  for (const Json& text : request.at("texts")) answers.push_back(with_valid_utf8(bytes_of(text)));
+  return answers;
+}
+
 ChatTemplate chat_template(const Encoder& encoder, const Json& request) {
   if (request.contains("name")) return ChatTemplate::named(bytes_of(request["name"]), encoder);
   if (request.contains("jinja"))
@@ -83,12 +105,14 @@ Json chat(const Encoder& encoder, const Json& request) {
   const ChatTemplate chosen = chat_template(encoder, request);
   Ids ids;
   Ids labels;
+  Ids prompts;
   for (const Json& conversation : request.at("conversations")) {
     std::vector<Message> messages;
     for (const Json& message : conversation) messages.push_back({message.at("role"), message.at("content")});
     chosen.encode(messages, ids, labels);
+    std::ranges::copy(chosen.encode_prompt(messages), std::back_inserter(prompts));
   }
-  return {{"jinja", chosen.jinja()}, {"ids", ids}, {"labels", labels}};
+  return {{"jinja", chosen.jinja()}, {"ids", ids}, {"labels", labels}, {"prompts", prompts}};
 }
 
 Json outline(const Json& request) {
@@ -97,25 +121,33 @@ Json outline(const Json& request) {
   return {{"fingerprint", found->fingerprint}, {"default_system", or_null(found->default_system)}};
 }
 
-Json answer(const Json& request, std::optional<Encoder>& encoder) {
+struct Loaded {
+  std::string definition;
+  Encoder encoder{definition, "tokenizer.json"};
+};
+
+Json answer(const Json& request, std::optional<Loaded>& loaded) {
   const std::string call = request.at("call");
   if (call == "first_invalid_utf8") return or_null(first_invalid_utf8(bytes_of(request.at("text"))));
   if (call == "outline") return outline(request);
-  if (call == "load") return encoder.emplace(bytes_of(request.at("definition")), "tokenizer.json").vocab();
+  if (call == "with_valid_utf8") return mend(request);
+  if (call == "load") return loaded.emplace(Loaded{bytes_of(request.at("definition"))}).encoder.vocab();
+  if (!loaded) throw std::logic_error("no tokenizer is loaded");
+  if (call == "decode") return decode(Detokenizer(loaded->definition, "tokenizer.json"), request);
   const std::map<std::string, Json (*)(const Encoder&, const Json&)> calls = {{"describe", describe},
                                                                               {"encode", encode},
                                                                               {"encode_in_parts", encode_in_parts},
                                                                               {"encode_on_threads", encode_on_threads},
                                                                               {"chat", chat}};
-  return calls.at(call)(encoder.value(), request);
+  return calls.at(call)(loaded->encoder, request);
 }
 
 void serve() {
-  std::optional<Encoder> encoder;
+  std::optional<Loaded> loaded;
   for (std::string line; std::getline(std::cin, line);) {
     Json reply;
     try {
-      reply["answer"] = answer(Json::parse(line), encoder);
+      reply["answer"] = answer(Json::parse(line), loaded);
     } catch (const InputError& error) {
       reply = {{"refusal", error.what()}};
     }

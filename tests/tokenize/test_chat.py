@@ -71,6 +71,8 @@ def test_ids_and_labels(probe: Probe, family: str, name: str, end_mark: str) -> 
         found = probe.ask("chat", name=name, conversations=[messages])
         assert found["ids"] == library.apply_chat_template(messages, return_dict=False), messages
         assert found["labels"] == expected_labels(library, messages, end_mark), messages
+        prompt = library.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+        assert found["prompts"] == prompt, messages
 
 
 @pytest.mark.parametrize("name", ["chatml", "llama3"])
