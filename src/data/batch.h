@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <numeric>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "kernels/operations.h"
@@ -24,6 +25,7 @@ struct Row {
 };
 
 // Samples on the host, end to end. Each token has a target, which may be kNoTarget; a sample may have no tokens.
+// A batch may hold examples or prompts instead, and those are samples without tokens.
 class Batch {
  public:
   struct Sample {
@@ -44,7 +46,16 @@ class Batch {
     return Sample{ids_, targets_, positions_}.part(starts_[first], starts_[first + count] - starts_[first]);
   }
 
+  bool has_examples() const { return !features_.empty(); }
+  std::span<const float> features(int64_t index) const { return share_of(features_, index); }
+  // As wide as the model's output: a class is one-hot.
+  std::span<const float> answers(int64_t index) const { return share_of(answers_, index); }
+  // A prompt's record, as JSON text on one line.
+  const std::string& record(int64_t index) const { return records_[index]; }
+
+  // An example is one target.
   int64_t count_targets(int64_t first, int64_t count) const {
+    if (has_examples()) return count;
     return std::ranges::count_if(joined(first, count).targets, [](int32_t target) { return target != kNoTarget; });
   }
 
@@ -53,6 +64,18 @@ class Batch {
     targets_.insert(targets_.end(), sample.targets.begin(), sample.targets.end());
     positions_.insert(positions_.end(), sample.positions.begin(), sample.positions.end());
     starts_.push_back(std::ssize(ids_));
+  }
+
+  // All of a batch have the same widths.
+  void add_example(std::span<const float> features, std::span<const float> answers) {
+    features_.insert(features_.end(), features.begin(), features.end());
+    answers_.insert(answers_.end(), answers.begin(), answers.end());
+    add({});
+  }
+
+  void add_record(std::string record) {
+    records_.push_back(std::move(record));
+    add({});
   }
 
   // Lengthens the last sample by a row.
@@ -71,13 +94,24 @@ class Batch {
     targets_.clear();
     positions_.clear();
     starts_.resize(1);
+    features_.clear();
+    answers_.clear();
+    records_.clear();
   }
 
  private:
+  std::span<const float> share_of(std::span<const float> all, int64_t index) const {
+    const size_t width = all.size() / size();
+    return all.subspan(index * width, width);
+  }
+
   std::vector<int32_t> ids_;
   std::vector<int32_t> targets_;
   std::vector<int32_t> positions_;
   std::vector<int64_t> starts_{0};
+  std::vector<float> features_;
+  std::vector<float> answers_;
+  std::vector<std::string> records_;
 };
 
 }  // namespace trainer

@@ -17,16 +17,24 @@ struct Corpus {
   std::vector<EvalSet> eval;
 };
 
-// Opening takes two steps: what the files hold decides the tokenizer, and that the vocabulary of a new model.
+// The entries of `data.train` that a command reads: without `for_training`, none unless part of them is held out.
+std::span<const DataOptions::Entry> training_entries(const DataOptions& options, bool for_training);
+
+// Holds out, mixes and names the rows that those entries and the ones of `data.eval` have, whatever kind they are.
+// `eval_limit` is the most samples of each evaluation set. `to_samples` gets an entry's number and its training rows.
+Corpus assemble_corpus(const DataOptions& options, bool for_training, const std::vector<Dataset>& train,
+                       const std::vector<Dataset>& eval, std::optional<int64_t> eval_limit,
+                       const std::function<Samples(size_t, Dataset)>& to_samples = {});
+
+// The files of a corpus of tokens. Opening takes two steps: what the files hold decides the tokenizer, and that the
+// vocabulary of a new model.
 class CorpusFiles {
  public:
-  // Without `for_training`, the training data is touched only if part of it is held out.
   CorpusFiles(DataOptions options, bool for_training, std::vector<std::string>& notes);
 
   // The most demanding that any source has.
   Content content() const;
   std::optional<fs::path> prepared_with() const;
-  // `eval_limit` is the most samples of each evaluation set.
   Corpus open(const Tokenizer& tokenizer, const Reading& reading, std::optional<int64_t> eval_limit) const;
 
  private:

@@ -23,6 +23,11 @@ const Dataset::Part& Dataset::part_with(int64_t index) const {
   return parts_[std::ranges::upper_bound(starts_, index) - starts_.begin() - 1];
 }
 
+void Dataset::append(int64_t index, Batch& batch) const {
+  const auto& [source, shift] = part_with(index);
+  source->append(index + shift, batch);
+}
+
 Row Dataset::read(int64_t index) const {
   const auto& [source, shift] = part_with(index);
   return source->read(index + shift);
@@ -68,10 +73,8 @@ void Dataset::abandon() const {
 
 bool Dataset::has_targets() const {
   for (int64_t index = 0; index < size(); ++index) {
-    const Row row = read(index);
-    if (std::any_of(row.labels.end() - row.tokens(), row.labels.end(), [](int32_t id) { return id != kNoTarget; })) {
-      return true;
-    }
+    const auto& [source, shift] = part_with(index);
+    if (source->has_target(index + shift)) return true;
   }
   return false;
 }

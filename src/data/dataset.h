@@ -12,6 +12,7 @@ class Dataset {
 
   // These are as Source has them.
   int64_t size() const { return starts_.back(); }
+  void append(int64_t index, Batch& batch) const;
   Row read(int64_t index) const;
   int64_t tokens_in(int64_t index) const;
   void identify(Hasher& hasher) const;

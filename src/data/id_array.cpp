@@ -17,7 +17,7 @@ constexpr IdType kIdTypes[] = {id_type<uint8_t>("|u1"),  id_type<int8_t>("|i1"),
                                id_type<int16_t>("<i2"),  id_type<uint32_t>("<u4"), id_type<int32_t>("<i4"),
                                id_type<uint64_t>("<u8"), id_type<int64_t>("<i8")};
 
-class IdSource final : public Source {
+class IdSource final : public TokenSource {
  public:
   IdSource(IdArray array, const Reading& reading) : array_(std::move(array)), vocab_(reading.vocab) {
     const int64_t ids = std::ssize(array_.bytes) / array_.type->size;

@@ -9,7 +9,7 @@
 namespace trainer {
 namespace {
 
-DataOptions::Entry read_entry(const Section& data, std::string_view key, const Json& value) {
+DataOptions::Entry read_entry(const Section& data, std::string_view key, const Json& value, SampleKind kind) {
   const auto text = [&](const Json& part) {
     if (!part.is_string() || part.get<std::string>().empty()) {
       data.refuse(key, fmt::format("expected a path or a list of paths, not {}", quote(part)));
@@ -21,6 +21,8 @@ DataOptions::Entry read_entry(const Section& data, std::string_view key, const J
   for (const auto& [field, part] : value.items()) {
     if (field == "path") {
       entry.path = text(part);
+    } else if (field == "labels" && kind == SampleKind::kExamples) {
+      entry.labels = text(part);
     } else if (field == "name" && key == "eval") {
       entry.name = text(part);
     } else if (field == "weight" && key == "train") {
@@ -28,25 +30,81 @@ DataOptions::Entry read_entry(const Section& data, std::string_view key, const J
         data.refuse(key, fmt::format("a weight must be a number above 0, not {}", quote(part)));
       entry.weight = part.get<double>();
     } else {
-      data.refuse(key, fmt::format(R"(unknown key {} in an entry, which takes "path" and "{}")", quote(field),
-                                   key == "eval" ? "name" : "weight"));
+      data.refuse(key,
+                  fmt::format(R"(unknown key {} in an entry, which takes "path"{} and "{}")", quote(field),
+                              kind == SampleKind::kExamples ? R"(, "labels")" : "", key == "eval" ? "name" : "weight"));
     }
   }
   if (entry.path.empty()) data.refuse(key, fmt::format("the entry {} has no \"path\"", quote(value)));
   return entry;
 }
 
-std::vector<DataOptions::Entry> read_entries(const Section& data, std::string_view key, const Json& value) {
+std::vector<DataOptions::Entry> read_entries(const Section& data, std::string_view key, const Json& value,
+                                             SampleKind kind) {
   if (value.is_null()) return {};
-  if (!value.is_array()) return {read_entry(data, key, value)};
+  if (!value.is_array()) return {read_entry(data, key, value, kind)};
   std::vector<DataOptions::Entry> entries;
   for (const Json& element : value) {
-    entries.push_back(read_entry(data, key, element));
+    entries.push_back(read_entry(data, key, element, kind));
     if (entries.back().weight.has_value() != entries.front().weight.has_value()) {
       data.refuse(key, "give every entry a \"weight\", or none");
     }
   }
   return entries;
+}
+
+TokenizerOptions read_tokenizer_options(Section& data) {
+  return {
+      data.get<std::string>("tokenizer", "auto",
+                            "A `tokenizer.json` or its folder, or `bytes`. `auto` is the model's own if it has one, "
+                            "else `bytes` if text is read."),
+      data.nullable<std::string>("end_token",
+                                 "The token after each document; by default the tokenizer's, else the model's."),
+      data.choice("chat_template", "auto", {"auto", "chatml", "llama3", "none"},
+                  "How conversations are written out. `auto` is the tokenizer's own, if it has one.")};
+}
+
+// One value stands for a list of one.
+Json read_list(Section& data, std::string_view key, std::string_view meaning) {
+  const Json value = data.any(key, "null", meaning);
+  return value.is_array() ? value : value.is_null() ? Json::array() : Json::array({value});
+}
+
+std::vector<ColumnKey> read_columns(Section& data, std::string_view key, std::string_view meaning) {
+  std::vector<ColumnKey> columns;
+  for (const Json& column : read_list(data, key, meaning)) {
+    if (column.is_string()) {
+      columns.emplace_back(column.get<std::string>());
+    } else if (column.is_number_integer() && kSize.contains(column.get<double>())) {
+      columns.emplace_back(column.get<int64_t>());
+    } else {
+      data.refuse(key, fmt::format("a column is a name, or a number from 1, not {}", quote(column)));
+    }
+  }
+  return columns;
+}
+
+ExampleOptions read_example_options(Section& data) {
+  ExampleOptions options;
+  options.label_columns = read_columns(data, "label_column",
+                                       "CSV and MDS: the label's column, by name or by number from 1, or a list of "
+                                       "them. By default the one called `label`, else the last.");
+  options.ignored_columns =
+      read_columns(data, "ignore_columns", "CSV and MDS: the columns that are neither input nor label.");
+  options.header =
+      data.nullable<bool>("header", "CSV: whether the first row names the columns; by default, if it holds no number.");
+  for (const Json& name : read_list(data, "classes",
+                                    "The labels of the classes, in the order of the model's outputs. By default a "
+                                    "number is itself, and names are in the byte order of those in `data.train`.")) {
+    if (!name.is_string() && !name.is_number()) {
+      data.refuse("classes", fmt::format("a class is a name or a number, not {}", quote(name)));
+    }
+    options.classes.push_back(name.is_string() ? name.get<std::string>() : to_text(name));
+  }
+  options.autoencode = data.get("autoencode", false, "Whether an example's answers are its own inputs.");
+  options.divide_by = data.nullable<double>(
+      "divide_by", "Divides every input; by default 255 for unsigned bytes, and else 1.", kPositive);
+  return options;
 }
 
 fs::path default_cache() {
@@ -59,12 +117,13 @@ fs::path default_cache() {
 
 }  // namespace
 
-DataOptions read_data_options(Section data) {
+DataOptions read_data_options(Section data, SampleKind kind) {
   DataOptions options;
   options.train = read_entries(data, "train",
                                data.any("train", "null",
                                         "A file, folder, pattern or URL, or a list of them, where an entry may be "
-                                        "`{\"path\", \"weight\"}`. Training needs it."));
+                                        "`{\"path\", \"weight\"}`. Training needs it."),
+                               kind);
   const Json eval = data.any("eval", "null",
                              "The same forms, where an entry may be `{\"path\", \"name\"}`; or a fraction, which holds "
                              "out that last part of each training source.");
@@ -72,18 +131,18 @@ DataOptions read_data_options(Section data) {
     options.held_out = eval.get<double>();
     if (!(options.held_out > 0 && options.held_out < 1)) data.refuse("eval", "a fraction must be above 0 and below 1");
   } else {
-    options.eval = read_entries(data, "eval", eval);
+    options.eval = read_entries(data, "eval", eval, kind);
   }
-  options.seq_len = data.required<int64_t>("seq_len", "The most tokens in a sample.", kSize);
-  options.tokenizer = {
-      data.get<std::string>("tokenizer", "auto",
-                            "A `tokenizer.json` or its folder, or `bytes`. `auto` is the model's own if it has one, "
-                            "else `bytes` if text is read."),
-      data.nullable<std::string>("end_token",
-                                 "The token after each document; by default the tokenizer's, else the model's."),
-      data.choice("chat_template", "auto", {"auto", "chatml", "llama3", "none"},
-                  "How conversations are written out. `auto` is the tokenizer's own, if it has one.")};
-  options.pack = data.get("pack", false, "Whether short training rows are packed into samples of `seq_len` tokens.");
+  if (kind == SampleKind::kExamples) {
+    options.seq_len = 1;
+    options.examples = read_example_options(data);
+  } else {
+    options.seq_len = data.required<int64_t>("seq_len", "The most tokens in a sample.", kSize);
+    options.tokenizer = read_tokenizer_options(data);
+  }
+  if (kind == SampleKind::kTokens) {
+    options.pack = data.get("pack", false, "Whether short training rows are packed into samples of `seq_len` tokens.");
+  }
   options.shuffle = data.get("shuffle", true, "Whether each epoch has a random order of its own.");
   options.shuffle_shards =
       data.get<int64_t>("shuffle_shards", 16, "MDS: the most shards whose samples are mixed at a time.", kSize);

@@ -1,16 +1,33 @@
 // The `data` section of the config.
 #pragma once
 
+#include <variant>
+
 #include "base/options.h"
 #include "data/tokenizer.h"
 
 namespace trainer {
+
+enum class SampleKind : uint8_t { kTokens, kExamples, kPrompts };
+
+// A column by its name, or by its number from 1.
+using ColumnKey = std::variant<std::string, int64_t>;
+
+struct ExampleOptions {
+  std::vector<ColumnKey> label_columns;
+  std::vector<ColumnKey> ignored_columns;
+  std::optional<bool> header;
+  std::vector<std::string> classes;
+  bool autoencode = false;
+  std::optional<double> divide_by;
+};
 
 struct DataOptions {
   struct Entry {
     std::string path;
     std::string name;
     std::optional<double> weight;
+    std::string labels;  // of examples that are an array
   };
 
   std::vector<Entry> train;
@@ -24,8 +41,9 @@ struct DataOptions {
   bool keep_tail = true;
   fs::path cache;
   int64_t cache_bytes = 0;
+  ExampleOptions examples;
 };
 
-DataOptions read_data_options(Section data);
+DataOptions read_data_options(Section data, SampleKind kind = SampleKind::kTokens);
 
 }  // namespace trainer

@@ -118,18 +118,6 @@ std::string content_of(const Json& content) {
   return text;
 }
 
-void add_messages(const Json& list, std::vector<Message>& messages) {
-  if (!list.is_array()) throw InputError("expected a list of messages, not {}", quote(list));
-  for (const Json& message : list) {
-    for (const char* key : {"tool_calls", "function_call", "reasoning_content", "thinking"}) refuse_any(message, key);
-    if (has(message, "weight") && message["weight"] != 1) throw InputError(R"(a message's "weight" is not supported)");
-    if (!has(message, "role") || !message["role"].is_string() || !has(message, "content")) {
-      throw InputError(R"(a message needs a "role" and a "content", and this is {})", quote(message));
-    }
-    messages.push_back({message["role"], content_of(message["content"])});
-  }
-}
-
 void read_conversation(const Json& fields, Record& record) {
   const char* answer = has(fields, "completion") ? "completion" : "response";
   if (!has(fields, "messages") && !(has(fields, "prompt") && has(fields, answer))) return;
@@ -170,6 +158,18 @@ void add_turns(const Json& turns, Record& record) {
 }
 
 }  // namespace
+
+void add_messages(const Json& list, std::vector<Message>& messages) {
+  if (!list.is_array()) throw InputError("expected a list of messages, not {}", quote(list));
+  for (const Json& message : list) {
+    for (const char* key : {"tool_calls", "function_call", "reasoning_content", "thinking"}) refuse_any(message, key);
+    if (has(message, "weight") && message["weight"] != 1) throw InputError(R"(a message's "weight" is not supported)");
+    if (!has(message, "role") || !message["role"].is_string() || !has(message, "content")) {
+      throw InputError(R"(a message needs a "role" and a "content", and this is {})", quote(message));
+    }
+    messages.push_back({message["role"], content_of(message["content"])});
+  }
+}
 
 Record Record::parse(std::string_view line) {
   // The parser would take a zero byte for the end of the line, and so lose whatever follows it.

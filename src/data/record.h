@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/json.h"
 #include "data/batch.h"
 #include "tokenize/chat.h"
 
@@ -33,5 +34,8 @@ struct Record {
   std::optional<std::vector<Message>> messages;
   bool is_pair = false;  // whether the messages were a plain prompt and its completion
 };
+
+// Appends a JSON list of messages. What would change their text and is not supported, such as a tool call, is refused.
+void add_messages(const Json& list, std::vector<Message>& messages);
 
 }  // namespace trainer

@@ -35,8 +35,8 @@ void Samples::pack(int64_t seq_len) {
 }
 
 void Samples::append(int64_t index, Batch& batch) const {
+  if (!is_packed()) return rows_.append(index, batch);
   batch.add({});
-  if (!is_packed()) return batch.extend(rows_.read(index));
   for (int64_t i = pack_starts_[index]; i < pack_starts_[index + 1]; ++i) batch.extend(rows_.read(packed_rows_[i]));
 }
 

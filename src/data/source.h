@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -18,13 +19,18 @@ struct Losses {
   int64_t without_target = 0;
 };
 
-// Numbered rows of at most `seq_len` tokens. Reading keeps no state, so any row can be had at once and from any thread.
+// Numbered rows: of tokens, or examples, or prompts. Reading keeps no state, so any row can be had at once and from any
+// thread.
 class Source {
  public:
   virtual ~Source() = default;
 
   virtual int64_t size() const = 0;
-  virtual Row read(int64_t index) const = 0;
+  // Adds a row to the batch, as a sample of its own.
+  virtual void append(int64_t index, Batch& batch) const = 0;
+  virtual bool has_target(int64_t /*index*/) const { return true; }
+  // A row's tokens. An example or a prompt has none.
+  virtual Row read(int64_t /*index*/) const { return {}; }
   // A source that knows this without reading the row should say so.
   virtual int64_t tokens_in(int64_t index) const { return read(index).tokens(); }
   // Adds what tells this data from other data, wherever it lies.
@@ -38,6 +44,22 @@ class Source {
   virtual void expect(const std::vector<int64_t>& /*indices*/) const {}
   // From now on, a read that would wait for a shard throws instead.
   virtual void abandon() const {}
+};
+
+// Rows of at most `seq_len` tokens.
+class TokenSource : public Source {
+ public:
+  Row read(int64_t index) const override = 0;
+
+  void append(int64_t index, Batch& batch) const final {
+    batch.add({});
+    batch.extend(read(index));
+  }
+
+  bool has_target(int64_t index) const final {
+    const Row row = read(index);
+    return std::any_of(row.labels.end() - row.tokens(), row.labels.end(), [](int32_t id) { return id != kNoTarget; });
+  }
 };
 
 // What a format needs in order to cut rows, and where it tells the user what it did to them.

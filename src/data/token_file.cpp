@@ -27,7 +27,7 @@ struct Trailer {
 
 std::string_view view(const Digest& digest) { return {digest.data(), digest.size()}; }
 
-class RowSource final : public Source {
+class RowSource final : public TokenSource {
  public:
   RowSource(IdArray values, std::string_view index, const Reading& reading)
       : values_(std::move(values)), index_(index), seq_len_(reading.seq_len), vocab_(reading.vocab) {}
