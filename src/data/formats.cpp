@@ -41,19 +41,6 @@ std::vector<fs::path> list_data_files(const std::string& pattern) {
   return {files.begin(), files.end()};
 }
 
-// An index that was merged from those below it covers them.
-std::vector<fs::path> outermost_mds_folders(const std::vector<fs::path>& files) {
-  std::set<fs::path> all;
-  for (const fs::path& path : files) {
-    if (path.filename() == "index.json" && MdsReader::is_at(path)) all.insert(path.parent_path());
-  }
-  std::vector<fs::path> outermost;
-  for (const fs::path& folder : all) {
-    if (outermost.empty() || !lies_in(folder, outermost.back())) outermost.push_back(folder);
-  }
-  return outermost;
-}
-
 }  // namespace
 
 SourceFiles::SourceFiles(const std::vector<std::string>& patterns, const CacheOptions& downloads,

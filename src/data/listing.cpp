@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "storage/mds.h"
 
 namespace trainer {
 namespace {
@@ -93,6 +94,18 @@ std::vector<fs::path> list_files(const std::string& pattern) {
 
 bool lies_in(const fs::path& path, const fs::path& folder) {
   return std::ranges::mismatch(folder, path).in1 == folder.end();
+}
+
+std::vector<fs::path> outermost_mds_folders(const std::vector<fs::path>& files) {
+  std::set<fs::path> all;
+  for (const fs::path& path : files) {
+    if (path.filename() == "index.json" && MdsReader::is_at(path)) all.insert(path.parent_path());
+  }
+  std::vector<fs::path> outermost;
+  for (const fs::path& folder : all) {
+    if (outermost.empty() || !lies_in(folder, outermost.back())) outermost.push_back(folder);
+  }
+  return outermost;
 }
 
 std::string extension_of(const fs::path& path) {

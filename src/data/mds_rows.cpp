@@ -1,33 +1,28 @@
 #include "data/mds_rows.h"
 
-#include <algorithm>
-
 #include "base/error.h"
+#include "data/mds_source.h"
 #include "data/record.h"
-#include "storage/mds.h"
 
 namespace trainer {
 namespace {
 
-class MdsRows final : public Source {
+class MdsRows final : public MdsSource<TokenSource> {
  public:
   MdsRows(std::shared_ptr<const MdsReader> mds, const Reading& reading)
-      : mds_(std::move(mds)), seq_len_(reading.seq_len), vocab_(reading.vocab) {
+      : MdsSource(std::move(mds)), seq_len_(reading.seq_len), vocab_(reading.vocab) {
     const Row first = whole_row(0);
     first_ids_ = first.ids;
     // Counting all that are cut would mean reading every shard. Pretraining data has rows of one length.
     if (const int64_t tokens = first.tokens(); tokens > seq_len_) {
       reading.notes.push_back(fmt::format("{}: data.seq_len cuts its {} ids to {}, and any other long row likewise",
-                                          mds_->read(0).place(), tokens + 1, seq_len_ + 1));
+                                          reader().read(0).place(), tokens + 1, seq_len_ + 1));
     }
   }
 
-  int64_t size() const override { return mds_->size(); }
-  void abandon() const override { mds_->cancel(); }
-
   // An index without hashes is the same for all data sets of one shape.
   void identify(Hasher& hasher) const override {
-    mds_->identify(hasher);
+    reader().identify(hasher);
     for (const int32_t id : first_ids_) hasher.add(id);
   }
 
@@ -37,24 +32,12 @@ class MdsRows final : public Source {
     return row;
   }
 
-  std::vector<int64_t> shard_starts() const override {
-    return {mds_->shard_starts().begin(), mds_->shard_starts().end() - 1};
-  }
-
-  void expect(const std::vector<int64_t>& indices) const override {
-    const std::span<const int64_t> starts = mds_->shard_starts();
-    std::vector<int64_t> shards = indices;
-    for (int64_t& index : shards) index = std::ranges::upper_bound(starts, index) - starts.begin() - 1;
-    mds_->prefetch(std::move(shards));
-  }
-
  private:
   Row whole_row(int64_t index) const {
-    const MdsSample sample = mds_->read(index);
+    const MdsSample sample = reader().read(index);
     return at_place([&] { return sample.place(); }, [&] { return Record::of(sample).row(vocab_); });
   }
 
-  std::shared_ptr<const MdsReader> mds_;
   int64_t seq_len_;
   int64_t vocab_;
   std::vector<int32_t> first_ids_;

@@ -17,49 +17,47 @@ std::string_view field(std::string_view header, std::string_view key, char open,
   return trimmed(header.substr(first + 1, header.find_first_of(close, first + 1) - first - 1));
 }
 
-// Returns the header, and points the array at what follows it.
-std::string_view take_header(IdArray& array) {
-  constexpr std::string_view kMagic = "\x93NUMPY";
-  const std::string_view bytes = array.file.bytes();
-  if (!bytes.starts_with(kMagic) || bytes.size() < 12) array.refuse("not a NumPy file; write it with numpy.save");
-  const bool first_version = bytes[kMagic.size()] == 1;
-  const size_t start = first_version ? 10 : 12;
-  const size_t size = first_version ? load<uint16_t>(&bytes[8]) : load<uint32_t>(&bytes[8]);
-  if (start + size > bytes.size()) array.refuse("the file ends inside its header");
-  array.bytes = bytes.substr(start + size);
-  return bytes.substr(start, size);
-}
-
-std::vector<int64_t> read_shape(const IdArray& array, std::string_view text) {
+std::vector<int64_t> read_shape(std::string_view text) {
   std::vector<int64_t> shape;
   for (const std::string& part : split(text, ',')) {
     const std::string_view digits = trimmed(part);
     if (digits.empty()) continue;
     int64_t extent = -1;
     std::from_chars(digits.data(), digits.data() + digits.size(), extent);
-    if (extent < 0) array.refuse("the shape in its header is broken");
+    if (extent < 0) throw InputError("the shape in its header is broken");
     shape.push_back(extent);
-  }
-  if (shape.empty() || shape.size() > 2) {
-    array.refuse(fmt::format("it has {} dimensions; a stream of tokens has one, and rows have two", shape.size()));
   }
   return shape;
 }
 
 }  // namespace
 
+NpyHeader NpyHeader::take(std::string_view& bytes) {
+  if (!bytes.starts_with(kMagic) || bytes.size() < 12) throw InputError("not a NumPy file; write it with numpy.save");
+  const bool first_version = bytes[kMagic.size()] == 1;
+  const size_t start = first_version ? 10 : 12;
+  const size_t size = first_version ? load<uint16_t>(&bytes[8]) : load<uint32_t>(&bytes[8]);
+  if (start + size > bytes.size()) throw InputError("the file ends inside its header");
+  const std::string_view text = bytes.substr(start, size);
+  bytes.remove_prefix(start + size);
+  return {field(text, "'descr'", '\'', "'"), read_shape(field(text, "'shape'", '(', ")")),
+          field(text, "'fortran_order'", ':', ",}") != "False"};
+}
+
 std::unique_ptr<Source> open_npy(const fs::path& path, const Reading& reading) {
   IdArray array{path.string(), MappedFile(path)};
-  const std::string_view header = take_header(array);
-  const std::string_view type_name = field(header, "'descr'", '\'', "'");
+  array.bytes = array.file.bytes();
+  const auto [type_name, shape, is_by_column] = at_place(array.origin, [&] { return NpyHeader::take(array.bytes); });
   array.type = IdType::named(type_name);
   if (array.type == nullptr) {
     array.refuse(fmt::format("token ids must be little-endian integers, not '{}'; convert them with astype(\"int32\")",
                              type_name.substr(0, 16)));
   }
-  const std::vector<int64_t> shape = read_shape(array, field(header, "'shape'", '(', ")"));
+  if (shape.empty() || shape.size() > 2) {
+    array.refuse(fmt::format("it has {} dimensions; a stream of tokens has one, and rows have two", shape.size()));
+  }
   if (shape.size() == 2) array.row_length = shape[1];
-  if (array.row_length && field(header, "'fortran_order'", ':', ",}") != "False") {
+  if (array.row_length && is_by_column) {
     array.refuse("its rows are stored column by column; save numpy.ascontiguousarray of it");
   }
   int64_t count = 0;

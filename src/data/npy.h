@@ -4,6 +4,17 @@
 
 namespace trainer {
 
+struct NpyHeader {
+  static constexpr std::string_view kMagic = "\x93NUMPY";
+
+  // Takes it off a file's bytes, and leaves the elements. Errors name no place.
+  static NpyHeader take(std::string_view& bytes);
+
+  std::string_view type;  // such as "<f4"
+  std::vector<int64_t> shape;
+  bool is_fortran_order = false;
+};
+
 // A NumPy array of token ids: one dimension is a stream, two are rows.
 std::unique_ptr<Source> open_npy(const fs::path& path, const Reading& reading);
 

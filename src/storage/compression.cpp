@@ -53,4 +53,12 @@ bool Decompressor::load_block() {
   return size > 0;
 }
 
+std::string read_expanded(const fs::path& path) {
+  Decompressor file(path);
+  std::string bytes;
+  std::vector<char> block(kBlockBytes);
+  while (const size_t count = file.read(block)) bytes.append(block.data(), count);
+  return bytes;
+}
+
 }  // namespace trainer

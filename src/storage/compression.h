@@ -30,4 +30,7 @@ class Decompressor {
   std::unique_ptr<Decoder> decoder_;
 };
 
+// All of a file, expanded if it is compressed.
+std::string read_expanded(const fs::path& path);
+
 }  // namespace trainer

@@ -11,6 +11,7 @@
 
 #include "base/hash.h"
 #include "storage/cache.h"
+#include "storage/numbers.h"
 
 namespace trainer {
 
@@ -40,6 +41,8 @@ struct MdsValue {
 
   // An ndarray of integers, flattened, or `bytes` as int64, which is how llm-foundry used to write tokens.
   std::vector<int64_t> integers() const;
+  // A scalar or an ndarray, flattened. It points into `bytes`.
+  StoredNumbers numbers() const;
 };
 
 // Every const member may be used from many threads at once.

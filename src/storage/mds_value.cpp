@@ -1,4 +1,4 @@
-// Decodes the columns that hold integers.
+// Decodes the columns that hold numbers.
 #include <algorithm>
 #include <charconv>
 #include <cstring>
@@ -10,48 +10,27 @@
 namespace trainer {
 namespace {
 
-constexpr uint64_t kMostIntegers = 1 << 26;
+constexpr uint64_t kMostElements = 1 << 26;
 
-// Elements are rarely aligned.
-template <class T>
-std::vector<int64_t> widen(std::string_view bytes) {
-  std::vector<int64_t> result(bytes.size() / sizeof(T));
-  for (size_t i = 0; i < result.size(); ++i) {
-    T element;
-    std::memcpy(&element, bytes.data() + i * sizeof(T), sizeof(T));
-    result[i] = static_cast<int64_t>(element);  // NOLINT(bugprone-signed-char-misuse): an int8 is a number here
-  }
-  return result;
-}
-
-struct IntegerType {
-  std::string_view name;
-  uint64_t code;  // the number of bits, plus one if it is signed
-  std::vector<int64_t> (*widen)(std::string_view);
-
-  uint64_t bytes() const { return code / 8; }
-};
-
-constexpr IntegerType kTypes[] = {{"uint8", 8, widen<uint8_t>},    {"int8", 9, widen<int8_t>},
-                                  {"uint16", 16, widen<uint16_t>}, {"int16", 17, widen<int16_t>},
-                                  {"uint32", 32, widen<uint32_t>}, {"int32", 33, widen<int32_t>},
-                                  {"uint64", 64, widen<uint64_t>}, {"int64", 65, widen<int64_t>}};
-
-// An encoding is "ndarray", "ndarray:TYPE" or "ndarray:TYPE:SHAPE". What it leaves out opens each value.
-class IntegerParser {
+// An encoding is a type, or "ndarray", "ndarray:TYPE" or "ndarray:TYPE:SHAPE". What it leaves out opens each value.
+class NumberParser {
  public:
-  explicit IntegerParser(const MdsValue& value) : value_(value), rest_(value.bytes) {}
+  // `wanted` says what the column should be.
+  NumberParser(const MdsValue& value, std::string_view wanted) : value_(value), wanted_(wanted), rest_(value.bytes) {}
 
-  std::vector<int64_t> parse() {
-    if (value_.encoding == "bytes") {
-      if (rest_.size() % sizeof(int64_t) != 0) refuse("is not a whole number of int64 values");
-      return elements(type_with(&IntegerType::name, "int64"), rest_.size() / sizeof(int64_t));
+  std::vector<int64_t> integers() {
+    const StoredNumbers numbers = value_.encoding == "bytes" ? bytes_as_int64() : array();
+    if (numbers.type->to_integers == nullptr) refuse_kind();
+    std::vector<int64_t> result = numbers.type->to_integers(numbers);
+    if (numbers.type->name == "uint64" && std::ranges::any_of(result, [](int64_t element) { return element < 0; })) {
+      refuse("has an element too large for int64");
     }
-    const std::vector<std::string> parts = split(value_.encoding, ':');
-    if (parts.empty() || parts.size() > 3 || parts[0] != "ndarray") refuse("is not an array of integers");
-    const IntegerType& type =
-        parts.size() > 1 ? type_with(&IntegerType::name, parts[1]) : type_with(&IntegerType::code, take_number(1));
-    return elements(type, parts.size() > 2 ? count_in(parts[2]) : take_count());
+    return result;
+  }
+
+  StoredNumbers scalar_or_array() {
+    const NumberType* scalar = NumberType::named(value_.encoding == "int" ? "int64" : value_.encoding);
+    return scalar != nullptr ? elements(*scalar, 1) : array();
   }
 
  private:
@@ -59,12 +38,26 @@ class IntegerParser {
     throw InputError("the column \"{}\" ({}) {}", value_.name, value_.encoding, why);
   }
 
-  template <class Member, class Value>
-  const IntegerType& type_with(Member member, const Value& value) const {
-    for (const IntegerType& type : kTypes) {
-      if (type.*member == value) return type;
-    }
-    refuse("is not an array of integers");
+  [[noreturn]] void refuse_kind() const { refuse(fmt::format("is not {}", wanted_)); }
+
+  StoredNumbers bytes_as_int64() const {
+    if (rest_.size() % sizeof(int64_t) != 0) refuse("is not a whole number of int64 values");
+    return elements(*NumberType::named("int64"), rest_.size() / sizeof(int64_t));
+  }
+
+  StoredNumbers array() {
+    const std::vector<std::string> parts = split(value_.encoding, ':');
+    if (parts.empty() || parts.size() > 3 || parts[0] != "ndarray") refuse_kind();
+    const NumberType* type = parts.size() > 1 ? NumberType::named(parts[1]) : take_type();
+    if (type == nullptr) refuse_kind();
+    return elements(*type, parts.size() > 2 ? count_in(parts[2]) : take_count());
+  }
+
+  // The code is the number of bits, plus one for a signed integer and two for a real.
+  const NumberType* take_type() {
+    constexpr std::string_view kKinds = "uif";
+    const uint64_t code = take_number(1);
+    return code % 8 < kKinds.size() ? NumberType::of(kKinds[code % 8], static_cast<int64_t>(code / 8)) : nullptr;
   }
 
   uint64_t take_number(size_t bytes) {
@@ -77,7 +70,7 @@ class IntegerParser {
 
   // Stops just above the limit, so as not to overflow.
   static uint64_t times(uint64_t count, uint64_t extent) {
-    return std::min(count * std::min(extent, kMostIntegers + 1), kMostIntegers + 1);
+    return std::min(count * std::min(extent, kMostElements + 1), kMostElements + 1);
   }
 
   uint64_t take_count() {
@@ -100,24 +93,25 @@ class IntegerParser {
     return count;
   }
 
-  std::vector<int64_t> elements(const IntegerType& type, uint64_t count) const {
-    if (count > kMostIntegers) refuse(fmt::format("has more than {} elements", with_commas(kMostIntegers)));
-    if (count * type.bytes() != rest_.size()) {
+  StoredNumbers elements(const NumberType& type, uint64_t count) const {
+    if (count > kMostElements) refuse(fmt::format("has more than {} elements", with_commas(kMostElements)));
+    if (count * type.size != rest_.size()) {
       refuse(fmt::format("has {} bytes for {} elements of {}", rest_.size(), count, type.name));
     }
-    std::vector<int64_t> result = type.widen(rest_);
-    if (type.name == "uint64" && std::ranges::any_of(result, [](int64_t element) { return element < 0; })) {
-      refuse("has an element too large for int64");
-    }
-    return result;
+    return {&type, rest_.data(), static_cast<int64_t>(count)};
   }
 
   const MdsValue& value_;
+  std::string_view wanted_;
   std::string_view rest_;
 };
 
 }  // namespace
 
-std::vector<int64_t> MdsValue::integers() const { return IntegerParser(*this).parse(); }
+std::vector<int64_t> MdsValue::integers() const { return NumberParser(*this, "an array of integers").integers(); }
+
+StoredNumbers MdsValue::numbers() const {
+  return NumberParser(*this, "a number or an array of numbers").scalar_or_array();
+}
 
 }  // namespace trainer

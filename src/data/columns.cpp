@@ -1,0 +1,105 @@
+#include "data/columns.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "base/text.h"
+#include "data/labels.h"
+
+namespace trainer {
+namespace {
+
+using Columns = std::vector<DataColumn>;
+
+std::vector<std::string> names_of(const Columns& columns) {
+  std::vector<std::string> names;
+  for (const DataColumn& column : columns) {
+    if (!column.name.empty()) names.push_back(column.name);
+  }
+  return names;
+}
+
+std::string describe(const Columns& columns) {
+  if (columns.size() == 1) return columns.front().describe();
+  return fmt::format("{} to {}", columns.front().describe(), columns.back().describe());
+}
+
+// Letter case counts only where it tells columns apart.
+Columns called(const std::string& name, const Columns& columns) {
+  Columns exact, alike;
+  for (const DataColumn& column : columns) {
+    if (lower_case(column.name) == lower_case(name)) (column.name == name ? exact : alike).push_back(column);
+  }
+  return exact.empty() ? alike : exact;
+}
+
+size_t index_of(const ColumnKey& key, const Columns& columns) {
+  if (const auto* number = std::get_if<int64_t>(&key)) return *number - 1;
+  const auto& name = std::get<std::string>(key);
+  const Columns found = called(name, columns);
+  if (found.size() == 1) return found.front().index;
+  if (found.size() > 1) throw InputError("{} columns are called {}; give a number", found.size(), quote(name));
+  const std::vector<std::string> names = names_of(columns);
+  if (names.empty()) throw InputError("without a header, there is no column {}; give a number", quote(name));
+  const auto nearest = nearest_word(name, names);
+  throw InputError("there is no column {}; {}", quote(name),
+                   nearest ? fmt::format("did you mean {}?", quote(*nearest)) : "there are " + some_of(names));
+}
+
+// Takes the columns that `keys` mean among `all` out of `left`.
+Columns take(const std::vector<ColumnKey>& keys, const Columns& all, Columns& left) {
+  Columns taken;
+  for (const ColumnKey& key : keys) {
+    const size_t index = index_of(key, all);
+    const auto found = std::ranges::find(left, index, &DataColumn::index);
+    if (found == left.end()) {
+      const bool exists = std::ranges::count(all, index, &DataColumn::index) > 0;
+      throw InputError("column {} {}", index + 1, exists ? "is named twice in the config" : "is not there, or empty");
+    }
+    taken.push_back(*found);
+    left.erase(found);
+  }
+  return taken;
+}
+
+}  // namespace
+
+std::string DataColumn::describe() const {
+  return fmt::format("column {}{}", index + 1, name.empty() ? "" : fmt::format(" ({})", quote(name)));
+}
+
+ColumnRoles::ColumnRoles(const Columns& columns, const ExampleOptions& options, int64_t label_columns,
+                         std::vector<std::string>& notes)
+    : inputs(columns) {
+  at_place("data.ignore_columns", [&] { take(options.ignored_columns, columns, inputs); });
+  std::vector<ColumnKey> keys = options.label_columns;
+  if (keys.empty() && !called("label", inputs).empty()) keys.emplace_back("label");
+  labels = at_place("data.label_column", [&] { return take(keys, columns, inputs); });
+  if (options.autoencode) {
+    labels.clear();
+  } else if (labels.empty()) {
+    if (std::ssize(inputs) <= label_columns) {
+      throw InputError("it has {}: too few for inputs and a label", counted(std::ssize(inputs), "column"));
+    }
+    labels.assign(inputs.end() - label_columns, inputs.end());
+    inputs.resize(inputs.size() - label_columns);
+    const std::string note =
+        fmt::format("the label is taken from {}; data.label_column can name another", describe(labels));
+    if (std::ranges::count(notes, note) == 0) notes.push_back(note);
+  }
+}
+
+std::vector<std::string> ColumnRoles::names() const {
+  Columns all = inputs;
+  all.insert(all.end(), labels.begin(), labels.end());
+  return names_of(all);
+}
+
+std::string ColumnRoles::advice() const {
+  if (inputs.empty()) return "";
+  return fmt::format("; they come from {}, and data.label_column and data.ignore_columns take columns out",
+                     describe(inputs));
+}
+
+}  // namespace trainer

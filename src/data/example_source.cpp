@@ -1,0 +1,50 @@
+#include "data/example_source.h"
+
+#include <cmath>
+
+#include "base/error.h"
+#include "base/text.h"
+
+namespace trainer {
+
+void ExampleRules::add_inputs(std::span<const double> values, bool are_bytes, std::vector<float>& inputs) const {
+  const double divisor = options.divide_by.value_or(are_bytes ? 255 : 1);
+  for (const double value : values) {
+    inputs.push_back(static_cast<float>(value / divisor));
+    if (!std::isfinite(inputs.back())) throw InputError("an input is {}, which is no finite float32", value);
+  }
+}
+
+void ExampleRules::require_inputs(int64_t count, std::string_view advice) const {
+  if (count == shape.inputs) return;
+  throw InputError("an example has {}, and the model takes {}{}", counted(count, "input"), with_commas(shape.inputs),
+                   advice);
+}
+
+void ExampleSource::code_labels(std::shared_ptr<const LabelCoding> coding) {
+  // Enough for most files whole, and little enough that a huge one opens at once. The rest is checked as it is read.
+  constexpr int64_t kInputsToCheck = 1 << 24;
+  coding_ = std::move(coding);
+  for (int64_t index = 0; index < at_hand(); ++index) {
+    at_place([&] { return place(index); },
+             [&] {
+               if (index * rules_.shape.inputs < kInputsToCheck) inputs(index);
+               if (!rules_.options.autoencode) coding_->answers(label(index));
+             });
+  }
+}
+
+void ExampleSource::append(int64_t index, Batch& batch) const {
+  at_place([&] { return place(index); },
+           [&] {
+             const std::vector<float> features = inputs(index);
+             batch.add_example(features, rules_.options.autoencode ? features : coding_->answers(label(index)));
+           });
+}
+
+void ExampleSource::identify(Hasher& hasher) const {
+  identify_values(hasher);
+  coding_->identify(hasher);
+}
+
+}  // namespace trainer
