@@ -1,5 +1,8 @@
 #pragma once
 
+#include <nlohmann/json.hpp>
+
+#include "base/text.h"
 #include "data/corpus.h"
 #include "data/loader.h"
 #include "tests/support/folder.h"
@@ -8,6 +11,26 @@ namespace trainer::test {
 
 using Ids = std::vector<int32_t>;
 using Pairs = std::vector<std::pair<Ids, Ids>>;  // each sample's tokens and targets
+
+template <class T>
+std::string bytes_of(const std::vector<T>& values) {
+  return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T)};
+}
+
+template <class T>
+std::string npy(const std::string& type, const std::string& shape, const std::vector<T>& values, bool fortran = false) {
+  const std::string header =
+      fmt::format("{{'descr': '{}', 'fortran_order': {}, 'shape': {}, }}\n", type, fortran ? "True" : "False", shape);
+  return std::string("\x93NUMPY\x01\x00", 8) + static_cast<char>(header.size()) + '\0' + header + bytes_of(values);
+}
+
+// From the text of a config's `data` section, in which each @ stands for the folder.
+inline DataOptions options_from(const std::string& json, const Folder& folder, SampleKind kind) {
+  ConfigReader reader(parse_json(joined(split(json, '@'), folder.path().string() + "/"), "the config"));
+  DataOptions options = read_data_options(reader.root(), kind);
+  reader.finish();
+  return options;
+}
 
 inline DataOptions options_for(const std::vector<fs::path>& paths, int64_t seq_len) {
   static const Folder cache;

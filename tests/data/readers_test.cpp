@@ -8,11 +8,6 @@ namespace {
 
 using namespace test;
 
-template <class T>
-std::string bytes_of(const std::vector<T>& values) {
-  return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T)};
-}
-
 std::string llmc_header(int32_t magic, int32_t version, int32_t count) {
   return bytes_of<int32_t>({magic, version, count}) + std::string(1012, '\0');
 }
@@ -21,13 +16,6 @@ std::string llmc_header(int32_t magic, int32_t version, int32_t count) {
 std::string megatron_index(char type_code, int64_t id_bytes) {
   return std::string("MMIDIDX\0\0", 9) + bytes_of<int64_t>({1}) + type_code + bytes_of<int64_t>({2, 3}) +
          bytes_of<int32_t>({2, 1}) + bytes_of<int64_t>({0, 2 * id_bytes, 0, 1, 2});
-}
-
-template <class T>
-std::string npy(const std::string& type, const std::string& shape, const std::vector<T>& values, bool fortran = false) {
-  const std::string header =
-      fmt::format("{{'descr': '{}', 'fortran_order': {}, 'shape': {}, }}\n", type, fortran ? "True" : "False", shape);
-  return std::string("\x93NUMPY\x01\x00", 8) + static_cast<char>(header.size()) + '\0' + header + bytes_of(values);
 }
 
 }  // namespace

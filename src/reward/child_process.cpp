@@ -1,0 +1,151 @@
+#include "reward/child_process.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <spawn.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <csignal>
+#include <cstring>
+#include <system_error>
+#include <thread>
+#include <utility>
+
+#include "base/error.h"
+
+namespace trainer {
+namespace {
+
+using namespace std::chrono_literals;
+
+std::string reason_for(int error) { return std::generic_category().message(error); }
+
+// How a program starts: with three descriptors, no signal blocked or ignored, and in a group, or leading one if that is
+// 0.
+class SpawnSettings {
+ public:
+  SpawnSettings(int input, int output, pid_t group) {
+    posix_spawn_file_actions_init(&actions_);
+    posix_spawn_file_actions_adddup2(&actions_, input, STDIN_FILENO);
+    posix_spawn_file_actions_adddup2(&actions_, output, STDOUT_FILENO);
+    // Launchers and libraries leave descriptors that an exec would not close.
+    posix_spawn_file_actions_addclosefrom_np(&actions_, STDERR_FILENO + 1);
+    sigset_t none, all;
+    sigemptyset(&none);
+    sigfillset(&all);
+    posix_spawnattr_init(&attributes_);
+    posix_spawnattr_setsigmask(&attributes_, &none);
+    posix_spawnattr_setsigdefault(&attributes_, &all);
+    posix_spawnattr_setpgroup(&attributes_, group);
+    posix_spawnattr_setflags(&attributes_, POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF | POSIX_SPAWN_SETPGROUP);
+  }
+  SpawnSettings(const SpawnSettings&) = delete;
+  SpawnSettings& operator=(const SpawnSettings&) = delete;
+  ~SpawnSettings() {
+    posix_spawnattr_destroy(&attributes_);
+    posix_spawn_file_actions_destroy(&actions_);
+  }
+
+  // Unlike fork, this copies nothing of a process that may hold a large model.
+  pid_t spawn(std::vector<std::string> arguments) const {
+    std::vector<char*> pointers(arguments.size() + 1);
+    for (size_t i = 0; i < arguments.size(); ++i) pointers[i] = arguments[i].data();
+    // Python would otherwise keep what it prints to a pipe until it has some kilobytes.
+    std::string unbuffered = "PYTHONUNBUFFERED=1";
+    std::vector<char*> variables;
+    for (char** variable = environ; *variable != nullptr; ++variable) variables.push_back(*variable);
+    variables.insert(variables.end(), {unbuffered.data(), nullptr});
+    pid_t pid = 0;
+    const int error = posix_spawnp(&pid, pointers[0], &actions_, &attributes_, pointers.data(), variables.data());
+    if (error != 0) throw InputError("{}: {}", arguments[0], reason_for(error));
+    return pid;
+  }
+
+ private:
+  posix_spawn_file_actions_t actions_{};
+  posix_spawnattr_t attributes_{};
+};
+
+void reap(pid_t pid) {
+  while (::waitpid(pid, nullptr, 0) < 0 && errno == EINTR) {
+  }
+}
+
+// How many bytes a read or a write has moved.
+size_t moved(ssize_t result) {
+  if (result < 0 && errno != EAGAIN && errno != EINTR) throw Error("a pipe to a program failed: {}", reason_for(errno));
+  return result < 0 ? 0 : result;
+}
+
+}  // namespace
+
+ChildProcess::Pipe::Pipe() {
+  if (::pipe2(ends_, O_CLOEXEC) != 0) throw Error("cannot make a pipe: {}", reason_for(errno));
+}
+
+ChildProcess::Pipe::~Pipe() {
+  close_writing_end();
+  ::close(reading_end());
+}
+
+void ChildProcess::Pipe::close_writing_end() {
+  if (writing_end() >= 0) ::close(std::exchange(ends_[1], -1));
+}
+
+ChildProcess::Group::Group()
+    : leader_(SpawnSettings(lifeline_.reading_end(), STDERR_FILENO, /*group=*/0)
+                  .spawn({"/bin/sh", "-c", "trap '' HUP INT TERM USR1; read -r line; kill -s KILL 0"})) {}
+
+ChildProcess::Group::~Group() {
+  ::kill(-leader_, SIGKILL);
+  reap(leader_);
+}
+
+ChildProcess::ChildProcess(const std::vector<std::string>& arguments)
+    : pid_(SpawnSettings(input_.reading_end(), output_.writing_end(), group_.id()).spawn(arguments)) {
+  output_.close_writing_end();
+  ::fcntl(input_.writing_end(), F_SETFL, O_NONBLOCK);
+}
+
+ChildProcess::~ChildProcess() {
+  input_.close_writing_end();
+  if (ending(1s)) return;
+  ::kill(pid_, SIGKILL);
+  reap(pid_);
+}
+
+bool ChildProcess::exchange(std::string_view& input, std::string& output, std::chrono::milliseconds patience) {
+  std::array<pollfd, 2> pipes{{{output_.reading_end(), POLLIN}, {input.empty() ? -1 : input_.writing_end(), POLLOUT}}};
+  if (moved(::poll(pipes.data(), pipes.size(), static_cast<int>(patience.count()))) == 0) return true;
+  if (pipes[1].revents != 0) input.remove_prefix(moved(::write(pipes[1].fd, input.data(), input.size())));
+  if (pipes[0].revents == 0) return true;
+  std::array<char, 1 << 16> block;
+  const ssize_t count = ::read(pipes[0].fd, block.data(), block.size());
+  output.append(block.data(), moved(count));
+  return count != 0;
+}
+
+std::optional<std::string> ChildProcess::ending(std::chrono::milliseconds patience) {
+  constexpr auto kPause = 2ms;
+  for (; !ending_; patience -= kPause) {
+    int status = 0;
+    const pid_t ended = ::waitpid(pid_, &status, WNOHANG);
+    if (ended < 0) {
+      ending_ = "has ended";  // a launcher that ignores SIGCHLD passes that on, and then no status is kept
+    } else if (ended > 0) {
+      ending_ = WIFEXITED(status)
+                    ? fmt::format("exited with status {}", WEXITSTATUS(status))
+                    : fmt::format("was ended by signal {} ({})", WTERMSIG(status), ::strsignal(WTERMSIG(status)));
+    } else if (patience <= 0ms) {
+      break;
+    } else {
+      std::this_thread::sleep_for(kPause);
+    }
+  }
+  return ending_;
+}
+
+}  // namespace trainer

@@ -1,0 +1,250 @@
+#include "data/examples.h"
+
+#include <cmath>
+
+#include "base/random.h"
+#include "storage/mds_writer.h"
+#include "tests/data/opening.h"
+#include "tests/support/catch.h"
+
+namespace trainer {
+namespace {
+
+using namespace test;
+using namespace std::string_literals;
+
+using Floats = std::vector<float>;
+using Examples = std::vector<std::pair<Floats, Floats>>;
+
+constexpr ExampleShape kTwoToThreeClasses{2, 3, /*label_is_class=*/true};
+constexpr ExampleShape kTwoToOne{2, 1};
+
+Examples examples_of(const Mixture& data, const std::optional<Shuffle>& shuffle = std::nullopt) {
+  Loader loader(data, shuffle);
+  const Batch& batch = loader.load({0, 0, data.size()}, std::nullopt);
+  Examples examples;
+  for (int64_t i = 0; i < batch.size(); ++i) {
+    const std::span<const float> features = batch.features(i), answers = batch.answers(i);
+    examples.emplace_back(Floats(features.begin(), features.end()), Floats(answers.begin(), answers.end()));
+  }
+  return examples;
+}
+
+struct ExampleFolder : Folder {
+  Corpus open(const std::string& json, const ExampleShape& shape, bool for_training = true) {
+    notes.clear();
+    return open_examples(options_from(json, *this, SampleKind::kExamples), for_training, shape, std::nullopt, notes);
+  }
+
+  Examples csv(const std::string& text, const ExampleShape& shape, const std::string& keys = "") {
+    write("a.csv", text);
+    return examples_of(open(R"({"train": "@a.csv")" + keys + "}", shape).train);
+  }
+
+  Examples arrays(const std::string& inputs, const std::string& labels, const ExampleShape& shape,
+                  const std::string& keys = "") {
+    write("x", inputs);
+    write("y", labels);
+    return examples_of(open(R"({"train": {"path": "@x", "labels": "@y"})" + keys + "}", shape).train);
+  }
+
+  std::vector<std::string> notes;
+};
+
+std::string idx(char type, const std::vector<char>& shape, const std::string& elements) {
+  std::string bytes{0, 0, type, static_cast<char>(shape.size())};
+  for (const char extent : shape) bytes += {0, 0, 0, extent};
+  return bytes + elements;
+}
+
+std::string utf16(std::string_view ascii, bool is_big_endian) {
+  std::string bytes = is_big_endian ? "\xfe\xff" : "\xff\xfe";
+  for (const char c : ascii) bytes += is_big_endian ? std::string{0, c} : std::string{c, 0};
+  return bytes;
+}
+
+}  // namespace
+
+TEST_CASE("a batch counts its examples, and forgets them") {
+  Batch batch;
+  batch.add_example(Floats{1, 2}, Floats{3});
+  batch.add_example(Floats{4, 5}, Floats{6});
+  CHECK((batch.has_examples() && batch.size() == 2 && batch.count_targets(0, 2) == 2));
+  CHECK((batch.features(1).size() == 2 && batch.features(1)[1] == 5 && batch.answers(1)[0] == 6));
+  batch.clear();
+  CHECK((!batch.has_examples() && batch.size() == 0));
+}
+
+TEST_CASE("IDX images are flattened and scaled, and their classes are one-hot") {
+  ExampleFolder folder;
+  const std::string images = idx(8, {2, 1, 2}, "\0\xff\x33\x66"s), labels = idx(8, {2}, "\2\0"s);
+  const auto refusal = [&](const std::string& x, const std::string& y, const ExampleShape& shape = kTwoToThreeClasses) {
+    return refusal_of([&] { folder.arrays(x, y, shape); });
+  };
+  CHECK(folder.arrays(images, labels, kTwoToThreeClasses) == Examples{{{0, 1}, {0, 0, 1}}, {{0.2F, 0.4F}, {1, 0, 0}}});
+  CHECK(folder.arrays(images, labels, kTwoToOne, R"(, "divide_by": 1)") == Examples{{{0, 255}, {2}}, {{51, 102}, {0}}});
+  CHECK(folder.arrays(idx(11, {1, 2}, "\1\2\xff\xfe"), idx(13, {1}, "\x3f\xc0\0\0"s), kTwoToOne) ==
+        Examples{{{258, -2}, {1.5}}});
+  CHECK_THAT(refusal(images.substr(0, images.size() - 1), labels), ContainsSubstring("x: truncated"));
+  CHECK_THAT(refusal(images, idx(8, {1}, "\1")), ContainsSubstring("y has 1 label"));
+  CHECK_THAT(refusal(images, idx(8, {2}, "\1\3")), ContainsSubstring("example 1: the label 3 is none of"));
+  CHECK_THAT(refusal(images, labels, {3, 3, true}), ContainsSubstring("2 inputs, and the model takes 3"));
+  CHECK_THAT(refusal(images, labels, {2, 3, false}), ContainsSubstring("1 value, and the model 3 outputs"));
+  CHECK_THAT(refusal_of([&] { folder.open(R"({"train": "@x"})", kTwoToOne); }), ContainsSubstring("has no labels"));
+
+  const std::string autoencode = R"({"train": "@x", "autoencode": true})";
+  CHECK(examples_of(folder.open(autoencode, {2, 2}).train) == Examples{{{0, 1}, {0, 1}}, {{0.2F, 0.4F}, {0.2F, 0.4F}}});
+  CHECK_THAT(refusal_of([&] { folder.open(autoencode, kTwoToOne); }), ContainsSubstring("as many of each"));
+}
+
+TEST_CASE("NumPy examples of any type and order") {
+  ExampleFolder folder;
+  const std::string labels = npy<double>("<f8", "(2,)", {0.5, -1});
+  const auto read = [&](const std::string& inputs) { return folder.arrays(inputs, labels, kTwoToOne); };
+  const Examples expected{{{1, 2}, {0.5}}, {{3, -4}, {-1}}};
+  CHECK(read(npy<float>("<f4", "(2, 1, 2)", {1, 2, 3, -4})) == expected);
+  CHECK(read(npy<int64_t>("<i8", "(2, 2)", {1, 3, 2, -4}, /*fortran=*/true)) == expected);
+  CHECK(read(npy<uint16_t>(">i2", "(2, 2)", {0x100, 0x200, 0x300, 0xfcff})) == expected);
+  CHECK(read(npy<uint16_t>("<f2", "(2, 2)", {0x3c00, 0x4000, 0x4200, 0xc400})) == expected);
+  CHECK(read(npy<char>("|b1", "(2, 2)", {0, 1, 1, 0}))[0].first == Floats{0, 1});
+  const auto refusal = [&](const std::string& inputs) { return refusal_of([&] { read(inputs); }); };
+  CHECK_THAT(refusal(npy<float>("<f4", "(2, 2)", {1, 2, NAN, 4})), ContainsSubstring("example 1: an input is nan"));
+  CHECK_THAT(refusal(npy<double>("<f8", "(2, 2)", {1e300, 2, 3, 4})), ContainsSubstring("no finite float32"));
+  CHECK_THAT(refusal(npy<float>("<f4", "(2, 1, 2)", {1, 2, 3, 4}, true)), ContainsSubstring("Fortran order"));
+  CHECK_THAT(refusal(npy<double>("<c8", "(2, 2)", {1, 2, 3, 4})), ContainsSubstring("'<c8'"));
+}
+
+TEST_CASE("CSV reads alike however a spreadsheet saved it") {
+  const std::string text =
+      GENERATE("a,b,kind\n1.5,-2,dog\n3,4e2,cat\n"s, "1.5,-2,dog\n3,400,cat"s,
+               "\xef\xbb\xbf\"a\",\"b\nb\",\"kind\"\r\n\"1.5\",\"-2\",\"dog\"\r\n3,400,cat\r\n"s,
+               "a;b, in cm;kind;;\r\n1,5;-2;dog;;\r\n;;;;\r\n3;400,0;cat;;\r\n;;;;\r\n"s,
+               "a,b,kind\r\"1,5\",-2,dog\r3,400,cat\r"s, "sep=:\na:b:kind\n1.5:-2:dog\n3:400:cat\n"s,
+               "Label, a, b\ndog, 1.5, -2\ncat , +3, 400\n"s, "Animals,,,\n\n,a,b,kind\n,1.5,-2,dog\n,3,400,cat\n"s,
+               "  1.5   -2 dog\n  3.0  400 cat\n"s, utf16("a\tb\tkind\r\n1,5\t-2\tdog\r\n3\t400\tcat\r\n", false),
+               utf16("1.5,-2,dog\n3,400,cat\n", true));
+  CAPTURE(text);
+  CHECK(ExampleFolder().csv(text, kTwoToThreeClasses) == Examples{{{1.5, -2}, {0, 1, 0}}, {{3, 400}, {1, 0, 0}}});
+}
+
+TEST_CASE("a CSV cell that is no number is refused by line and column") {
+  const auto [text, complaint] = GENERATE(table<std::string, std::string>({
+      {"a,b,y\n1,2,0\n\n1,NaN,0\n", R"(a.csv: line 4, column 2 ("b"): "NaN" is not a finite number)"},
+      {"a,\"b\nb\",y\r\n1,2,0\r\n1,2\r\n", R"(line 4, column 3 ("y"): the cell is empty)"},
+      {"1,,0\n1,2,0\n", "line 1, column 2: the cell is empty"},
+      {"?,NA,cat\n1,2,dog\n", "line 1, column 1"},
+      {"1,2,0\n1,2,5,0\n", "line 2, column 4"},
+      {"1,2,0\n1,1e39,0\n", "line 2, column 2: an input is 1e+39"},
+      {"1,2,0\n1,2,cat\n", R"(line 2, column 3: "cat" is not)"},
+      {"1,2,cat\n1,2,0\n", "line 2, column 3: the label is a number"},
+      {"1,2,0\n1,2,1.5\n", "line 2, column 3: the label 1.5 is none of"},
+      {"1,5;2;0\n1.234;2;0\n", "line 2, column 1: \"1.234\" is not a finite number; this file's decimal mark is ','"},
+      {"1,\"2,345\",0\n", "line 1, column 2: 2,345 may have decimals or thousands"},
+      {"0,1,2\n1,2,0\n", "set data.header"},
+      {"1,2,0\n1,\"2,0\n", "line 2, column 2: its quote is never closed"},
+      {"1,2,a\n1,2,b\n1,2,c\n1,2,d\n", "4 classes, and the model has only 3 outputs"},
+      {"id,a,b,y\n1,2,3,0\n", "3 inputs, and the model takes 2"},
+      {"a,b,y\n", "no example"},
+      {",,\n", "it is empty"},
+  }));
+  const std::string& bytes = text;
+  CHECK_THAT(refusal_of([&] { ExampleFolder().csv(bytes, kTwoToThreeClasses); }), ContainsSubstring(complaint));
+}
+
+TEST_CASE("the keys say which columns are what") {
+  ExampleFolder folder;
+  const std::string text = "id,p,q,a,b\nfirst,1,2,30,40\n";
+  const auto with = [&](const std::string& keys, const ExampleShape& shape) {
+    return folder.csv(text, shape, R"(, "ignore_columns": "id")" + keys);
+  };
+  CHECK(with("", {2, 2}) == Examples{{{1, 2}, {30, 40}}});
+  CHECK_THAT(folder.notes.at(0), ContainsSubstring(R"(column 4 ("a") to column 5 ("b"))"));
+  CHECK(with(R"(, "label_column": ["q", 2], "divide_by": 10)", {2, 2}) == Examples{{{3, 4}, {2, 1}}});
+  CHECK(with(R"(, "label_column": "p", "classes": [3, 1])", {3, 2, true}) == Examples{{{2, 30, 40}, {0, 1}}});
+  CHECK(with(R"(, "label_column": "p", "autoencode": true)", {3, 3}) == Examples{{{2, 30, 40}, {2, 30, 40}}});
+  CHECK_THAT(refusal_of([&] { with(R"(, "label_column": "qq")", {3, 1}); }), ContainsSubstring(R"(mean "q"?)"));
+  CHECK(folder.csv("0,1,2\n3,4,5\n", kTwoToOne, R"(, "header": true)").size() == 1);
+  CHECK(folder.csv("0,1,2\n3,4,5\n", kTwoToOne, R"(, "header": false)").size() == 2);
+  CHECK(folder.csv("1,2,yes\n3,4,no\n", {2, 1, true}) == Examples{{{1, 2}, {1}}, {{3, 4}, {0}}});
+  CHECK_THAT(refusal_of([&] { with(R"(, "seq_len": 1)", {2, 2}); }), ContainsSubstring("seq_len: unknown key"));
+}
+
+TEST_CASE("a class has one number in all files") {
+  ExampleFolder folder;
+  folder.write("train/1.csv", "a,b,y\n1,1,\xc3\xa9lan\n2,2,\"a \"\"b\"\"\"\n");
+  folder.write("train/2.csv", "a,b,y\n3,3,cat\n");
+  folder.write("eval.csv", "a;b;y\n4;4;\xe9lan\n");
+  const auto evaluated = [&](const std::string& keys, bool for_training) {
+    return examples_of(
+        folder.open(R"({"eval": "@eval.csv")" + keys + "}", kTwoToThreeClasses, for_training).eval.at(0).samples);
+  };
+  const Examples expected{{{4, 4}, {0, 0, 1}}};
+  CHECK(evaluated(R"(, "train": "@train")", true) == expected);
+  CHECK(evaluated(R"(, "train": "@train")", false) == expected);
+  CHECK(evaluated(R"(, "train": "@train", "classes": ["cat", "a \"b\"", "\u00e9lan"])", true) == expected);
+  CHECK_THAT(refusal_of([&] { evaluated("", false); }), ContainsSubstring("give data.classes or data.train"));
+  CHECK_THAT(refusal_of([&] { evaluated(R"(, "train": "@train/2.csv")", true); }),
+             ContainsSubstring("eval.csv: line 2"));
+  folder.write("eval.csv", "b,a,y\n4,4,cat\n");
+  CHECK_THAT(refusal_of([&] { evaluated(R"(, "train": "@train")", true); }), ContainsSubstring(R"(column "b" where)"));
+}
+
+TEST_CASE("MDS examples come from their columns, shard by shard") {
+  ExampleFolder folder;
+  MdsWriter writer(folder.path() / "mds", {"label", "x"}, /*size_limit=*/400);
+  Examples expected;
+  for (int32_t i = 0; i < 40; ++i) {
+    const Ids label{i % 3}, x{i, -i};
+    writer.write(std::vector<std::span<const int32_t>>{label, x});
+    expected.emplace_back(Floats(x.begin(), x.end()), Floats(3)).second[i % 3] = 1;
+  }
+  writer.finish();
+  const Corpus corpus = folder.open(R"({"train": "@mds"})", kTwoToThreeClasses);
+  CHECK(corpus.train.sources()[0].rows().shard_starts().size() > 1);
+  CHECK(examples_of(corpus.train) == expected);
+  Examples shuffled = examples_of(corpus.train, Shuffle{1, 2});
+  CHECK(shuffled != expected);
+  std::ranges::sort(shuffled);
+  CHECK(shuffled == expected);
+  CHECK_THAT(refusal_of([&] { folder.open(R"({"train": "@mds"})", {2, 2, true}); }), ContainsSubstring("sample 2"));
+}
+
+TEST_CASE("examples are mixed, held out and identified as tokens are") {
+  ExampleFolder folder;
+  folder.write("a.csv", "1,1,1\n2,2,2\n3,3,3\n4,4,4\n");
+  folder.write("b.csv", "5,5,5\n6,6,6\n");
+  const Corpus corpus = folder.open(
+      R"({"train": [{"path": "@a.csv", "weight": 1}, {"path": "@b.csv", "weight": 3}], "eval": 0.25})", kTwoToOne);
+  CHECK(std::ranges::count(examples_of(corpus.train), Examples::value_type{{5, 5}, {5}}) == 3);
+  CHECK(examples_of(corpus.eval.at(0).samples) == Examples{{{4, 4}, {4}}, {{6, 6}, {6}}});
+  CHECK(folder.open(R"({"train": "@a.csv", "eval": {"path": "@b.csv", "name": "b"}})", kTwoToOne).eval.at(0).name ==
+        "b");
+
+  const auto fingerprint = [&](const std::string& text) {
+    folder.write("c.csv", text);
+    return folder.open(R"({"train": "@c.csv"})", kTwoToOne).train.fingerprint();
+  };
+  CHECK(fingerprint("1.5,2,3\n") == fingerprint("a;b;c\r\n1,5;2;3\r\n"));
+  CHECK(fingerprint("1.5,2,3\n") != fingerprint("1.5,2,4\n"));
+  CHECK(fingerprint("1.5,2,3\n") != fingerprint("1.5,1,3\n"));
+}
+
+TEST_CASE("a damaged file of examples is read or refused") {
+  ExampleFolder folder;
+  const std::string originals[] = {"sep=;\r\n\"a\";b;y\r\n1,5;\"2\";3\r\n4;5;6\r\n", utf16("1\t2\t3\n", false),
+                                   idx(8, {1, 3}, "abc"), npy<float>("<f4", "(1, 3)", {1, 2, 3})};
+  constexpr std::string_view kTelling = "\";,\n\r. 0\xff";
+  uint64_t refused = 0;
+  for (uint64_t trial = 0; trial < fuzz_trials(); ++trial) {
+    std::string bytes = originals[trial % std::size(originals)];
+    for (uint64_t edit = 0; edit <= trial / 4 % 3; ++edit) {
+      const uint64_t bits = random_bits(trial, edit);
+      bytes[bits % bytes.size()] =
+          bits >> 63 == 0 ? static_cast<char>(bits >> 32) : kTelling[(bits >> 32) % kTelling.size()];
+    }
+    refused += refusal_of([&] { folder.csv(bytes, {3, 3}, R"(, "autoencode": true)"); }).empty() ? 0 : 1;
+  }
+  CHECK((refused > 0 && refused < fuzz_trials()));
+}
+
+}  // namespace trainer

@@ -1,0 +1,214 @@
+#include "reward/reward.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <nlohmann/json.hpp>
+
+#include "reward/last_number.h"
+#include "tests/support/catch.h"
+#include "tests/support/folder.h"
+
+namespace trainer {
+namespace {
+
+using namespace test;
+
+using Scores = std::vector<double>;
+
+RewardOptions reward_from(const Json& given) {
+  ConfigReader reader(given);
+  RewardOptions options = read_reward_options(reader.root());
+  reader.finish();
+  return options;
+}
+
+Scores scores_of(const std::string& reward, const std::string& record, const std::vector<std::string>& completions) {
+  const RewardOptions options = reward_from(Json::parse(reward));
+  options.check(Json::parse(record));
+  std::vector<Attempt> attempts;
+  attempts.reserve(completions.size());
+  for (const std::string& completion : completions) attempts.push_back({record, completion});
+  return options.start()->score(attempts);
+}
+
+// The script gets `argument` as $0.
+std::unique_ptr<Reward> start_script(const std::string& script, const std::string& argument = "sh",
+                                     double timeout = 60) {
+  return reward_from({{"type", "program"}, {"command", {"sh", "-c", script, argument}}, {"timeout", timeout}}).start();
+}
+
+std::vector<Attempt> one_attempt() { return {{"{}", "a"}}; }
+
+std::string failure_of(const std::string& script, const std::vector<Attempt>& attempts, double timeout = 60) {
+  try {
+    start_script(script, "sh", timeout)->score(attempts);
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return "";
+}
+
+// A named pipe that a script and all that it starts hold open, so that it hangs up when the last of them has ended.
+class Witness {
+ public:
+  static constexpr const char* kStubbornScript = R"(exec 3>"$0"; sleep 600 & read -r line; echo 1; wait)";
+
+  Witness() {
+    REQUIRE(::mkfifo(path().c_str(), 0600) == 0);
+    descriptor_ = ::open(path().c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+  }
+  ~Witness() { ::close(descriptor_); }
+
+  std::string path() const { return folder_.path() / "pipe"; }
+  bool hangs_up(int milliseconds = 60000) const {
+    pollfd pipe{descriptor_, POLLIN};
+    return ::poll(&pipe, 1, milliseconds) == 1 && (pipe.revents & POLLHUP) != 0;
+  }
+
+ private:
+  Folder folder_;
+  int descriptor_;
+};
+
+}  // namespace
+
+TEST_CASE("the exact reward") {
+  const std::string exact = R"({"type": "exact"})";
+  CHECK(scores_of(exact, R"({"answer": "Paris "})", {"\n Paris\n", "paris", "Paris.", ""}) == Scores{1, 0, 0, 0});
+  CHECK(scores_of(exact, R"({"answer": 42})", {" 42", "42.0", "x 42"}) == Scores{1, 0, 0});
+  CHECK(scores_of(exact, R"({"answer": 42.0})", {"42", "42.00", "x 42"}) == Scores{1, 1, 0});
+  CHECK(scores_of(R"({"type": "exact", "field": "a/b"})", R"({"a/b": "{0}", "answer": "x"})", {"{0}", "x"}) ==
+        Scores{1, 0});
+  CHECK_THAT(refusal_of([&] { scores_of(exact, "{}", {}); }), ContainsSubstring(R"(no "answer")"));
+  CHECK_THAT(refusal_of([&] { scores_of(exact, R"({"answer": null})", {}); }), ContainsSubstring("not null"));
+  CHECK_THAT(refusal_of([&] { scores_of("{}", "{}", {}); }), ContainsSubstring("type is missing"));
+}
+
+TEST_CASE("the last number of a text") {
+  const auto [text, number] = GENERATE(table<std::string, double>({{"1 + 2 = 3.", 3},
+                                                                   {"it is -0.5, I think", -0.5},
+                                                                   {"about .25", 0.25},
+                                                                   {"$1,234,567.50", 1234567.5},
+                                                                   {"-$5", -5},
+                                                                   {"1,2,3", 3},
+                                                                   {"12,3456", 3456},
+                                                                   {"10-7", 7},
+                                                                   {"x=-7", -7},
+                                                                   {"\xe2\x88\x92 or \xe2\x88\x92"
+                                                                    "8",
+                                                                    -8},
+                                                                   {"6e-3", 0.006},
+                                                                   {"5 eggs", 5},
+                                                                   {"so...9", 9},
+                                                                   {"Done.4", 4},
+                                                                   {"\\boxed{12}", 12}}));
+  CAPTURE(text);
+  CHECK(last_number(text) == number);
+}
+
+TEST_CASE("the numeric reward") {
+  const std::string numeric = R"({"type": "numeric"})";
+  CHECK(scores_of(numeric, R"({"answer": 0})", {"1 - 1 = 0.0", "0, no, 1", "none", "1e999"}) == Scores{1, 0, 0, 0});
+  CHECK(scores_of(numeric, R"({"answer": "2 * 600\n#### 1,200"})", {"1200", "600"}) == Scores{1, 0});
+  CHECK(scores_of(R"({"type": "numeric", "tolerance": 0.5})", R"({"answer": "-3"})", {"-3.5", "-3.6", "3"}) ==
+        Scores{1, 0, 0});
+  CHECK_THAT(refusal_of([&] { scores_of(numeric, R"({"answer": "1/2"})", {}); }),
+             ContainsSubstring("must be a number"));
+}
+
+TEST_CASE("the regex reward") {
+  CHECK(scores_of(R"({"type": "regex", "pattern": "\\d+!$"})", "{}", {"a 12!", "12! a", "\xff 1!", ""}) ==
+        Scores{1, 0, 1, 0});
+  const std::string tagged = R"-({"type": "regex", "pattern": "<a>(.*?)</a>|=(\\d)", "field": "answer"})-";
+  CHECK(scores_of(tagged, R"({"answer": 7})", {"<a> 7 </a>", "=7", "<a>8</a><a>7</a>", "7"}) == Scores{1, 1, 0, 0});
+  CHECK_THAT(refusal_of([&] { scores_of(tagged, "{}", {}); }), ContainsSubstring(R"(no "answer")"));
+  CHECK_THAT(refusal_of([] { scores_of(R"({"type": "regex", "pattern": "(a"})", "{}", {}); }),
+             ContainsSubstring("pattern: missing closing"));
+}
+
+TEST_CASE("a reward program is started once, and gets text as text") {
+  const Folder folder;
+  const std::string log = folder.path() / "a b;$(c)";
+  auto reward = start_script(
+      R"(n=0; while read -r line; do printf '%s\n' "$line" >>"$0"; n=$((n+1)); printf '{"reward": %s.5}\r\n' $n; done)",
+      log);
+  CHECK(reward->score(std::vector<Attempt>{{R"({"id": 1})", "\"{}\n%s\xff"}, {"{}", ""}}) == Scores{1.5, 2.5});
+  CHECK(reward->score({}).empty());
+  CHECK(reward->score(one_attempt()) == Scores{3.5});
+  CHECK(read_file(log) ==
+        "{\"record\":{\"id\": 1},\"completion\":\"\\\"{}\\n%s\xef\xbf\xbd\"}\n"
+        "{\"record\":{},\"completion\":\"\"}\n{\"record\":{},\"completion\":\"a\"}\n");
+}
+
+TEST_CASE("a batch may be far larger than the pipes") {
+  const std::vector<Attempt> attempts(1000, {"{}", std::string(300, 'a')});
+  CHECK(start_script("while read -r line; do printf '%300s\\n' 1; done")->score(attempts) == Scores(1000, 1));
+  CHECK_THAT(failure_of("exit 3", attempts), ContainsSubstring("exited with status 3"));
+}
+
+TEST_CASE("a reward program that fails is named") {
+  const auto failure = [](const std::string& script) { return failure_of("read -r line; " + script, one_attempt()); };
+  CHECK(failure("exit 0") ==
+        R"(the reward program "sh -c read -r line; exit 0 sh" exited with status 0 before it had answered)");
+  CHECK_THAT(failure("kill -s KILL $$"), ContainsSubstring("signal 9"));
+  CHECK_THAT(failure("sleep 600 & exit 4"), ContainsSubstring("status 4"));
+  CHECK_THAT(failure("echo hello"), ContainsSubstring(R"(answered "hello")"));
+  CHECK_THAT(failure("echo 1e999"), ContainsSubstring("neither a finite number"));
+  CHECK_THAT(failure("printf '1\\n2\\n'"), ContainsSubstring("answers no request"));
+  CHECK_THAT(failure("head -c 2000000 /dev/zero"), ContainsSubstring("a line of more than"));
+  CHECK_THAT(failure_of("sleep 600", one_attempt(), 0.05), ContainsSubstring("no answer in 0.05 s"));
+  const auto refusal = [](const std::string& keys) {
+    return refusal_of([&] { scores_of(R"({"type": "program")" + keys + "}", "{}", {}); });
+  };
+  CHECK_THAT(refusal(R"(, "command": ["./no-such-program"])"), ContainsSubstring("./no-such-program: No such file"));
+  CHECK_THAT(refusal(R"(, "command": "python3 reward.py")"), ContainsSubstring("must be a list of strings"));
+  CHECK_THAT(refusal(""), ContainsSubstring("command is missing"));
+}
+
+TEST_CASE("a reward program inherits no mask, descriptor or process group") {
+  const int leaked = ::fcntl(STDERR_FILENO, F_DUPFD, 100);
+  sigset_t blocked, before;
+  sigfillset(&blocked);
+  pthread_sigmask(SIG_BLOCK, &blocked, &before);
+  // Unlike dash, bash keeps the mask that it is given, and passes it on.
+  const auto mask = reward_from({{"type", "program"},
+                                 {"command", {"bash", "-c", "read -r line; grep -c '^SigBlk:.0*$' /proc/self/status"}}})
+                        .start();
+  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  const auto descriptor = start_script(R"(read -r line; test -e "/proc/$$/fd/$0"; echo $?)", std::to_string(leaked));
+  ::close(leaked);
+  CHECK(mask->score(one_attempt()) == Scores{1});
+  CHECK(descriptor->score(one_attempt()) == Scores{1});
+  CHECK(start_script("read -r line; cut -d' ' -f5 /proc/$$/stat")->score(one_attempt()).at(0) != ::getpgrp());
+}
+
+TEST_CASE("nothing of a reward program outlives its reward") {
+  const Witness witness;
+  auto reward = start_script(Witness::kStubbornScript, witness.path());
+  CHECK(reward->score(one_attempt()) == Scores{1});
+  CHECK(!witness.hangs_up(0));
+  reward.reset();
+  CHECK(witness.hangs_up());
+  CHECK(::waitpid(-1, nullptr, WNOHANG) == -1);
+}
+
+TEST_CASE("nothing of a reward program outlives a process that is killed") {
+  const Witness witness;
+  const pid_t owner = ::fork();
+  if (owner == 0) {
+    const auto reward = start_script(Witness::kStubbornScript, witness.path());
+    reward->score(one_attempt());
+    ::raise(SIGKILL);
+  }
+  int status = 0;
+  ::waitpid(owner, &status, 0);
+  CHECK(WIFSIGNALED(status));
+  CHECK(witness.hangs_up());
+}
+
+}  // namespace trainer
