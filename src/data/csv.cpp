@@ -49,6 +49,7 @@ CsvReader::CsvReader(std::string_view text) : rest_(text) {
     rest_.remove_prefix(first_line.size());
   } else {
     separator_ = guess_separator(text);
+    if (rest_.starts_with("# ")) rest_.remove_prefix(2);  // numpy.savetxt marks its header so
   }
 }
 

@@ -40,7 +40,8 @@ NpyHeader NpyHeader::take(std::string_view& bytes) {
   if (start + size > bytes.size()) throw InputError("the file ends inside its header");
   const std::string_view text = bytes.substr(start, size);
   bytes.remove_prefix(start + size);
-  return {field(text, "'descr'", '\'', "'"), read_shape(field(text, "'shape'", '(', ")")),
+  const bool has_fields = field(text, "'descr'", ':', "'").starts_with('[');
+  return {has_fields ? "structured" : field(text, "'descr'", '\'', "'"), read_shape(field(text, "'shape'", '(', ")")),
           field(text, "'fortran_order'", ':', ",}") != "False"};
 }
 

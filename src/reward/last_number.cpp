@@ -53,14 +53,15 @@ Numeral numeral_at(std::string_view text, size_t digit) {
   Numeral numeral{before.size(), end_of_numeral(text, before.size())};
   std::string plain(text.substr(numeral.begin, numeral.end - numeral.begin));
   std::erase(plain, ',');
+  double value = 0;
+  if (std::from_chars(plain.data(), plain.data() + plain.size(), value).ec != std::errc()) return numeral;
   if (before.ends_with('$')) before.remove_suffix(1);
   for (const std::string_view minus : {std::string_view("-"), kTypographicMinus}) {
     if (!before.ends_with(minus) || ends_in_operand(before.substr(0, before.size() - minus.size()))) continue;
     numeral.begin = before.size() - minus.size();
-    plain.insert(0, "-");
+    value = -value;
   }
-  double value = 0;
-  if (std::from_chars(plain.data(), plain.data() + plain.size(), value).ec == std::errc()) numeral.value = value;
+  numeral.value = value;
   return numeral;
 }
 

@@ -121,8 +121,8 @@ TEST_CASE("CSV reads alike however a spreadsheet saved it") {
                "a;b, in cm;kind;;\r\n1,5;-2;dog;;\r\n;;;;\r\n3;400,0;cat;;\r\n;;;;\r\n"s,
                "a,b,kind\r\"1,5\",-2,dog\r3,400,cat\r"s, "sep=:\na:b:kind\n1.5:-2:dog\n3:400:cat\n"s,
                "Label, a, b\ndog, 1.5, -2\ncat , +3, 400\n"s, "Animals,,,\n\n,a,b,kind\n,1.5,-2,dog\n,3,400,cat\n"s,
-               "  1.5   -2 dog\n  3.0  400 cat\n"s, utf16("a\tb\tkind\r\n1,5\t-2\tdog\r\n3\t400\tcat\r\n", false),
-               utf16("1.5,-2,dog\n3,400,cat\n", true));
+               "# a b kind\n  1.5   -2 dog\n  3.0  400 cat\n"s,
+               utf16("a\tb\tkind\r\n1,5\t-2\tdog\r\n3\t400\tcat\r\n", false), utf16("1.5,-2,dog\n3,400,cat\n", true));
   CAPTURE(text);
   CHECK(ExampleFolder().csv(text, kTwoToThreeClasses) == Examples{{{1.5, -2}, {0, 1, 0}}, {{3, 400}, {1, 0, 0}}});
 }
