@@ -1,4 +1,40 @@
 #include "cli/commands.h"
+#include "report/page.h"
+#include "report/run_files.h"
+
 namespace trainer {
-void report_command(const ReportArguments&) {}
+namespace {
+
+fs::path default_destination(const std::vector<RunFile>& runs) {
+  return (runs.size() == 1 ? runs.front().history.parent_path() : fs::path()) / "report.html";
+}
+
+void check_destination(const fs::path& out, const std::vector<RunFile>& runs) {
+  std::error_code absent;
+  if (out.empty()) throw InputError("--out: expected the name of a file");
+  if (fs::is_directory(out, absent)) throw InputError("{} is a folder; --out takes the name of a file", out.string());
+  if (out.has_parent_path() && !fs::is_directory(out.parent_path(), absent)) {
+    throw InputError("--out: there is no folder {}", out.parent_path().string());
+  }
+  for (const RunFile& run : runs) {
+    if (fs::equivalent(out, run.history, absent)) {
+      throw InputError("writing {} would overwrite the records of {}; give another --out", out.string(), run.name);
+    }
+  }
+}
+
+}  // namespace
+
+void report_command(const ReportArguments& arguments) {
+  const std::vector<RunFile> runs = find_runs(arguments.runs);
+  const fs::path out = arguments.out ? fs::path(*arguments.out) : default_destination(runs);
+  check_destination(out, runs);
+
+  std::vector<RunSummary> summaries;
+  summaries.reserve(runs.size());
+  for (const RunFile& run : runs) summaries.push_back(summarise_run(run.history, run.name));
+  write_file(out, report_page(summaries));
+  fmt::print("wrote {}\n", out.string());
+}
+
 }  // namespace trainer
