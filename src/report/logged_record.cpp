@@ -5,49 +5,64 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "report/plain_json.h"
 
 namespace trainer {
 namespace {
 
-// Fills a record straight from the parser's events, since a tree for each of a million lines would be slow.
-class LoggedRecordParser final : public nlohmann::json_sax<Json> {
+// Fills a record straight from a parser's events, since a tree for each of a million lines would be slow.
+class LoggedRecordBuilder final : public nlohmann::json_sax<Json> {
  public:
-  explicit LoggedRecordParser(LoggedRecord& record) : record_(record) {}
+  explicit LoggedRecordBuilder(LoggedRecord& record) : record_(record) {
+    record_.numbers.clear();
+    record_.texts.clear();
+    record_.spans.clear();
+  }
 
-  bool start_object(size_t /*size*/) override {
+  bool enter_object() {
     ++depth_;
     if (depth_ == kInSpans) in_spans_ = key_ == "spans";
     if (depth_ == kInOneSpan && in_spans_) record_.spans.push_back({.name = key_});
     return true;
   }
-  bool start_array(size_t /*size*/) override {
-    require_record();
-    if (in_spans_) refuse_span();
-    return ++depth_ > 0;
-  }
-  bool end_object() override {
+  bool leave_object() {
     if (depth_ == kInSpans) in_spans_ = false;
     return --depth_ >= 0;
   }
+  bool hear_key(std::string_view key) {
+    key_ = key;
+    return true;
+  }
+  bool hear_number(std::optional<double> value) {
+    if (!in_spans_ || depth_ != kInOneSpan) {
+      check_place();
+      if (depth_ == kInRecord) record_.numbers.push_back({key_, value});
+    } else if (key_ == "mean") {
+      record_.spans.back().mean = value.value_or(0);
+    } else if (key_ == "max") {
+      record_.spans.back().max = value.value_or(0);
+    }
+    return true;
+  }
+  bool hear_text(std::string_view value) {
+    check_place();
+    if (depth_ == kInRecord) record_.texts.push_back({key_, std::string(value)});
+    return true;
+  }
+
+  // The same, as the JSON library says it.
+  bool start_object(size_t /*size*/) override { return enter_object(); }
+  bool end_object() override { return leave_object(); }
+  bool start_array(size_t /*size*/) override { return check_place() && ++depth_ > 0; }
   bool end_array() override { return --depth_ >= 0; }
-  bool key(std::string& name) override {
-    key_ = name;
-    return true;
-  }
-
-  bool null() override { return number(std::nullopt); }
-  bool number_integer(int64_t value) override { return number(static_cast<double>(value)); }
-  bool number_unsigned(uint64_t value) override { return number(static_cast<double>(value)); }
-  bool number_float(double value, const std::string& /*text*/) override { return number(value); }
-  bool string(std::string& value) override {
-    require_record();
-    if (in_spans_) refuse_span();
-    if (depth_ == kInRecord) record_.texts.push_back({key_, value});
-    return true;
-  }
-  bool boolean(bool /*value*/) override { return require_record(); }
-  bool binary(binary_t& /*value*/) override { return require_record(); }
-
+  bool key(std::string& name) override { return hear_key(name); }
+  bool null() override { return hear_number(std::nullopt); }
+  bool number_integer(int64_t value) override { return hear_number(static_cast<double>(value)); }
+  bool number_unsigned(uint64_t value) override { return hear_number(static_cast<double>(value)); }
+  bool number_float(double value, const std::string& /*text*/) override { return hear_number(value); }
+  bool string(std::string& value) override { return hear_text(value); }
+  bool boolean(bool /*value*/) override { return check_place(); }
+  bool binary(binary_t& /*value*/) override { return check_place(); }
   bool parse_error(size_t /*position*/, const std::string& /*token*/, const Json::exception& error) override {
     throw InputError("not JSON: {}", plain_reason(error));
   }
@@ -55,19 +70,10 @@ class LoggedRecordParser final : public nlohmann::json_sax<Json> {
  private:
   static constexpr int kInRecord = 1, kInSpans = 2, kInOneSpan = 3;
 
-  bool require_record() const {
+  // For any value but an object or a span's seconds.
+  bool check_place() const {
     if (depth_ < kInRecord) throw InputError("expected one JSON object on each line");
-    return true;
-  }
-  [[noreturn]] static void refuse_span() { throw InputError("each of the spans must have the numbers mean and max"); }
-
-  bool number(std::optional<double> value) {
-    require_record();
-    if (depth_ == kInRecord) record_.numbers.push_back({key_, value});
-    if (!in_spans_ || !value) return true;
-    if (depth_ != kInOneSpan) refuse_span();
-    if (key_ == "mean") record_.spans.back().mean = *value;
-    if (key_ == "max") record_.spans.back().max = *value;
+    if (in_spans_) throw InputError("each of the spans must have the numbers mean and max");
     return true;
   }
 
@@ -80,11 +86,9 @@ class LoggedRecordParser final : public nlohmann::json_sax<Json> {
 }  // namespace
 
 void LoggedRecord::parse(std::string_view line) {
-  numbers.clear();
-  texts.clear();
-  spans.clear();
-  LoggedRecordParser parser(*this);
-  Json::sax_parse(line, &parser);
+  if (LoggedRecordBuilder builder(*this); PlainJsonScanner(line, builder).scan()) return;
+  LoggedRecordBuilder afresh(*this);
+  Json::sax_parse(line, &afresh);
 }
 
 std::optional<double> LoggedRecord::number(std::string_view key) const {

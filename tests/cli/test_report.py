@@ -35,8 +35,8 @@ def step(number, **fields):
     return {"event": "step", "step": number, "loss": 1 / number} | fields
 
 
-def lines(*records):
-    return "".join(json.dumps(record) + "\n" for record in records)
+def lines(*records, separators=(",", ":")):
+    return "".join(json.dumps(record, separators=separators) + "\n" for record in records)
 
 
 class Desk:
@@ -165,11 +165,23 @@ def test_time_between_steps_is_no_part_of_a_step(desk):
 
 def test_a_run_that_is_still_going(desk):
     text = lines(START, step(1), {"event": "end", "step": 1, "reason": "stopped"}, START | {"step": 1}, step(2))
-    last = json.dumps(step(3))
+    last = lines(step(3)).strip()
     for cut in (0, 1, 12, len(last) - 1, len(last)):
         run = desk.summary(text + last[:cut])
         assert (run["last_step"], run["end_reason"]) == (3 if cut == len(last) else 2, "")
     assert desk.summary(lines(START))["training"] == []
+
+
+def test_spacing_and_escapes_change_nothing(desk):
+    records = [
+        START,
+        step(1, loss=-1.5e-7, kl=None, tokens=2**40, spans={"forward": {"mean": 0.5, "max": 1}}),
+        step(2, spans={}, flag=True),
+        *({"event": "eval", "step": 2, "loss": 3, "name": name} for name in ("plain", 'a"b\\', "é")),
+    ]
+    run = desk.summary(lines(*records))
+    assert run == desk.summary(lines(*records, separators=(", ", ": ")))
+    assert named(run["evaluation"]).keys() == {"plain", 'a"b\\', "é"}
 
 
 def test_what_is_passed_over(desk):
@@ -187,6 +199,8 @@ def test_what_is_passed_over(desk):
     [
         ("", "holds no records"),
         (lines(START) + '{"event": "st\n' + lines(step(2)), "line 2: not JSON"),
+        (lines(step(1, loss=float("nan"))), "line 1: not JSON"),
+        (lines(START).strip() + lines(step(1)), "line 1: not JSON"),
         (lines(START, [1]), "line 2: expected one JSON object"),
         (lines({"text": "data"}), "line 1: the record has no event"),
         (lines(step(1) | {"step": "1"}), "line 1: this step record needs a whole number"),

@@ -100,7 +100,7 @@ class Chart {
     if (width === 0) return;
     this.x = new Scale(...this.view.range(), MARGIN.left, width - MARGIN.right);
     this.#traces = this.lines.filter((line) => !this.view.hiddenRuns.has(line.run)).map((line) => this.#trace(line));
-    this.y = new Scale(...this.#valueRange(), height - MARGIN.bottom, MARGIN.top, this.log);
+    this.y = new Scale(...this.#valueRange(), height - MARGIN.bottom, MARGIN.top, this.log).widen(this.fromZero && !this.log ? 0 : 0.04, 0.04);
 
     // An inner svg element clips what it holds; the slack lets marks at the edge stay whole.
     const box = { x: MARGIN.left - 5, y: 0, width: this.x.end - this.x.start + 10, height: this.y.start + 5 };
@@ -140,7 +140,7 @@ class Chart {
 
   #axes() {
     const { x, y } = this;
-    const rows = y.ticks((y.start - y.end) / 42).flatMap((tick) => [
+    const rows = y.ticks((y.start - y.end) / 32).flatMap((tick) => [
       svg("path", { class: "rule", d: `M${x.start} ${y.pixel(tick)}H${x.end}` }),
       svg("text", { x: x.start - 8, y: y.pixel(tick) + 4, "text-anchor": "end" }, this.format(tick, 6)),
     ]);

@@ -57,6 +57,13 @@ class Scale {
     }
   }
 
+  // Adds room at each end, in shares of the whole.
+  widen(before, after) {
+    const extent = this.to - this.from;
+    [this.from, this.to] = [this.from - before * extent, this.to + after * extent];
+    return this;
+  }
+
   // What a logarithm cannot show lies just beyond the start.
   pixel(value) {
     const share = this.log && value <= 0 ? -0.1 : (this.#warp(value) - this.from) / (this.to - this.from);
