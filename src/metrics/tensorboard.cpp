@@ -1,0 +1,192 @@
+#include "metrics/tensorboard.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <charconv>
+#include <chrono>
+#include <map>
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+
+namespace trainer {
+namespace {
+
+template <class Word>
+std::string little_endian(Word word) {
+  std::string bytes;
+  for (size_t index = 0; index < sizeof word; ++index) bytes += static_cast<char>(word >> (8 * index));
+  return bytes;
+}
+
+// As much of the Protocol Buffers wire format as an event needs.
+class ProtoMessage {
+ public:
+  ProtoMessage& integer(int field, uint64_t value) { return key(field, kVarint).varint(value); }
+  ProtoMessage& real(int field, float value) {
+    return key(field, kFixed32).raw(little_endian(std::bit_cast<uint32_t>(value)));
+  }
+  ProtoMessage& real(int field, double value) {
+    return key(field, kFixed64).raw(little_endian(std::bit_cast<uint64_t>(value)));
+  }
+  ProtoMessage& text(int field, std::string_view value) { return key(field, kSized).varint(value.size()).raw(value); }
+  ProtoMessage& message(int field, const ProtoMessage& value) { return text(field, value.bytes()); }
+
+  const std::string& bytes() const { return bytes_; }
+
+ private:
+  enum WireType : uint8_t { kVarint = 0, kFixed64 = 1, kSized = 2, kFixed32 = 5 };
+
+  ProtoMessage& key(int field, WireType type) { return varint(field << 3 | type); }
+  ProtoMessage& varint(uint64_t value) {
+    for (; value >= 0x80; value >>= 7) bytes_ += static_cast<char>(value | 0x80);
+    bytes_ += static_cast<char>(value);
+    return *this;
+  }
+  ProtoMessage& raw(std::string_view bytes) {
+    bytes_ += bytes;
+    return *this;
+  }
+
+  std::string bytes_;
+};
+
+// The numbers that TensorBoard's event.proto and summary.proto give these.
+constexpr int kEventWallTime = 1, kEventStep = 2, kEventFileVersion = 3, kEventSummary = 5, kEventSessionLog = 7;
+constexpr int kSummaryValue = 1, kValueTag = 1, kValueScalar = 2;
+constexpr int kSessionLogStatus = 1, kStatusStart = 1;
+
+// CRC-32C, rotated and offset as TFRecord files want it.
+std::string masked_crc(std::string_view bytes) {
+  static constexpr auto kRemainders = [] {
+    std::array<uint32_t, 256> table{};
+    for (uint32_t byte = 0; byte < table.size(); ++byte) {
+      table[byte] = byte;
+      for (int bit = 0; bit < 8; ++bit) table[byte] = (table[byte] >> 1) ^ ((table[byte] & 1) * 0x82f63b78U);
+    }
+    return table;
+  }();
+  uint32_t crc = ~0U;
+  for (const char byte : bytes) crc = (crc >> 8) ^ kRemainders[(crc ^ static_cast<uint8_t>(byte)) & 0xff];
+  return little_endian(std::rotr(~crc, 15) + 0xa282ead8U);
+}
+
+std::string framed(const ProtoMessage& event) {
+  const std::string length = little_endian<uint64_t>(event.bytes().size());
+  return length + masked_crc(length) + event.bytes() + masked_crc(event.bytes());
+}
+
+ProtoMessage event_at(int64_t step) {
+  const std::chrono::duration<double> now = std::chrono::system_clock::now().time_since_epoch();
+  return ProtoMessage().real(kEventWallTime, now.count()).integer(kEventStep, step);
+}
+
+// A start at step 0 makes a TensorBoard that is already watching forget what it read from earlier files.
+std::string preamble() {
+  return framed(event_at(0).text(kEventFileVersion, "brain.Event:2")) +
+         framed(event_at(0).message(kEventSessionLog, ProtoMessage().integer(kSessionLogStatus, kStatusStart)));
+}
+
+void add_scalar(ProtoMessage& summary, const std::string& tag, const Json& value) {
+  if (!value.is_number()) return;
+  summary.message(kSummaryValue, ProtoMessage().text(kValueTag, tag).real(kValueScalar, value.get<float>()));
+}
+
+bool is_counter(std::string_view key) {
+  return key == "updates" || key == "samples" || key == "tokens" || key == "targets" || key == "epoch";
+}
+
+ProtoMessage step_summary(const Json& record) {
+  ProtoMessage summary;
+  for (const auto& [key, value] : record.items()) {
+    const char* group = is_counter(key) ? "progress/" : key.ends_with("_s") || key == "mfu" ? "time/" : "train/";
+    if (key != "step") add_scalar(summary, group + key, value);
+  }
+  if (const auto spans = record.find("spans"); spans != record.end()) {
+    for (const auto& [name, seconds] : spans->items()) {
+      if (seconds.contains("mean")) add_scalar(summary, "time/" + name, seconds["mean"]);
+      if (seconds.contains("max")) add_scalar(summary, "time_slowest_rank/" + name, seconds["max"]);
+    }
+  }
+  return summary;
+}
+
+ProtoMessage eval_summary(const Json& record) {
+  const auto name = record.find("name");
+  const bool named = name != record.end() && name->is_string();
+  const std::string group = named ? "eval/" + name->get<std::string>() + "/" : "eval/";
+  ProtoMessage summary;
+  for (const auto& [key, value] : record.items()) {
+    if (key != "step" && !is_counter(key)) add_scalar(summary, group + key, value);
+  }
+  return summary;
+}
+
+// Empty for a record that has nothing to plot.
+std::string encoded(const Json& record) {
+  if (!record.contains("event") || !record.contains("step") || !record["step"].is_number()) return "";
+  const bool is_step = record["event"] == "step";
+  if (!is_step && record["event"] != "eval") return "";
+  return framed(event_at(record["step"]).message(kEventSummary, is_step ? step_summary(record) : eval_summary(record)));
+}
+
+// Each launch writes a file of its own, whose name sorts after the last one's: a TensorBoard that is watching only
+// reads onwards, and would miss a file rewritten in place.
+constexpr std::string_view kFilePrefix = "events.out.tfevents.";
+
+std::string file_name(int64_t launch) { return fmt::format("{}{:010}.trainer", kFilePrefix, launch); }
+
+// Ours alone, by launch. Other programs may write to the same folder.
+std::map<int64_t, fs::path> event_files(const fs::path& folder) {
+  std::map<int64_t, fs::path> files;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+    const std::string name = entry.path().filename().string();
+    if (!name.starts_with(kFilePrefix)) continue;
+    int64_t launch = 0;
+    std::from_chars(name.data() + kFilePrefix.size(), name.data() + name.size(), launch);
+    if (name == file_name(launch)) files[launch] = entry.path();
+  }
+  return files;
+}
+
+File create_next_file(const fs::path& folder) {
+  std::error_code error;
+  fs::create_directories(folder, error);
+  if (error) throw Error("cannot create {}: {}", folder.string(), error.message());
+  const auto files = event_files(folder);
+  return File::create(folder / file_name(files.empty() ? 1 : files.rbegin()->first + 1));
+}
+
+void remove_earlier_files(const fs::path& folder) {
+  const auto files = event_files(folder);
+  for (const auto& [launch, path] : files) {
+    if (launch != files.rbegin()->first) fs::remove(path);
+  }
+}
+
+}  // namespace
+
+TensorBoardLog::TensorBoardLog(const fs::path& folder, const fs::path& history) : file_(create_next_file(folder)) {
+  remove_earlier_files(folder);
+  file_.write(preamble());
+  if (fs::exists(history)) replay(history);
+}
+
+void TensorBoardLog::add(const Json& record) { file_.write(encoded(record)); }
+
+void TensorBoardLog::replay(const fs::path& history) {
+  constexpr size_t kBytesPerWrite = 1 << 20;
+  const MappedFile records(history);
+  std::string pending;
+  for (std::string_view rest = records.bytes(); !rest.empty();) {
+    const std::string_view line = rest.substr(0, rest.find('\n'));
+    rest.remove_prefix(std::min(rest.size(), line.size() + 1));
+    // A damaged line costs one point of a plot, which is no reason to keep a run from resuming.
+    pending += encoded(Json::parse(line, nullptr, /*allow_exceptions=*/false));
+    if (pending.size() >= kBytesPerWrite) file_.write(std::exchange(pending, {}));
+  }
+  file_.write(pending);
+}
+
+}  // namespace trainer
