@@ -158,17 +158,18 @@ File create_next_file(const fs::path& folder) {
   return File::create(folder / file_name(files.empty() ? 1 : files.rbegin()->first + 1));
 }
 
-void remove_earlier_files(const fs::path& folder) {
+// They are not removed: TensorBoard's Python reader never gets past a file that vanishes under it.
+void empty_earlier_files(const fs::path& folder) {
   const auto files = event_files(folder);
   for (const auto& [launch, path] : files) {
-    if (launch != files.rbegin()->first) fs::remove(path);
+    if (launch != files.rbegin()->first) fs::resize_file(path, 0);
   }
 }
 
 }  // namespace
 
 TensorBoardLog::TensorBoardLog(const fs::path& folder, const fs::path& history) : file_(create_next_file(folder)) {
-  remove_earlier_files(folder);
+  empty_earlier_files(folder);
   file_.write(preamble());
   if (fs::exists(history)) replay(history);
 }

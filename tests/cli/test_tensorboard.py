@@ -61,7 +61,7 @@ def test_each_step_stands_once_after_a_kill(lab):
     assert len(shown(watching)["train/loss"]) >= 8
 
     launch = lab.run(config, "--stop-after", 6, output=output)
-    assert len(list((output / "tensorboard").iterdir())) == 1
+    assert [path.stat().st_size > 0 for path in sorted((output / "tensorboard").iterdir())] == [False, False, True]
     for scalars in shown(watching), shown(viewer_of(launch)):
         assert [step for step, _ in scalars["train/loss"]] == [1, 2, 3, 4, 5, 6]
         assert scalars["time/step_s"] == logged(launch.history("step"), "step_s")
@@ -73,7 +73,7 @@ def test_turned_on_later_it_has_the_whole_run_and_leaves_other_files(lab):
     output = lab.run(config, "--stop-after", 3).output
     foreign = output / "tensorboard" / "events.out.tfevents.0000000000.elsewhere"
     foreign.parent.mkdir()
-    foreign.touch()
+    foreign.write_bytes(b"\0")
     launch = lab.run(config, "--set", "log.tensorboard=true", output=output)
     assert [step for step, _ in shown(viewer_of(launch))["train/loss"]] == [1, 2, 3, 4, 5]
-    assert foreign.exists()
+    assert foreign.read_bytes() == b"\0"
