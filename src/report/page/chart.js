@@ -20,7 +20,7 @@ class View {
   }
 
   range() {
-    const shown = this.runs.filter((run) => !this.hiddenRuns.has(run));
+    const shown = this.runs.filter((run) => !this.hiddenRuns.has(run) && (this.axis === "step" || run.hasCount(this.axis)));
     return this.zoom ?? [0, Math.max(1, ...shown.map((run) => this.position(run, run.last_step)))];
   }
 
@@ -92,6 +92,7 @@ class Chart {
     const keys = legend.length > 1 && html("div", { class: "legend" }, legend.map((key) => keyed(lineSample(key), key.label)));
     this.card = html("section", { class: "card" }, html("header", {}, heading, scales), this.plot, keys);
     view.charts.push(this);
+    // This also draws it for the first time, once it is in the page.
     new ResizeObserver(() => this.draw()).observe(this.plot);
   }
 
@@ -120,7 +121,7 @@ class Chart {
 
   #trace(line) {
     const pixel = (step) => this.x.pixel(this.view.position(line.run, step));
-    const points = line.bins.map((bin) => ({ ...bin, x: pixel((bin.first + bin.last) / 2) }));
+    const points = line.bins.map((bin) => Object.assign({ x: pixel((bin.first + bin.last) / 2) }, bin));
     return { line, points, visible: points.filter(({ x }) => x >= this.x.start - 1 && x <= this.x.end + 1) };
   }
 

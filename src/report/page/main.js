@@ -42,7 +42,8 @@ function pageHeader(view, title) {
   const setTheme = (theme) => document.documentElement.classList.toggle("dark", theme === "dark");
   const theme = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
   setTheme(theme);
-  const axes = ["step", ...COUNTS.filter((name) => view.runs.every((run) => run.hasCount(name)))];
+  const plotted = view.runs.filter((run) => run.training.size + run.evaluation.size > 0);
+  const axes = ["step", ...COUNTS.filter((name) => plotted.every((run) => run.hasCount(name)))];
   return html("header", {}, html("h1", {}, title),
     choice(axes, view.axis, (axis) => view.change({ axis, zoom: null })),
     choice(["light", "dark"], theme, setTheme));
@@ -71,7 +72,6 @@ function showReport() {
     html("footer", { class: "muted" }, view.charts.length > 0 ? help : "No step has been recorded yet."),
     view.readout,
   ]);
-  view.change({});
 }
 
 showReport();

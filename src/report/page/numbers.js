@@ -67,7 +67,7 @@ class Scale {
   // What a logarithm cannot show lies just beyond the start.
   pixel(value) {
     const share = this.log && value <= 0 ? -0.1 : (this.#warp(value) - this.from) / (this.to - this.from);
-    return rounded(this.start + share * (this.end - this.start), 6);
+    return Math.round(100 * (this.start + share * (this.end - this.start))) / 100;
   }
 
   value(pixel) {
