@@ -43,9 +43,11 @@ class CpuAlgebra final : public MatrixAlgebra {
     const float* right = y.data<float>();
     team_.for_pieces(x.size(), kNormBlock, [&](int64_t first, int64_t length) {
       std::array<float, 8> lanes{};
-      for (int64_t i = first; i < first + length; i += lanes.size()) {
+      int64_t i = first;
+      for (; i + std::ssize(lanes) <= first + length; i += std::ssize(lanes)) {
         for (size_t lane = 0; lane < lanes.size(); ++lane) lanes[lane] += left[i + lane] * right[i + lane];
       }
+      for (; i < first + length; ++i) lanes[0] += left[i] * right[i];
       add_exactly(sum, std::accumulate(lanes.begin(), lanes.end(), 0.0F));
     });
   }

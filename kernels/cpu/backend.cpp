@@ -89,7 +89,7 @@ class CpuBackend final : public Backend {
   Team team_;
   std::unique_ptr<Decoding> decoding_ = make_decoding(team_);
   std::unique_ptr<MatrixAlgebra> algebra_ = make_algebra(team_);
-  std::unique_ptr<Objectives> objectives_;
+  std::unique_ptr<Objectives> objectives_ = make_objectives(team_);
 };
 
 }  // namespace

@@ -100,7 +100,7 @@ class CudaBackend final : public Backend {
   Matmul matmul_;
   std::unique_ptr<Decoding> decoding_ = make_decoding(stream_);
   std::unique_ptr<MatrixAlgebra> algebra_ = make_algebra(stream_, matmul_);
-  std::unique_ptr<Objectives> objectives_;
+  std::unique_ptr<Objectives> objectives_ = make_objectives(stream_);
 };
 
 }  // namespace

@@ -11,7 +11,9 @@ int eval_command(Config config, const Arguments& arguments, Job& job) {
     engine.start_afresh();
     rank.announce(0);
     std::exception_ptr unreadable;
-    const std::optional<Votes> cut_short = evaluate(engine, 0, {}, rank.log(), unreadable);
+    const Evaluations results = evaluate(engine, {}, unreadable);
+    results.report(0, rank.recipe().config, rank.log());
+    const std::optional<Votes>& cut_short = results.cut_short;
     const int signal = cut_short ? agreed_signal(*cut_short) : 0;
     if (unreadable && signal == 0) std::rethrow_exception(unreadable);
     if (signal != 0 || !cut_short) rank.log().end(0, signal != 0 ? "signal" : "finished");

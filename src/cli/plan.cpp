@@ -47,7 +47,7 @@ Json as_record(const Plan& plan, const DeviceInfo& device) {
           {"replicas", plan.layout.mesh.replicas.count},
           {"device", device_name(device)},
           {"precision", plan.layout.precision()},
-          {"parameters", count_parameters(plan.recipe.model)},
+          {"parameters", plan.recipe.parameters().count_parameters()},
           {"samples", plan.recipe.corpus.train.size()},
           {"steps_per_epoch", timeline.steps_per_epoch()},
           {"total_steps", timeline.total_steps()},
@@ -111,7 +111,7 @@ void print_plan(Config config, const Arguments& arguments, const Job& job) {
   plan.layout.micro = choose_micro_batch(recipe, plan.layout, *place, plan.free_bytes);
   plan.memory = plan_memory(recipe, plan.layout, *place);
   if (recipe.config.model.from) {
-    const WeightReader checked(*recipe.config.model.from, kModelStem, TransformerLayout(recipe.model).table);
+    const WeightReader checked(*recipe.config.model.from, kModelStem, recipe.parameters());
   }
 
   std::ranges::for_each(recipe.notes, note);

@@ -13,6 +13,7 @@
 #include "generate/generator.h"
 #include "kernels/devices.h"
 #include "model/hf_config.h"
+#include "model/misfit.h"
 #include "model/weight_files.h"
 #include "tokenize/utf8.h"
 
@@ -52,13 +53,7 @@ std::unique_ptr<Backend> open_device(const std::string& device) {
 }
 
 DType choose_type(const std::string& precision, const Architecture& model, const DeviceInfo& device) {
-  if (model.width % device.width_multiple != 0 || model.ffn_width % device.width_multiple != 0) {
-    throw InputError("on {}, a model's widths must be multiples of {}; use --device cpu", device.name,
-                     device.width_multiple);
-  }
-  if (!device.head_sizes.empty() && std::ranges::count(device.head_sizes, model.heads.size) == 0) {
-    throw InputError("on {}, heads cannot have the size {}; use --device cpu", device.name, model.heads.size);
-  }
+  if (const auto misfit = find_misfit(model, device)) throw InputError("{}; use --device cpu", misfit->why);
   if (precision == "fp32") return DType::kF32;
   if (device.kind == DeviceKind::kCpu) throw InputError("--precision: bf16 needs a GPU; the CPU computes in fp32");
   return DType::kBf16;

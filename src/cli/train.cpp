@@ -22,8 +22,8 @@ void check_allowed_changes(const Config& config, const std::vector<std::string>&
 }
 
 void write_trace(const Spans& spans, const fs::path& output, Job& job) {
-  std::vector<std::string> events = job.all_gather(spans.trace_events(job.rank()));
-  if (job.rank() == 0) write_file(output / "trace.json", Spans::trace_file(std::move(events)));
+  const std::vector<std::string> events = job.gather(spans.trace_events(job.rank()));
+  if (job.rank() == 0) write_file(output / "trace.json", Spans::trace_file(events));
 }
 
 int train(Rank& rank, const Arguments& arguments, Job& job) {
@@ -31,14 +31,17 @@ int train(Rank& rank, const Arguments& arguments, Job& job) {
   const auto identity = std::make_shared<const Json>(lasting_identity(rank.recipe(), rank.layout(), rank.device()));
   const std::optional<File> lock = claim_output(config.output, job);
   const std::optional<Manifest> checkpoint = find_checkpoint(config.output, *identity, arguments.allowed_changes, job);
-  Progress progress = checkpoint ? checkpoint->progress : Progress{};
+  Progress progress = checkpoint ? checkpoint->progress : Progress{.evaluation_owed = config.eval_at_start};
 
   Engine& engine = rank.build_engine();
   checkpoint ? load_checkpoint(*checkpoint, engine) : engine.start_afresh();
   job.all_gather("");  // the history is cut only once every rank is ready to go on
-  const bool evaluated = rank.log().keep_history(config.output / "metrics.jsonl", progress.clock.step);
-  progress.evaluation_owed &= job.all_gather(evaluated ? "evaluated" : "").front().empty();
-  if (job.rank() == 0 && progress.clock.step >= rank.recipe().timeline->total_steps() && !progress.evaluation_owed) {
+  const bool in_history = rank.log().keep_history(config.output, progress.clock.step, config.tensorboard);
+  const bool evaluation_logged = !job.all_gather(in_history ? "logged" : "").front().empty();
+  const bool finished = progress.clock.step >= rank.recipe().timeline->total_steps();
+  // Algorithms must still see it, since the checkpoint is older than what they made of it.
+  if (evaluation_logged && (finished || config.algorithms.empty())) progress.evaluation_owed = false;
+  if (job.rank() == 0 && finished && !progress.evaluation_owed) {
     note(fmt::format("the run in {} has already finished; to train on, raise duration and add --allow-change duration",
                      config.output.string()));
   }
@@ -46,9 +49,9 @@ int train(Rank& rank, const Arguments& arguments, Job& job) {
 
   StopConditions stop{arguments.stop_after, arguments.deadline};
   if (job.rank() == 0) stop.file = config.output / "STOP";
-  Spans spans(config.trace ? kMostSpansInTrace / job.size() : 0);
+  Spans spans(engine.backend.stopwatch(), config.trace ? kMostSpansInTrace / job.size() : 0);
   CheckpointWriter checkpoints(engine, identity, job, rank.log());
-  Loop loop(engine, progress, stop, checkpoints, spans, rank.log());
+  Loop loop(engine, progress, evaluation_logged, stop, checkpoints, spans, rank.log(), job);
   const int status = or_fail(job, [&] { return loop.run(); });
   if (stop.file) fs::remove(*stop.file);  // obeyed, so it must not stop the next launch too
   if (config.trace) write_trace(spans, config.output, job);

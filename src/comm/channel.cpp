@@ -37,7 +37,13 @@ Channel::~Channel() {
 }
 
 std::vector<std::string> Channel::all_gather(const std::string& mine, const std::function<void()>& meanwhile) {
-  post({Topic::kGather, mine});
+  return exchange({Topic::kGather, mine}, meanwhile);
+}
+
+std::vector<std::string> Channel::gather(const std::string& mine) { return exchange({Topic::kReport, mine}, {}); }
+
+std::vector<std::string> Channel::exchange(Packet mine, const std::function<void()>& meanwhile) {
+  post(std::move(mine));
   const Packet answer = await_answer(meanwhile);
   std::vector<std::string> all;
   for (Unpacker body(answer.body); !body.empty();) all.push_back(body.text());

@@ -26,12 +26,14 @@ class Channel {
 
   // `meanwhile` is called every few milliseconds until all ranks have answered.
   std::vector<std::string> all_gather(const std::string& mine, const std::function<void()>& meanwhile = {});
+  std::vector<std::string> gather(const std::string& mine);
   // Runs `shut_down` once all ranks have called it, still under watch, and ends the watch when all are through.
   void finish(const std::function<void()>& shut_down);
   // From any thread.
   [[noreturn]] void fail(Blame blame, int status, const std::string& message);
 
  private:
+  std::vector<std::string> exchange(Packet mine, const std::function<void()>& meanwhile);
   void post(Packet request);
   Packet await_answer(const std::function<void()>& meanwhile);
   void watch(const std::stop_token& stop);

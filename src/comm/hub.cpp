@@ -150,7 +150,7 @@ class Hub final : public Role {
     contributions_.clear();
     // The answer to the last gather is the last message, which goes out on hanging up.
     if (all.topic != Topic::kFinish) {
-      const Frame frame = frame_of(all);
+      const Frame frame = all.topic == Topic::kReport ? frame_of({all.topic}) : frame_of(all);
       for (auto& [rank, link] : spokes_) link.send(frame);
     }
     return {.gathered = std::move(all)};

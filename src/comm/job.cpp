@@ -64,6 +64,10 @@ std::vector<std::string> Job::all_gather(const std::string& mine) {
   return size() == 1 ? std::vector{mine} : channel().all_gather(mine);
 }
 
+std::vector<std::string> Job::gather(const std::string& mine) {
+  return size() == 1 ? std::vector{mine} : channel().gather(mine);
+}
+
 std::unique_ptr<Communicator> Job::communicator(Backend& backend, const Grouping& grouping) {
   if (grouping.size == 1) return std::make_unique<LoneCommunicator>();
   std::optional<Transport> transport = backend.info().kind == DeviceKind::kCpu

@@ -38,6 +38,8 @@ class Job {
 
   // Collective. Returns every rank's bytes, by rank, and waits for as long as the others are alive.
   std::vector<std::string> all_gather(const std::string& mine);
+  // The same, but only rank 0 gets them, so that the traffic does not grow with the square of the ranks.
+  std::vector<std::string> gather(const std::string& mine);
 
   // Connects the ranks of each group. Collective. Throws InputError if this build lacks the library for the back end.
   // The result must be destroyed before the job, the back end and any tensor that it is still working on.

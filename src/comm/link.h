@@ -19,6 +19,7 @@ enum class Topic : uint64_t {
   kWelcome,                        // from rank 0: nothing, or else why the rank is turned away
   kHeartbeat,
   kGather,     // to rank 0: this rank's bytes; from rank 0: those of all ranks
+  kReport,     // a gather whose answer only rank 0 gets
   kDone,       // a gather of nothing, when a rank has no more collectives to run
   kFinish,     // another, after which ranks may exit
   kComplaint,  // to rank 0: a reason to end the job

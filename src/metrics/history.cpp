@@ -20,7 +20,7 @@ History::History(const fs::path& path, int64_t resumed_step) : file_(File::appen
       if (record.contains("step") && record["step"] <= resumed_step) {
         const Json event = record.value("event", Json());
         if (event == "step") break;
-        has_evaluation_ |= event == "eval" && record["step"] == resumed_step;
+        has_evaluation_ |= (event == "eval" || event == "sample") && record["step"] == resumed_step;
         kept_tail.insert(0, line);
       }
       end = begin;

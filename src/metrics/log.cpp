@@ -19,6 +19,10 @@ void print(const std::string& text) {
 
 Json number_or_null(std::optional<double> value) { return value && std::isfinite(*value) ? Json(*value) : Json(); }
 
+void add_figures(const Figures& figures, Json& record) {
+  for (const Figure& figure : figures) record[figure.name] = number_or_null(figure.value);
+}
+
 Json end_record(int64_t step, std::string_view reason) {
   return {{"event", "end"}, {"step", step}, {"reason", reason}};
 }
@@ -27,10 +31,15 @@ Json end_record(int64_t step, std::string_view reason) {
 
 Log::Log(const Settings& settings)
     : settings_(settings),
-      table_({settings.polyak, settings.peak_tokens_per_s.has_value(), settings.hash}, is_terminal(STDOUT_FILENO)) {}
+      table_({settings.polyak, settings.peak_tokens_per_s.has_value(), settings.hash, settings.examples},
+             is_terminal(STDOUT_FILENO)) {}
 
-bool Log::keep_history(const fs::path& path, int64_t resumed_step) {
-  return !settings_.silent && history_.emplace(path, resumed_step).has_evaluation();
+bool Log::keep_history(const fs::path& output, int64_t resumed_step, bool tensorboard) {
+  if (settings_.silent) return false;
+  const fs::path path = output / "metrics.jsonl";
+  history_.emplace(path, resumed_step);
+  if (tensorboard) tensorboard_.emplace(output / "tensorboard", path);
+  return history_->has_evaluation();
 }
 
 void Log::sync() {
@@ -50,41 +59,49 @@ void Log::start(const StartRecord& record) {
 }
 
 void Log::step(const Clock& clock, const Totals& totals, const StepFacts& facts) {
-  Json fields = {{"event", "step"},
-                 {"step", clock.step},
-                 {"updates", clock.updates},
-                 {"samples", clock.counts.samples},
-                 {"tokens", clock.counts.tokens},
-                 {"targets", clock.counts.targets},
-                 {"epoch", facts.epoch},
-                 {"loss", number_or_null(totals.loss())}};
-  if (facts.has_polyak_loss) fields["loss_polyak"] = number_or_null(totals.polyak_loss());
-  fields["lr"] = facts.lr;
+  if (settings_.silent) return;
+  Json fields = {
+      {"event", "step"}, {"step", clock.step}, {"updates", clock.updates}, {"samples", clock.counts.samples}};
+  if (!settings_.examples) fields["tokens"] = clock.counts.tokens;
+  fields["targets"] = clock.counts.targets;
+  fields["epoch"] = facts.epoch;
+  add_figures(facts.figures, fields);
+  if (!fields.contains("lr")) fields["lr"] = facts.lr;  // an optimizer may choose its own
   if (facts.has_gradient) fields["grad_norm"] = number_or_null(totals.gradient_norms().back());
   const double tokens_per_s = static_cast<double>(totals.counts().tokens) / facts.seconds;
   fields["step_s"] = facts.seconds;
-  fields["tokens_per_s"] = tokens_per_s;
+  fields[settings_.examples ? "samples_per_s" : "tokens_per_s"] = tokens_per_s;
   if (settings_.peak_tokens_per_s) fields["mfu"] = tokens_per_s / *settings_.peak_tokens_per_s;
   if (clock.skipped > 0) fields["skipped"] = clock.skipped;
   if (settings_.hash) fields["weights_hash"] = fmt::format("{:016x}", totals.weights_hash());
+  fields["spans"] = facts.times.fields();
   emit(fields);
 }
 
-void Log::eval(int64_t step, const std::string& name, const Totals& totals, bool has_polyak_loss) {
+void Log::eval(int64_t step, const Evaluation& evaluation) {
   Json fields = {{"event", "eval"}, {"step", step}};
-  if (!name.empty()) fields["name"] = name;
-  fields["loss"] = number_or_null(totals.loss());
-  if (has_polyak_loss) fields["loss_polyak"] = number_or_null(totals.polyak_loss());
-  fields["samples"] = totals.counts().samples;
-  fields["targets"] = totals.counts().targets;
+  if (!evaluation.name.empty()) fields["name"] = evaluation.name;
+  add_figures(evaluation.figures, fields);
+  fields["samples"] = evaluation.counts.samples;
+  fields["targets"] = evaluation.counts.targets;
   emit(fields);
+}
+
+void Log::sample(int64_t step, const std::string& prompt, const std::string& text) {
+  emit({{"event", "sample"}, {"step", step}, {"prompt", prompt}, {"text", text}});
 }
 
 void Log::checkpoint(int64_t step, const fs::path& path) {
   emit({{"event", "checkpoint"}, {"step", step}, {"path", path.string()}});
 }
 
-void Log::end(int64_t step, std::string_view reason) { emit(end_record(step, reason)); }
+void Log::end(int64_t step, std::string_view reason, const TimeSheet& times) {
+  Json fields = end_record(step, reason);
+  if (times.seconds() > 0) fields.update({{"seconds", times.seconds()}, {"spans", times.fields()}});
+  if (const auto rank = times.straggler()) fields["straggler"] = *rank;
+  if (const auto rank = times.starved()) fields["starved"] = *rank;
+  emit(fields);
+}
 
 void Log::fail() noexcept {
   // The main thread may be stuck in a write to a full pipe.
@@ -108,6 +125,7 @@ void Log::write(const Json& record) {
   const std::string line = to_text(record);
   print(settings_.json ? line + "\n" : table_.render(record));
   if (history_) history_->append(line);
+  if (tensorboard_) tensorboard_->add(record);
 }
 
 }  // namespace trainer

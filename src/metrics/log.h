@@ -4,9 +4,12 @@
 #include <atomic>
 #include <mutex>
 
+#include "base/figures.h"
 #include "metrics/clock.h"
 #include "metrics/history.h"
 #include "metrics/table.h"
+#include "metrics/tensorboard.h"
+#include "metrics/time_sheet.h"
 
 namespace trainer {
 
@@ -25,8 +28,15 @@ struct StepFacts {
   double epoch = 0;
   double lr = 0;
   double seconds = 0;
-  bool has_polyak_loss = false;
   bool has_gradient = false;  // whether its last update had any target
+  Figures figures;            // the objective's, from the totals, and then the optimizer's
+  TimeSheet times;
+};
+
+struct Evaluation {
+  std::string name;  // of the set; it may be empty
+  Counts counts;
+  Figures figures;
 };
 
 class Log {
@@ -36,13 +46,14 @@ class Log {
     bool json = false;
     bool polyak = false;
     bool hash = false;
+    bool examples = false;                    // as opposed to tokens
     std::optional<double> peak_tokens_per_s;  // at the job's peak rate of arithmetic
   };
 
   explicit Log(const Settings& settings);
 
-  // From here on records also go to the file. Returns History::has_evaluation, on the rank that writes it.
-  bool keep_history(const fs::path& path, int64_t resumed_step);
+  // From here on records also go to the run's folder. Returns History::has_evaluation, on the rank that writes them.
+  bool keep_history(const fs::path& output, int64_t resumed_step, bool tensorboard);
   // Returns once all records so far are on the disk.
   void sync();
 
@@ -52,9 +63,10 @@ class Log {
   void step(const Clock& clock, const Totals& totals, const StepFacts& facts);
   // For the `end` record of a failure, since not every step has a record.
   void reach(int64_t step) { last_step_ = step; }
-  void eval(int64_t step, const std::string& name, const Totals& totals, bool has_polyak_loss);
+  void eval(int64_t step, const Evaluation& evaluation);
+  void sample(int64_t step, const std::string& prompt, const std::string& text);
   void checkpoint(int64_t step, const fs::path& path);
-  void end(int64_t step, std::string_view reason);
+  void end(int64_t step, std::string_view reason, const TimeSheet& times = {});
   // The `end` record of a failed job. Any thread may call it, and it never blocks for long or throws.
   void fail() noexcept;
 
@@ -65,6 +77,7 @@ class Log {
   Settings settings_;
   Table table_;
   std::optional<History> history_;
+  std::optional<TensorBoardLog> tensorboard_;
   bool running_ = false;
   std::atomic<int64_t> last_step_ = 0;
   std::timed_mutex mutex_;

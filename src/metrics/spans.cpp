@@ -2,38 +2,63 @@
 
 #include <fmt/core.h>
 
+#include <exception>
+
 #include "base/text.h"
 
 namespace trainer {
+namespace {
 
-Spans::Scope::~Scope() {
-  if (spans_ != nullptr) spans_->spans_[index_].end_ns = spans_->now_ns();
+const char* name_of(Span span) { return kSpanNames[static_cast<size_t>(span)]; }
+
+}  // namespace
+
+Spans::Scope::~Scope() noexcept(false) {
+  if (std::uncaught_exceptions() > 0) return;  // the job is ending, perhaps because of its device
+  spans_.stopwatch_->mark_end();
+  spans_.unsettled_[index_].end = spans_.marks_++;
 }
 
-Spans::Spans(size_t limit) : limit_(limit) { spans_.reserve(limit); }
-
-Spans::Scope Spans::open(const char* name) {
-  if (spans_.size() == limit_) return {nullptr, 0};
-  const int64_t now = now_ns();
-  spans_.push_back({name, now, now});
-  return {this, spans_.size() - 1};
+Spans::Spans(std::unique_ptr<Stopwatch> stopwatch, size_t trace_limit)
+    : stopwatch_(std::move(stopwatch)), trace_limit_(trace_limit) {
+  trace_.reserve(trace_limit);
 }
 
-int64_t Spans::now_ns() const { return std::chrono::nanoseconds(std::chrono::steady_clock::now() - origin_).count(); }
+Spans::Scope Spans::open(Span span) {
+  stopwatch_->mark_begin(name_of(span));
+  unsettled_.push_back({span, marks_++});
+  return {*this, unsettled_.size() - 1};
+}
+
+SpanSeconds Spans::settle() {
+  times_.clear();
+  stopwatch_->read(times_);
+  if (trace_.size() + unsettled_.size() > trace_limit_) trace_limit_ = 0;
+  SpanSeconds seconds;
+  for (const auto& [span, begin, end] : unsettled_) {
+    const double length = std::chrono::duration<double>(times_[end] - times_[begin]).count();
+    seconds[span] += length;
+    total_[span] += length;
+    if (trace_limit_ > 0) trace_.push_back({span, times_[begin], times_[end]});
+  }
+  unsettled_.clear();
+  marks_ = 0;
+  return seconds;
+}
 
 std::string Spans::trace_events(int rank) const {
-  std::vector<std::string> events;
-  events.reserve(spans_.size());
-  for (const Span& span : spans_) {
-    events.push_back(fmt::format(R"({{"name":"{}","ph":"X","pid":{},"tid":0,"ts":{:.3f},"dur":{:.3f}}})", span.name,
-                                 rank, static_cast<double>(span.begin_ns) / 1e3,
-                                 static_cast<double>(span.end_ns - span.begin_ns) / 1e3));
+  using Microseconds = std::chrono::duration<double, std::micro>;
+  std::string events =
+      fmt::format(R"({{"name":"process_name","ph":"M","pid":{0},"tid":0,"args":{{"name":"rank {0}"}}}})", rank);
+  for (const auto& [span, begin, end] : trace_) {
+    events +=
+        ",\n" + fmt::format(R"({{"name":"{}","ph":"X","pid":{},"tid":0,"ts":{:.3f},"dur":{:.3f}}})", name_of(span),
+                            rank, Microseconds(begin - origin_).count(), Microseconds(end - begin).count());
   }
-  return joined(events, ",\n");
+  return events;
 }
 
-std::string Spans::trace_file(std::vector<std::string> events_by_rank) {
-  std::erase(events_by_rank, "");
+std::string Spans::trace_file(const std::vector<std::string>& events_by_rank) {
   return "{\"traceEvents\":[\n" + joined(events_by_rank, ",\n") + "\n]}\n";
 }
 

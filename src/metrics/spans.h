@@ -1,11 +1,43 @@
-// Named, nested stretches of the host's time, for a trace.
+// Named, nested stretches of a device's time.
 #pragma once
 
-#include <chrono>
+#include <array>
+#include <memory>
 #include <string>
 #include <vector>
 
+#include "kernels/stopwatch.h"
+
 namespace trainer {
+
+// From kData on, none lies within another.
+enum class Span : uint8_t {
+  kGlobalStep,
+  kMiniBatch,
+  kMicroBatch,
+  kData,
+  kRollout,
+  kReward,
+  kReference,
+  kCurvature,
+  kForward,
+  kBackward,
+  kReduction,
+  kOptimizer,
+  kPolyak,
+  kEvaluation,
+  kCheckpoint
+};
+inline constexpr std::array kSpanNames = {"global_step", "mini_batch", "micro_batch", "data",       "rollout",
+                                          "reward",      "reference",  "curvature",   "forward",    "backward",
+                                          "reduction",   "optimizer",  "polyak",      "evaluation", "checkpoint"};
+
+struct SpanSeconds {
+  std::array<double, kSpanNames.size()> values{};
+
+  double& operator[](Span span) { return values[static_cast<size_t>(span)]; }
+  double operator[](Span span) const { return values[static_cast<size_t>(span)]; }
+};
 
 class Spans {
  public:
@@ -14,43 +46,54 @@ class Spans {
    public:
     Scope(const Scope&) = delete;
     Scope& operator=(const Scope&) = delete;
-    ~Scope();
+    ~Scope() noexcept(false);
 
    private:
     friend class Spans;
-    Scope(Spans* spans, size_t index) : spans_(spans), index_(index) {}
+    Scope(Spans& spans, size_t index) : spans_(spans), index_(index) {}
 
-    Spans* spans_;  // null if the span is not kept
+    Spans& spans_;
     size_t index_;
   };
 
-  // Keeps the first `limit` spans, and none if that is 0.
-  explicit Spans(size_t limit);
+  // The trace keeps whole steps, for as long as it has at most `trace_limit` spans.
+  Spans(std::unique_ptr<Stopwatch> stopwatch, size_t trace_limit);
 
-  // The name must be a literal.
-  Scope open(const char* name);
+  Scope open(Span span);
   template <class Work>
-  auto time(const char* name, const Work& work) {
-    const Scope scope = open(name);
+  decltype(auto) time(Span span, const Work& work) {
+    const Scope scope = open(span);
     return work();
   }
 
+  // The seconds since the last call. All spans must have ended, and the device must just have been waited for.
+  SpanSeconds settle();
+  const SpanSeconds& total() const { return total_; }
+
   // This rank's share of a trace, and the file that all ranks' shares make, in the Chrome trace format.
   std::string trace_events(int rank) const;
-  static std::string trace_file(std::vector<std::string> events_by_rank);
+  static std::string trace_file(const std::vector<std::string>& events_by_rank);
 
  private:
-  struct Span {
-    const char* name;
-    int64_t begin_ns;
-    int64_t end_ns;
+  struct Marked {
+    Span span;
+    size_t begin;  // numbers of the stopwatch's marks
+    size_t end = 0;
+  };
+  struct Timed {
+    Span span;
+    Stopwatch::Time begin;
+    Stopwatch::Time end;
   };
 
-  int64_t now_ns() const;
-
-  size_t limit_;
-  std::chrono::steady_clock::time_point origin_ = std::chrono::steady_clock::now();
-  std::vector<Span> spans_;
+  std::unique_ptr<Stopwatch> stopwatch_;
+  size_t marks_ = 0;
+  std::vector<Marked> unsettled_;
+  std::vector<Stopwatch::Time> times_;
+  SpanSeconds total_;
+  size_t trace_limit_;
+  std::vector<Timed> trace_;
+  Stopwatch::Time origin_ = Stopwatch::Time::clock::now();
 };
 
 }  // namespace trainer

@@ -35,50 +35,63 @@ struct Votes {
   int64_t writing = 0;     // a checkpoint file is still being written
 };
 
+// The host adds to the first two, and operations on the device to the rest.
+enum class Statistic : uint8_t {
+  kReward,
+  kPolyakReward,
+  kLoss,
+  kPolyakLoss,
+  kScore,
+  kPolyakScore,
+  kDivergence,
+  kClipped
+};
+inline constexpr size_t kStatistics = 8;
+
 // Sums over the whole job, the same on every rank.
 class Totals {
  public:
   const Counts& counts() const { return counts_; }
   const Votes& votes() const { return votes_; }
-  // Means over the targets; absent without any.
-  std::optional<double> loss() const { return mean(loss_); }
-  std::optional<double> polyak_loss() const { return mean(polyak_loss_); }
-  // One for each of the step's mini-batches.
+  // Its sum over `count`; absent if that is 0.
+  std::optional<double> mean(Statistic statistic, int64_t count) const;
+  std::optional<double> per_target(Statistic statistic) const { return mean(statistic, counts_.targets); }
+  // One for each of the step's updates.
   const std::vector<double>& gradient_norms() const { return gradient_norms_; }
   uint64_t weights_hash() const { return weights_hash_; }
 
-  // Adds the losses and counts of further samples, and takes over their votes.
+  // Adds the sums and counts of further samples, and takes over their votes.
   Totals& operator+=(const Totals& later);
 
  private:
   friend class Statistics;
-  using ExactSum = std::array<int64_t, exact_sum::kSlots>;
 
   Totals() = default;
-  std::optional<double> mean(const ExactSum& sum) const;
 
   Counts counts_;
   Votes votes_;
-  ExactSum loss_{};
-  ExactSum polyak_loss_{};
+  std::array<int64_t, kStatistics * exact_sum::kSlots> sums_{};
   std::vector<double> gradient_norms_;
   uint64_t weights_hash_ = 0;
 };
 
-// The places on the device that operations add to.
+// This rank's share of the sums.
 class Statistics {
  public:
   Statistics(int64_t most_updates, Communicator* world, Backend& backend, Memory& memory);
 
-  void clear() { backend_.zero(device_); }
-  Tensor loss() const;
-  Tensor polyak_loss() const;
+  void clear();
+  // An exact sum on the device.
+  Tensor operator[](Statistic statistic) const;
+  void add(Statistic statistic, float value);
   Tensor weights_hash() const;
   // Whoever adds to this also reduces it, since the update needs it.
   Tensor squared_norm(int64_t update) const;
 
-  // Waits for the device; in a step nothing else does. Collective.
-  Totals reduce(const Counts& counts, const Votes& votes, int64_t updates);
+  // Collective.
+  void start_reduction(const Counts& counts, const Votes& votes);
+  // Waits for the device; in a plain step nothing else does.
+  Totals wait(int64_t updates);
   // Waits for the device, for one update's norm.
   double wait_for_norm(int64_t update);
 

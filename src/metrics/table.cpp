@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 #include <nlohmann/json.hpp>
 
 #include "base/progress.h"
@@ -13,6 +14,7 @@ namespace {
 
 constexpr int64_t kRowsPerHeader = 40;
 constexpr int64_t kRowsInTimeEstimate = 50;
+constexpr std::array kFurtherColumns = {"accuracy", "mse", "reward", "kl", "damping"};
 
 // Blank where the field does not apply, and a dash where it has no value.
 std::string cell(const Json& record, const char* key, fmt::format_string<double> format, double scale = 1) {
@@ -24,15 +26,54 @@ std::string eval_line(const Json& record) {
   std::string line = "eval";
   // As JSON, so that control characters in a name cannot reach the terminal.
   if (record.contains("name")) line += fmt::format(" {}", to_text(record["name"]));
-  line += ": loss " + cell(record, "loss", "{:.4f}");
-  if (record.contains("loss_polyak")) line += ", polyak " + cell(record, "loss_polyak", "{:.4f}");
-  return fmt::format("{} ({}, {})\n", line, counted(record["samples"], "sample"), counted(record["targets"], "target"));
+  std::vector<std::string> figures;
+  for (const auto& [key, value] : record.items()) {
+    if (!value.is_number_float() && !value.is_null()) continue;
+    figures.push_back(
+        fmt::format("{} {}", key.ends_with("_polyak") ? "polyak" : key, cell(record, key.c_str(), "{:.4f}")));
+  }
+  return fmt::format("{}: {} ({}, {})\n", line, joined(figures), counted(record["samples"], "sample"),
+                     counted(record["targets"], "target"));
+}
+
+// Set off by a bar, and without the control characters that a model might write to the terminal.
+std::string sample_lines(const Json& record) {
+  std::string text = record["prompt"].get<std::string>() + record["text"].get<std::string>();
+  std::erase_if(
+      text, [](unsigned char letter) { return (letter < ' ' && letter != '\n' && letter != '\t') || letter == 0x7f; });
+  return "  | " + joined(split(text, '\n'), "\n  | ") + "\n";
+}
+
+std::string account(const Json& record) {
+  if (!record.contains("seconds")) return "";
+  const double seconds = record["seconds"];
+  std::vector<std::pair<double, std::string>> shares;
+  for (const auto& [name, span] : record["spans"].items())
+    shares.emplace_back(span["mean"].get<double>() / seconds, name);
+  std::ranges::sort(shares, std::greater());
+  std::vector<std::string> parts;
+  for (const auto& [share, name] : shares) {
+    if (share >= 0.005) parts.push_back(fmt::format("{} {:.0f}%", name, 100 * share));
+  }
+  std::string text = fmt::format("took {}: {}\n", format_seconds(seconds), joined(parts));
+  if (record.contains("straggler")) {
+    text +=
+        fmt::format("the others waited for rank {}: its device is slower or shared, or its share of a step is larger\n",
+                    record["straggler"].get<int>());
+  }
+  if (record.contains("starved")) {
+    text +=
+        fmt::format("the loader starved rank {}, which waited {} for data: it needs faster storage or a free core\n",
+                    record["starved"].get<int>(), format_seconds(record["spans"]["data"]["max"]));
+  }
+  return text;
 }
 
 std::string end_line(const Json& record) {
   const std::string step = with_commas(record["step"]);
   if (record["reason"] == "finished") return fmt::format("finished at step {}\n", step);
   if (record["reason"] == "error") return fmt::format("failed after step {}\n", step);
+  if (record["reason"] == "early_stopping") return fmt::format("stopped early at step {}\n", step);
   return fmt::format("stopped at step {}; run it again to go on\n", step);
 }
 
@@ -46,14 +87,20 @@ std::string Table::render(const Json& record) {
     total_steps_ = record.value("total_steps", int64_t{0});
     if (step_ > 0) text += fmt::format("resuming after step {}\n", with_commas(step_));
   } else if (event == "step") {
+    if (rows_ == 0) {
+      std::ranges::copy_if(kFurtherColumns, std::back_inserter(further_columns_),
+                           [&](const char* key) { return record.contains(key); });
+    }
     if (on_terminal_ ? rows_ % kRowsPerHeader == 0 : rows_ == 0) text += header();
     text += step_row(record);
   } else if (event == "eval") {
     text += eval_line(record);
+  } else if (event == "sample") {
+    text += sample_lines(record);
   } else if (event == "checkpoint") {
     text += fmt::format("saved {}\n", record["path"].get<std::string>());
   } else if (event == "end") {
-    text += end_line(record);
+    text += account(record) + end_line(record);
   }
   bar_shown_ = on_terminal_ && event != "end" && step_ < total_steps_;
   return bar_shown_ ? text + status_line() : text;
@@ -63,7 +110,8 @@ std::string Table::header() const {
   const size_t digits = std::to_string(total_steps_).size();
   std::string line = fmt::format("{:>{}} {:>8}", "step", std::max<size_t>(4, 2 * digits + 1), "loss");
   if (columns_.polyak) line += fmt::format(" {:>8}", "polyak");
-  line += fmt::format(" {:>9} {:>8} {:>10}", "lr", "norm", "tokens/s");
+  for (const char* key : further_columns_) line += fmt::format(" {:>8}", key);
+  line += fmt::format(" {:>9} {:>8} {:>10}", "lr", "norm", columns_.examples ? "samples/s" : "tokens/s");
   if (columns_.mfu) line += fmt::format(" {:>6}", "MFU");
   line += fmt::format(" {:>7}", "left");
   if (columns_.hash) line += "  weights";
@@ -80,8 +128,10 @@ std::string Table::step_row(const Json& record) {
   std::string line = fmt::format("{:>{}} {:>8}", fmt::format("{}/{}", step_, total_steps_),
                                  std::max<size_t>(4, 2 * digits + 1), cell(record, "loss", "{:.4f}"));
   if (columns_.polyak) line += fmt::format(" {:>8}", cell(record, "loss_polyak", "{:.4f}"));
-  line += fmt::format(" {:>9} {:>8} {:>10}", cell(record, "lr", "{:.2e}"), cell(record, "grad_norm", "{:.3f}"),
-                      with_commas(std::llround(record["tokens_per_s"].get<double>())));
+  for (const char* key : further_columns_) line += fmt::format(" {:>8}", cell(record, key, "{:.3g}"));
+  line += fmt::format(
+      " {:>9} {:>8} {:>10}", cell(record, "lr", "{:.2e}"), cell(record, "grad_norm", "{:.3f}"),
+      with_commas(std::llround(record[columns_.examples ? "samples_per_s" : "tokens_per_s"].get<double>())));
   if (columns_.mfu) line += fmt::format(" {:>6}", cell(record, "mfu", "{:.1f}%", 100));
   line += fmt::format(" {:>7}", time_left());
   if (columns_.hash) line += "  " + record["weights_hash"].get<std::string>();

@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "base/json.h"
 
@@ -14,6 +15,7 @@ class Table {
     bool polyak = false;
     bool mfu = false;
     bool hash = false;
+    bool examples = false;
   };
 
   Table(Columns columns, bool on_terminal) : columns_(columns), on_terminal_(on_terminal) {}
@@ -28,6 +30,7 @@ class Table {
   std::string time_left() const;
 
   Columns columns_;
+  std::vector<const char*> further_columns_;  // those that the first row had
   bool on_terminal_;
   bool bar_shown_ = false;
   int64_t rows_ = 0;

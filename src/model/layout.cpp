@@ -53,16 +53,19 @@ class Builder {
  public:
   Builder(const Architecture& model, ParameterTable& table) : model_(model), table_(table) {}
 
+  // All that follows belongs to it. See Piece::layer.
+  void enter_layer(int64_t layer) { layer_ = layer; }
+
   // Matrix products are much faster on whole tiles. The extra rows are zero and are never saved.
   Slot vocabulary(const std::string& module) {
-    return table_.add(
+    return add(
         {{module + ".weight", Piece::Form::kMatrix, model_.vocab, model_.width, Split::kRows, 1, 0, kInitialDeviation}},
         64);
   }
 
   Slot positions(const std::string& module) {
-    return table_.add({{module + ".weight", Piece::Form::kMatrix, model_.context, model_.width, Split::kNone, 1, 0,
-                        kInitialDeviation}});
+    return add({{module + ".weight", Piece::Form::kMatrix, model_.context, model_.width, Split::kNone, 1, 0,
+                 kInitialDeviation}});
   }
 
   Slot matrix(const Modules& modules, Split split, float deviation, int64_t multiple = 1) {
@@ -70,8 +73,11 @@ class Builder {
     std::vector<Piece> pieces;
     for (const auto& [name, outputs] : modules.names_and_outputs) {
       pieces.push_back({name + ".weight", form, outputs, modules.inputs, split, modules.bands, 0, deviation});
+      pieces.back().role = Piece::Role::kDenseWeight;
     }
-    return table_.add(pieces, multiple);
+    const Slot slot = add(pieces, multiple);
+    table_.add_dense_layer({modules.names_and_outputs.front().first, layer_, slot.rows, slot.cols, slot});
+    return slot;
   }
 
   Slot bias(const Modules& modules, Split split = Split::kNone, int64_t multiple = 1) {
@@ -79,18 +85,24 @@ class Builder {
     for (const auto& [name, outputs] : modules.names_and_outputs) {
       pieces.push_back({.name = name + ".bias", .rows = outputs, .split = split, .bands = modules.bands});
     }
-    return table_.add(pieces, multiple);
+    return add(pieces, multiple);
   }
 
   LayerSlots norm(const std::string& module, int64_t size) {
-    LayerSlots slots{table_.add({{.name = module + ".weight", .rows = size, .mean = 1}})};
+    LayerSlots slots{add({{.name = module + ".weight", .rows = size, .mean = 1}})};
     if (model_.norm == NormKind::kLayer) slots.bias = bias({{{module, size}}});
     return slots;
   }
 
  private:
+  Slot add(std::vector<Piece> pieces, int64_t multiple = 1) {
+    for (Piece& piece : pieces) piece.layer = layer_;
+    return table_.add(std::move(pieces), multiple);
+  }
+
   const Architecture& model_;
   ParameterTable& table_;
+  int64_t layer_ = 0;
 };
 
 }  // namespace
@@ -103,13 +115,17 @@ TransformerLayout::TransformerLayout(const Architecture& model, int64_t granule,
   const float out_deviation = kInitialDeviation / std::sqrt(2.0F * static_cast<float>(model.layers));
   const int64_t ffn_multiple = Architecture::ffn_multiple(ranks);
   const auto for_blocks = [&](const auto& visit) {
-    for (int64_t layer = model.layers - 1; layer >= 0; --layer) visit(blocks[layer], name_block(model, layer));
+    for (int64_t layer = model.layers - 1; layer >= 0; --layer) {
+      add.enter_layer(layer);
+      visit(blocks[layer], name_block(model, layer));
+    }
   };
   // Each bucket is a collective, so those that differ only in how they are shared stay one where nothing is.
   const auto close_if_split = [&](bool decays, Sharing sharing) {
     if (ranks > 1) table.close_bucket(decays, sharing);
   };
 
+  add.enter_layer(model.layers);
   if (!model.tied) head = add.vocabulary("lm_head");
   table.close_bucket(/*decays=*/true);
   for_blocks([&](BlockSlots& block, const BlockNames& names) {
@@ -119,6 +135,7 @@ TransformerLayout::TransformerLayout(const Architecture& model, int64_t granule,
     block.ffn_out.weight = add.matrix(names.ffn_out, Split::kColumns, out_deviation, ffn_multiple);
     table.close_bucket(/*decays=*/true);
   });
+  add.enter_layer(0);
   embedding = add.vocabulary(gpt2 ? "transformer.wte" : "model.embed_tokens");
   if (model.tied) head = embedding;
   close_if_split(/*decays=*/true, Sharing::kSplit);
@@ -143,15 +160,9 @@ TransformerLayout::TransformerLayout(const Architecture& model, int64_t granule,
     if (model.attention_out_bias) block.attention_out.bias = add.bias(names.attention_out);
     if (model.ffn_bias) block.ffn_out.bias = add.bias(names.ffn_out);
   });
+  add.enter_layer(model.layers);
   final_norm = add.norm(gpt2 ? "transformer.ln_f" : "model.norm", model.width);
   table.close_bucket(/*decays=*/false, splits_tokens ? Sharing::kPartial : Sharing::kCopied);
-}
-
-int64_t count_parameters(const Architecture& model) {
-  const TransformerLayout layout(model);
-  int64_t count = 0;
-  for (const Piece& piece : layout.table.pieces()) count += piece.size();
-  return count;
 }
 
 }  // namespace trainer

@@ -30,7 +30,4 @@ struct TransformerLayout {
   Slot head;  // the embedding's slot again, if they are tied
 };
 
-// Tied and padded weights do not count.
-int64_t count_parameters(const Architecture& model);
-
 }  // namespace trainer

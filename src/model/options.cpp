@@ -10,7 +10,11 @@ namespace trainer {
 namespace {
 
 void read_shape(Section& model, ModelOptions& options) {
-  options.type = model.choice("type", "", {"gpt2", "llama", "qwen2", "qwen3"}, "The family of a new model.");
+  options.type = model.choice("type", "", {"gpt2", "llama", "qwen2", "qwen3", "mlp"}, "The family of a new model.");
+  if (options.type == "mlp") {
+    options.mlp = MlpShape::read(model);
+    return;
+  }
   options.layers = model.required<int64_t>("layers", "Blocks of a new model.", {.low = 1, .high = 4096});
   options.width = model.required<int64_t>("width", "The size of a token's vector.", kSize);
   options.heads = model.required<int64_t>("heads", "Attention heads. They divide the width.", kSize);
@@ -94,12 +98,15 @@ ModelOptions read_model_options(Section model) {
   ModelOptions options;
   options.from = model.nullable<std::string>("from",
                                              "A Hugging Face folder or a checkpoint. It replaces the keys that "
-                                             "describe a new model, from `type` to `rope_theta`.");
+                                             "describe a new model, from `type` to `activations`.");
   if (!options.from) {
     read_shape(model, options);
   } else if (model.has("type")) {
     model.refuse("type", "a model is either loaded with model.from or described by its type and sizes, not both");
+  } else {
+    options.mlp = MlpShape::load(*options.from);
   }
+  if (options.mlp) return options;
   options.dropout = model.get(
       "dropout", 0.0, "On embeddings and residual branches. A loaded model's rates are not used.", kZeroToBelowOne);
   const std::string recompute =

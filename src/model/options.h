@@ -3,11 +3,13 @@
 
 #include "base/options.h"
 #include "model/architecture.h"
+#include "model/mlp_shape.h"
 
 namespace trainer {
 
 struct ModelOptions {
   std::optional<fs::path> from;
+  std::optional<MlpShape> mlp;  // new or loaded; the rest is for transformers
   double dropout = 0;
   Recompute recompute = Recompute::kNone;
 

@@ -30,7 +30,9 @@ Slot ParameterTable::add(std::vector<Piece> pieces, int64_t multiple) {
   Slot whole{.offset = size_};
   for (Piece& piece : pieces) {
     const auto part_of = [&](int64_t size, Split along) {
-      return piece.split == along ? round_up(ceil_div(size, ranks_), multiple) : size;
+      if (piece.split == along) return round_up(ceil_div(size, ranks_), multiple);
+      const bool exists = along == Split::kRows || piece.form != Piece::Form::kVector;
+      return piece.split == Split::kNone && exists ? round_up(size, multiple) : size;
     };
     whole.cols = part_of(piece.cols, Split::kColumns);
     piece.first_band = {whole.offset + whole.size(), part_of(piece.rows / piece.bands, Split::kRows), whole.cols};
@@ -45,6 +47,23 @@ void ParameterTable::close_bucket(bool decays, Sharing sharing) {
   pad_to(granule_);
   const int64_t first = buckets_.empty() ? 0 : buckets_.back().first + buckets_.back().size;
   if (size_ > first) buckets_.push_back({first, size_ - first, decays, sharing});
+}
+
+std::vector<Slot> ParameterTable::stretches_where(const PieceFilter& wanted) const {
+  std::vector<Slot> stretches;
+  for (auto first = std::ranges::find_if(pieces_, wanted); first != pieces_.end();) {
+    const auto end = std::find_if_not(first, pieces_.end(), wanted);
+    const int64_t offset = first->first_band.offset;
+    stretches.push_back({offset, (end == pieces_.end() ? size_ : end->first_band.offset) - offset});
+    first = std::find_if(end, pieces_.end(), wanted);
+  }
+  return stretches;
+}
+
+int64_t ParameterTable::count_parameters() const {
+  int64_t count = 0;
+  for (const Piece& piece : pieces_) count += piece.size();
+  return count;
 }
 
 void ParameterTable::pad_to(int64_t multiple) {

@@ -37,7 +37,8 @@ struct Window {
 
 // One whole tensor as Hugging Face names it. A parameter may stack several, such as query, key and value.
 struct Piece {
-  enum class Form : uint8_t { kVector, kMatrix, kTransposed };  // GPT-2's files hold [inputs, outputs]
+  enum class Form : uint8_t { kVector, kMatrix, kTransposed };     // GPT-2's files hold [inputs, outputs]
+  enum class Role : uint8_t { kOther, kDenseWeight, kDenseBias };  // of a DenseLayer
 
   std::string name;
   Form form = Form::kVector;
@@ -47,12 +48,26 @@ struct Piece {
   int64_t bands = 1;  // equal runs of rows that are each split on their own, as GPT-2's query, key and value are
   float mean = 0;     // a new model draws it from this normal distribution
   float deviation = 0;
+  int64_t layer = 0;  // embeddings go with the first; what lies above the last block has a number of its own
+  Role role = Role::kOther;
   Slot first_band;  // a rank's part of it, with any padding. The other bands follow.
 
   int64_t size() const { return rows * cols; }
   std::vector<int64_t> saved_shape() const;
   // Its rows are without the padding, which is all that some ranks may have.
   Window window(int64_t band, int rank) const;
+};
+
+using PieceFilter = std::function<bool(const Piece&)>;
+
+// A layer for the optimizers that work on whole matrices: one in a transformer's block, or any of an MLP.
+struct DenseLayer {
+  std::string name;
+  int64_t layer = 0;
+  int64_t outputs = 0;  // both without padding
+  int64_t inputs = 0;
+  Slot weight;
+  Slot bias;  // only an MLP's
 };
 
 // Supplies the values of a piece from its element `first` on.
@@ -79,11 +94,18 @@ class ParameterTable {
   ParameterTable(int64_t granule, int ranks) : granule_(granule), ranks_(ranks) {}
 
   // Adds a parameter that stacks a rank's parts of `pieces`, each padded along its split to a multiple of so many.
+  // A piece that is not split is padded along all its dimensions.
   Slot add(std::vector<Piece> pieces, int64_t multiple = 1);
+  void add_dense_layer(DenseLayer layer) { dense_layers_.push_back(std::move(layer)); }
   // Makes a bucket of all that was added since the last one, if anything was.
   void close_bucket(bool decays, Sharing sharing = Sharing::kSplit);
 
   const std::vector<Piece>& pieces() const { return pieces_; }
+  const std::vector<DenseLayer>& dense_layers() const { return dense_layers_; }
+  // The longest stretches that hold only such pieces, with the gaps after them.
+  std::vector<Slot> stretches_where(const PieceFilter& wanted) const;
+  // Tied and padded weights do not count.
+  int64_t count_parameters() const;
   // In the order in which a backward pass finishes them.
   const std::vector<Bucket>& buckets() const { return buckets_; }
   // The stretches between parameters, which no operation writes.
@@ -97,6 +119,7 @@ class ParameterTable {
   int ranks_;
   int64_t size_ = 0;
   std::vector<Piece> pieces_;
+  std::vector<DenseLayer> dense_layers_;
   std::vector<Bucket> buckets_;
   std::vector<Slot> gaps_;
 };

@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include "kernels/decoding.h"
+#include "kernels/objectives.h"
+
 namespace trainer {
 namespace {
 
@@ -56,16 +59,19 @@ class Transformer::Walk {
       ops_.linear({.out = logits, .x = x, .weight = w(slots_.head)});
       cross_entropy({.loss = replica_.index() == 0 ? pass_.loss : Tensor{},
                      .logits = logits,
-                     .targets = batch_.targets.slice(first, count),
+                     .targets = targets_for(logits, first),
                      .vocab = model_.vocab,
                      .smoothing = pass_.smoothing,
-                     .gradient_scale = sink_ != nullptr ? sink_->scale : 0});
+                     .z_loss = pass_.z_loss,
+                     .gradient_scale = sink_ != nullptr ? sink_->scale : 0},
+                    first);
       if (sink_ == nullptr) continue;
+      const bool learns = !sink_->observe && !(model_.tied && sink_->frozen_layers > 0);
       ops_.linear_backward({.d_x = t_.partial_.slice(first, count),
                             .d_out = logits,
                             .x = x,
                             .weight = w(slots_.head),
-                            .d_weight = g(slots_.head),
+                            .d_weight = learns ? g(slots_.head) : Tensor{},
                             .accumulate = sink_->accumulate || first > 0});
     }
   }
@@ -78,7 +84,7 @@ class Transformer::Walk {
     if (!model_.tied) sink_->finished(bucket++);
 
     Tensor d_branch = join_backward(2 * model_.layers, t_.last_, slots_.final_norm, slots_.blocks.back().ffn_out.bias);
-    for (int64_t layer = model_.layers - 1; layer >= 0; --layer) {
+    for (int64_t layer = model_.layers - 1; layer >= sink_->frozen_layers; --layer) {
       const BlockSlots& p = slots_.blocks[layer];
       const BlockActivations& a = t_.blocks_[layer];
       restore(layer);
@@ -117,9 +123,15 @@ class Transformer::Walk {
       linear_backward(t_.partial_, d.qkv, a.before_attention.normed, p.qkv.weight, p.qkv.bias);
       sink_->finished(bucket++);
       d_branch = join_backward(2 * layer, a.before_attention, p.attention_norm,
-                               layer > 0 ? slots_.blocks[layer - 1].ffn_out.bias : Slot{});
+                               layer > sink_->frozen_layers ? slots_.blocks[layer - 1].ffn_out.bias : Slot{});
     }
-    ops_.embed_backward({.d_out = d_branch,
+    if (sink_->frozen_layers == 0 && !sink_->observe) embed_backward(d_branch);
+    while (bucket < std::ssize(slots_.table.buckets())) sink_->finished(bucket++);
+  }
+
+ private:
+  void embed_backward(const Tensor& d_out) {
+    ops_.embed_backward({.d_out = d_out,
                          .ids = batch_.ids,
                          .groups = batch_.groups,
                          .rows = batch_.rows,
@@ -129,10 +141,8 @@ class Transformer::Walk {
                          .accumulate_positions = sink_->accumulate,
                          .frozen_id = model_.padding_id.value_or(-1),
                          .first_id = first_id()});
-    while (bucket < std::ssize(slots_.table.buckets())) sink_->finished(bucket++);
   }
 
- private:
   Tensor w(const Slot& slot) const { return slot.in(pass_.weights); }
   Tensor g(const Slot& slot) const { return slot.in(sink_->gradients); }
   // What is added to a partial sum, only one rank may add.
@@ -197,22 +207,43 @@ class Transformer::Walk {
     ops_.linear({.out = cut(t_.partial_), .x = cut(x), .weight = w(layer.weight), .bias = once(layer.bias)});
   }
 
-  void cross_entropy(const CrossEntropy& op) {
-    if (replica_.count() == 1) return ops_.cross_entropy(op);
-    const SplitCrossEntropy split{op, replica_.index(), t_.tallies_.matrix(replica_.count(), 4 * op.logits.rows)};
+  Tensor targets_for(const Tensor& logits, int64_t first) {
+    const Tensor targets = batch_.targets.slice(first, logits.rows);
+    if (!pass_.draw_key) return targets;
+    const Tensor drawn = t_.drawn_targets_.head(logits.rows);
+    ops_.decoding().draw_tokens({.ids = drawn,
+                                 .logits = logits,
+                                 .vocab = model_.vocab,
+                                 .key = *pass_.draw_key,
+                                 .places = batch_.places.slice(first, logits.rows)});
+    ops_.objectives().keep_gaps({drawn, targets});
+    return drawn;
+  }
+
+  void cross_entropy(const CrossEntropy& op, int64_t first) {
+    if (replica_.count() == 1 && !pass_.judge) return ops_.cross_entropy(op);
+    SplitCrossEntropy split{op, replica_.index(), t_.tallies_.matrix(replica_.count(), 4 * op.logits.rows),
+                            pass_.logit_scale};
     ops_.tally_logits(split);
-    replica_.gather(split.tallies);
+    if (pass_.judge) {
+      split.token_weights = pass_.judge(split.tallies, batch_.first_token + first);
+      split.part.loss = {};
+      if (sink_ == nullptr) return;
+    } else {
+      replica_.gather(split.tallies);
+    }
     ops_.split_cross_entropy(split);
   }
 
   // Most biases get their gradient from the operation that produced `d_out`, which saves a pass over it.
   void linear_backward(const Tensor& d_x, const Tensor& d_out, const Tensor& x, const Slot& weight,
                        const Slot& bias = {}) {
+    if (sink_->observe) sink_->observe(weight, cut(x), cut(d_out));
     ops_.linear_backward({.d_x = cut(d_x),
                           .d_out = cut(d_out),
                           .x = cut(x),
                           .weight = w(weight),
-                          .d_weight = g(weight),
+                          .d_weight = sink_->observe ? Tensor{} : g(weight),
                           .d_bias = g(bias),
                           .accumulate = sink_->accumulate});
   }
@@ -317,7 +348,8 @@ Transformer::Transformer(const Architecture& model, const TransformerLayout& lay
       memory.take(Use::kLogits, capacity.dtype,
                   std::max(chunk * layout.head.rows, capacity.backward ? qkv_size + tokens * inner_width : 0));
   logits_ = passing.matrix(chunk, layout.head.rows);
-  if (replica_.count() > 1) tallies_ = memory.take(Use::kLogits, DType::kF32, replica_.count(), 4 * chunk);
+  tallies_ = memory.take(Use::kLogits, DType::kF32, replica_.count(), 4 * chunk);
+  drawn_targets_ = memory.take(Use::kLogits, DType::kI32, chunk);
   if (capacity.backward) {
     d_ = {.stream = whole_stream(),
           .branch = capacity.dropout ? whole_stream() : Tensor{},

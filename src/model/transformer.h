@@ -1,41 +1,13 @@
 // The forward and backward pass of every family, written once against the back ends' operations.
 #pragma once
 
-#include <functional>
-
 #include "model/layout.h"
+#include "model/model.h"
 #include "model/replica.h"
 
 namespace trainer {
 
-// Views of one micro-batch on the device. Its tensors are int32.
-struct MicroBatch {
-  Tensor ids;
-  Tensor targets;
-  Tensor places;  // see Dropout; with room for Replica::all_rows
-  Rows rows;
-  TokenGroups groups;
-
-  int64_t tokens() const { return ids.rows; }
-};
-
-// What a pass is run with. Weights and gradients are flat vectors in the layout's order.
-struct Pass {
-  Tensor weights;
-  Tensor loss;  // the exact sum that each target's loss is added to
-  float smoothing = 0;
-  float dropout = 0;
-  uint64_t dropout_key = 0;
-};
-
-struct GradientSink {
-  Tensor gradients;
-  float scale = 0;  // of the loss
-  bool accumulate = false;
-  std::function<void(int bucket)> finished;  // called for each bucket in order, once its work is queued
-};
-
-class Transformer {
+class Transformer final : public Model {
  public:
   struct Capacity {
     DType dtype = DType::kF32;
@@ -49,15 +21,11 @@ class Transformer {
   Transformer(const Architecture& model, const TransformerLayout& layout, const Capacity& capacity,
               const ReplicaShape& replica, Backend& backend, Memory& memory);
 
-  // Uploads what never changes. Call it once, before the first pass.
-  void prepare();
-
-  // Adds up the loss, and keeps nothing.
-  void evaluate(const Pass& pass, const MicroBatch& batch);
-  // Runs up to the last norm, and keeps what `backward` needs.
-  void forward(const Pass& pass, const MicroBatch& batch);
-  // Adds up the loss and takes its gradient. The head belongs here because its logits exist only a chunk at a time.
-  void backward(const Pass& pass, const MicroBatch& batch, const GradientSink& sink);
+  void prepare() override;
+  void evaluate(const Pass& pass, const MicroBatch& batch) override;
+  // Up to the last norm. The head belongs to the backward pass, because its logits exist only a chunk at a time.
+  void forward(const Pass& pass, const MicroBatch& batch) override;
+  void backward(const Pass& pass, const MicroBatch& batch, const GradientSink& sink) override;
 
  private:
   // A point where a branch joins the residual stream, which is then normalised. Of a stream that is split by tokens,
@@ -89,6 +57,7 @@ class Transformer {
   Tensor partial_;  // on its way into a junction: a branch, or the gradient of `normed`
   Tensor logits_;
   Tensor tallies_;
+  Tensor drawn_targets_;
   Tensor angles_;
 };
 

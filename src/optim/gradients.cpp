@@ -10,18 +10,21 @@ Gradients::Gradients(const Shards& shards, bool exact, int64_t most_micro_batche
   sink_.finished = [this](int bucket) { on_finished(shards_.table().buckets()[bucket]); };
 }
 
-void Gradients::begin(int64_t targets, int64_t micro_batches, int64_t mine, const Tensor& squared_norm) {
-  sink_.scale = static_cast<float>(1 / static_cast<double>(targets));
+void Gradients::begin(const MiniBatch& mini, int64_t frozen_layers, const Tensor& squared_norm) {
+  sink_.scale = static_cast<float>(1 / static_cast<double>(mini.targets));
+  sink_.frozen_layers = frozen_layers;
   squared_norm_ = squared_norm;
-  mine_ = mine;
+  mine_ = std::ssize(mini.mine);
   started_ = 0;
   // A lone gradient is only ever added to zeros, which is exact as it is.
-  const int64_t terms = micro_batches * shards_.mesh().replica.count;
+  const int64_t terms = mini.micro_batches * shards_.mesh().replica.count;
   in_fixed_point_ = fixed_point_ && terms > 1;
   largest_term_ = 0x1p62F / kFixedPointScale / static_cast<float>(terms);  // so that no sum can wrap
   if (!gaps_are_zero_) {
     for (const Slot& gap : shards_.table().gaps()) backend_.zero(gap.in(flat_));
   }
+  const auto is_frozen = [&](const Piece& piece) { return piece.layer < frozen_layers; };
+  for (const Slot& frozen : shards_.table().stretches_where(is_frozen)) backend_.zero(frozen.in(flat_));
   // A reduce-scatter promises nothing about the parts that go to others.
   gaps_are_zero_ = !shards_.split();
 }
@@ -48,8 +51,7 @@ void Gradients::reduce(const Bucket& bucket) {
     shards_.mesh().replica.communicator->all_reduce(terms);
     shards_.mesh().replica.communicator->join();
   }
-  Communicator& replicas = *shards_.mesh().replicas.communicator;
-  shards_.split() ? replicas.reduce_scatter(terms) : replicas.all_reduce(terms);
+  shards_.start_sum(terms);
 }
 
 Tensor Gradients::finish() {

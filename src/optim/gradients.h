@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/memory.h"
-#include "model/transformer.h"
+#include "model/model.h"
 #include "optim/shards.h"
 
 namespace trainer {
@@ -13,9 +13,8 @@ class Gradients {
  public:
   Gradients(const Shards& shards, bool exact, int64_t most_micro_batches, Backend& backend, Memory& memory);
 
-  // A mini-batch of `targets` in `micro_batches`, of which this replica has `mine`.
   // `squared_norm` is an exact sum, all zero, that `finish` leaves the same on every replica.
-  void begin(int64_t targets, int64_t micro_batches, int64_t mine, const Tensor& squared_norm);
+  void begin(const MiniBatch& mini, int64_t frozen_layers, const Tensor& squared_norm);
   // Where this replica's next backward pass writes. In its last one, each bucket's reduction starts as it finishes.
   const GradientSink& next_sink();
   // The flat gradient, which is right in the slices that this replica owns. Collective.

@@ -1,18 +1,9 @@
 #include "optim/methods.h"
 
-#include <cmath>
+#include "optim/power.h"
 
 namespace trainer {
 namespace {
-
-// By repeated squaring: the last bit of std::pow differs between machines, and would make their runs drift apart.
-double power(double base, int64_t exponent) {
-  double result = 1;
-  for (; exponent > 0; exponent /= 2, base *= base) {
-    if (exponent % 2 != 0) result *= base;
-  }
-  return result;
-}
 
 Method read_adamw(Section& optimizer) {
   const auto betas =
@@ -49,15 +40,27 @@ struct MethodType {
   Method (*read)(Section&);
 };
 
-constexpr MethodType kMethods[] = {{"adamw", read_adamw}, {"sgd", read_sgd}};
+constexpr MethodType kMethods[] = {{"adamw", read_adamw}, {"sgd", read_sgd}, {"muon", read_muon}, {"kfac", read_kfac}};
 
 }  // namespace
 
+Method read_adamw_beside_matrices(Section& optimizer, const std::string& first_moment) {
+  Method method = read_adamw(optimizer);
+  method.moments.front() = first_moment;
+  method.elementwise_lr = optimizer.nullable<double>(
+      "adamw_lr", "Muon and K-FAC: the peak rate of the parameters that they leave to AdamW; by default `lr`.",
+      kNotNegative);
+  return method;
+}
+
 OptimizerOptions read_optimizer_options(Section optimizer) {
   OptimizerOptions options;
-  const MethodType& type = optimizer.type(kMethods, "adamw", "As in PyTorch.");
+  const MethodType& type = optimizer.type(kMethods, "adamw", "All but `kfac` are as in PyTorch.");
+  options.type = type.name;
   options.lr = optimizer.get("lr", 3e-4, "The learning rate, at the schedule's peak.", kNotNegative);
   options.method = type.read(optimizer);
+  if (options.method.elementwise_lr && options.lr == 0)
+    optimizer.refuse("adamw_lr", "needs an optimizer.lr above 0, whose schedule it follows");
   options.weight_decay = optimizer.get("weight_decay", 0.1, "On tensors of two or more dimensions only.", kNotNegative);
   options.clip_norm =
       optimizer.nullable<double>("clip_norm", "The longest gradient; null for no clipping.", kPositive, 1.0);

@@ -8,14 +8,27 @@
 
 namespace trainer {
 
-// An optimizer that treats each element alone.
+class MatrixMethod;
+struct OptimizerParts;
+
+// A rule that treats each element alone, and perhaps another for the dense layers.
 struct Method {
-  std::vector<std::string> moments;  // PyTorch's names for its state, at most two
+  std::vector<std::string> moments;  // the names of its state, at most two; PyTorch's, where it has them
   // Fills in the rule and its constants for the `count`-th change of the weights, from 1.
   std::function<void(Update& update, int64_t count)> configure;
+
+  std::function<std::unique_ptr<MatrixMethod>(const OptimizerParts&)> make_matrix_method;
+  std::optional<double> elementwise_lr;  // beside that, in place of `lr`
+  bool needs_whole_model = false;        // on every rank, with all of its state
 };
 
+Method read_muon(Section& optimizer);
+Method read_kfac(Section& optimizer);
+// AdamW, for the parameters that a matrix method leaves. The first moment has another meaning for the others.
+Method read_adamw_beside_matrices(Section& optimizer, const std::string& first_moment);
+
 struct OptimizerOptions {
+  std::string type;
   Method method;
   double lr = 0;
   double weight_decay = 0;

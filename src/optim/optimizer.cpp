@@ -2,45 +2,85 @@
 
 namespace trainer {
 
-Optimizer::Optimizer(const OptimizerOptions& options, const std::optional<PolyakOptions>& polyak, const Shards& shards,
-                     Weights& weights, Backend& backend, Memory& memory)
-    : options_(options), polyak_(polyak), shards_(shards), weights_(weights), backend_(backend) {
-  while (moments_.size() < moment_names().size()) moments_.emplace_back(shards, backend, memory, Use::kOptimizer);
-  if (polyak) average_.emplace(shards, backend, memory, Use::kAverage);
+Optimizer::Optimizer(const OptimizerOptions& options, const std::optional<PolyakOptions>& polyak,
+                     const OptimizerParts& parts)
+    : options_(options), polyak_(polyak), shards_(parts.shards), weights_(parts.weights), backend_(parts.backend) {
+  while (moments_.size() < moment_names().size())
+    moments_.emplace_back(shards_, backend_, parts.memory, Use::kOptimizer);
+  if (polyak) average_.emplace(shards_, backend_, parts.memory, Use::kAverage);
+  if (options.method.make_matrix_method) matrix_method_ = options.method.make_matrix_method(parts);
 }
 
 void Optimizer::reset() {
   counters_ = {};
   for (State& moment : moments_) moment.clear();
   if (average_) average_->copy_from(weights_.master());
+  if (matrix_method_) matrix_method_->reset();
 }
 
-void Optimizer::update(double lr, const Tensor& gradient, const Tensor& squared_norm) {
-  Update update{.squared_norm = squared_norm,
-                .clip_norm = static_cast<float>(options_.clip_norm.value_or(0)),
-                .lr = static_cast<float>(lr)};
+void Optimizer::update(const Lesson& lesson) {
+  const auto frozen = [&](const Piece& piece) { return piece.layer < lesson.frozen_layers; };
+  const auto learning = [&](bool as_matrix) {
+    return shards_.owned_where([&](const Piece& piece) {
+      return !frozen(piece) && as_matrix == (matrix_method_ && matrix_method_->takes(piece));
+    });
+  };
+  advance_average();
+  if (matrix_method_) matrix_method_->update(lesson, learning(/*as_matrix=*/true), *this);
+
+  const std::optional<double>& own_lr = options_.method.elementwise_lr;
+  Update update = settings_for(lesson, own_lr ? lesson.lr * *own_lr / options_.lr : lesson.lr);
   options_.method.configure(update, ++counters_.changes);
-  apply(update, gradient);
+  apply(update, lesson.gradient, learning(/*as_matrix=*/false), /*with_moments=*/true);
+  if (average_) apply({.rule = UpdateRule::kNone}, {}, shards_.owned_where(frozen), /*with_moments=*/false);
   shards_.gather(weights_.flat());
 }
 
 void Optimizer::pass() {
-  if (average_) apply({.rule = UpdateRule::kNone}, {});
+  advance_average();
+  if (average_) apply({.rule = UpdateRule::kNone}, {}, shards_.owned(), /*with_moments=*/false);
 }
 
-void Optimizer::apply(Update update, const Tensor& gradient) {
-  if (polyak_) {
-    counters_.average_weight = polyak_->decay * counters_.average_weight + 1;
-    update.average_rate = static_cast<float>(1 / counters_.average_weight);
-  }
-  for (const Slice& slice : shards_.owned()) {
+void Optimizer::fold_into_momentum(const Lesson& lesson, const std::vector<Slice>& slices, double momentum,
+                                   bool nesterov) {
+  Update update = settings_for(lesson, 0);
+  update.rule = UpdateRule::kMomentum;
+  update.beta1 = static_cast<float>(momentum);
+  update.nesterov = nesterov;
+  apply(update, lesson.gradient, slices, /*with_moments=*/true);
+}
+
+void Optimizer::descend(const Lesson& lesson, const std::vector<Slice>& slices, const Tensor& direction, double lr,
+                        bool decays) {
+  Update update = settings_for(lesson, lr);
+  update.rule = UpdateRule::kSgd;
+  update.clip_norm = 0;
+  if (!decays) update.weight_decay = 0;
+  apply(update, direction, slices, /*with_moments=*/false);
+}
+
+void Optimizer::advance_average() {
+  if (polyak_) counters_.average_weight = polyak_->decay * counters_.average_weight + 1;
+}
+
+Update Optimizer::settings_for(const Lesson& lesson, double lr) const {
+  return {.squared_norm = lesson.squared_norm,
+          .clip_norm = static_cast<float>(options_.clip_norm.value_or(0)),
+          .lr = static_cast<float>(lr),
+          .weight_decay = static_cast<float>(options_.weight_decay)};
+}
+
+void Optimizer::apply(Update update, const Tensor& gradient, const std::vector<Slice>& slices, bool with_moments) {
+  if (average_) update.average_rate = static_cast<float>(1 / counters_.average_weight);
+  const float weight_decay = update.weight_decay;
+  for (const Slice& slice : slices) {
     update.weights = weights_.master()[slice];
     update.rounded = weights_.rounded(slice);
-    update.gradient = gradient.elements(slice.first, slice.size);
-    if (!moments_.empty()) update.first_moment = moments_[0][slice];
-    if (moments_.size() > 1) update.second_moment = moments_[1][slice];
+    update.gradient = slice.in(gradient);
+    if (with_moments && !moments_.empty()) update.first_moment = moments_[0][slice];
+    if (with_moments && moments_.size() > 1) update.second_moment = moments_[1][slice];
     if (average_) update.average = (*average_)[slice];
-    update.weight_decay = slice.decays ? static_cast<float>(options_.weight_decay) : 0;
+    update.weight_decay = slice.decays ? weight_decay : 0;
     backend_.update(update);
   }
 }

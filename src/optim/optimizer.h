@@ -1,8 +1,8 @@
 // Updates the weights and their Polyak average.
 #pragma once
 
+#include "optim/matrix_method.h"
 #include "optim/methods.h"
-#include "optim/state.h"
 
 namespace trainer {
 
@@ -13,14 +13,13 @@ class Optimizer {
     double average_weight = 0;  // the sum of decay^(t - i) over the updates so far
   };
 
-  Optimizer(const OptimizerOptions& options, const std::optional<PolyakOptions>& polyak, const Shards& shards,
-            Weights& weights, Backend& backend, Memory& memory);
+  Optimizer(const OptimizerOptions& options, const std::optional<PolyakOptions>& polyak, const OptimizerParts& parts);
 
   // Zero moments, and an average that is the weights.
   void reset();
 
   // Changes nothing on the device if the norm is not finite. Collective.
-  void update(double lr, const Tensor& gradient, const Tensor& squared_norm);
+  void update(const Lesson& lesson);
   // An update without targets: only the average moves.
   void pass();
 
@@ -28,9 +27,18 @@ class Optimizer {
   const std::vector<std::string>& moment_names() const { return options_.method.moments; }
   std::vector<State>& moments() { return moments_; }
   std::optional<State>& average() { return average_; }
+  // Null unless there is one.
+  MatrixMethod* matrix_method() { return matrix_method_.get(); }
+
+  // For a matrix method: folds the clipped gradient into the first moment, as UpdateRule::kMomentum says.
+  void fold_into_momentum(const Lesson& lesson, const std::vector<Slice>& slices, double momentum, bool nesterov);
+  // Likewise: weights -= lr * direction, with or without their decay. The average follows.
+  void descend(const Lesson& lesson, const std::vector<Slice>& slices, const Tensor& direction, double lr, bool decays);
 
  private:
-  void apply(Update update, const Tensor& gradient);
+  void advance_average();
+  Update settings_for(const Lesson& lesson, double lr) const;
+  void apply(Update update, const Tensor& gradient, const std::vector<Slice>& slices, bool with_moments);
 
   const OptimizerOptions& options_;
   std::optional<PolyakOptions> polyak_;
@@ -39,6 +47,7 @@ class Optimizer {
   Backend& backend_;
   std::vector<State> moments_;
   std::optional<State> average_;
+  std::unique_ptr<MatrixMethod> matrix_method_;
   Counters counters_;
 };
 

@@ -1,5 +1,7 @@
 #include "optim/shards.h"
 
+#include <algorithm>
+
 namespace trainer {
 namespace {
 
@@ -36,9 +38,26 @@ Shards::Shards(const ParameterTable& table, const Mesh& mesh, bool split)
       parts_(cut_buckets(table, mesh.replicas.index, mesh.replicas.count)),
       owned_(split_ ? parts_ : whole_buckets(table)) {}
 
-void Shards::gather(const Tensor& flat) const {
+std::vector<Slice> Shards::owned_where(const PieceFilter& wanted) const {
+  std::vector<Slice> slices;
+  for (const Slot& stretch : table_.stretches_where(wanted)) {
+    for (const Slice& slice : owned_) {
+      const int64_t first = std::max(stretch.offset, slice.first);
+      const int64_t end = std::min(stretch.offset + stretch.size(), slice.first + slice.size);
+      if (first < end) slices.push_back({first, end - first, slice.packed_first + first - slice.first, slice.decays});
+    }
+  }
+  return slices;
+}
+
+void Shards::start_sum(const Tensor& terms) const {
+  Communicator& replicas = *mesh_.replicas.communicator;
+  split_ ? replicas.reduce_scatter(terms) : replicas.all_reduce(terms);
+}
+
+void Shards::gather(const Tensor& flat, const std::vector<Bucket>& buckets) const {
   if (!split_) return;
-  for (const Bucket& bucket : table_.buckets())
+  for (const Bucket& bucket : buckets)
     mesh_.replicas.communicator->all_gather(flat.elements(bucket.first, bucket.size));
   mesh_.replicas.communicator->join();
 }

@@ -15,6 +15,8 @@ struct Slice {
   int64_t size = 0;
   int64_t packed_first = 0;  // where they are in a vector of this replica's slices alone
   bool decays = false;
+
+  Tensor in(const Tensor& flat) const { return flat.elements(first, size); }
 };
 
 // Each bucket is cut into one equal part for each replica. When `split`, a replica updates only its parts and keeps
@@ -35,10 +37,15 @@ class Shards {
     return mesh_.leads_replica() || table_.buckets()[bucket].sharing == Sharing::kSplit;
   }
   const std::vector<Slice>& owned() const { return owned_; }
+  // The parts of those that hold such pieces.
+  std::vector<Slice> owned_where(const PieceFilter& wanted) const;
   int64_t owned_size() const { return owned_.back().packed_first + owned_.back().size; }
 
   // Completes a flat vector of which each replica has filled what it owns.
-  void gather(const Tensor& flat) const;
+  void gather(const Tensor& flat) const { gather(flat, table_.buckets()); }
+  void gather(const Tensor& flat, const std::vector<Bucket>& buckets) const;
+  // Starts to sum a bucket's terms over the replicas. Each gets the sum in what it owns.
+  void start_sum(const Tensor& terms) const;
 
  private:
   const ParameterTable& table_;

@@ -33,6 +33,12 @@ void State::copy_from(const State& other) {
   for (const Slice& slice : shards_.owned()) backend_.copy((*this)[slice], other[slice]);
 }
 
+void State::move_towards(const State& other, double share) {
+  for (const Slice& slice : shards_.owned()) {
+    backend_.update({.weights = other[slice], .average = (*this)[slice], .average_rate = static_cast<float>(share)});
+  }
+}
+
 void State::add_to_hash(const Tensor& hash) const {
   // Places are counted within a bucket, since the padding between buckets follows the number of replicas.
   for (size_t bucket = 0; bucket < shards_.parts().size(); ++bucket) {
@@ -70,6 +76,11 @@ Weights::Weights(const Shards& shards, DType dtype, Backend& backend, Memory& me
 
 void Weights::load(const PieceSource& source) {
   master_.load(source);
+  master_.gather_into(flat_);
+}
+
+void Weights::assign(const State& values) {
+  master_.copy_from(values);
   master_.gather_into(flat_);
 }
 

@@ -16,11 +16,14 @@ class State {
   Tensor operator[](const Slice& slice) const {
     return values_.elements(whole_ ? slice.first : slice.packed_first, slice.size);
   }
+  const ParameterTable& table() const { return shards_.table(); }
   const Tensor& values() const { return values_; }
 
   void clear() { backend_.zero(values_); }
   void load(const PieceSource& source);
   void copy_from(const State& other);
+  // Each value goes this share of the way to the other's.
+  void move_towards(const State& other, double share);
 
   // Adds this replica's share of a hash of all values. The sum of the shares is the same for any number of replicas.
   void add_to_hash(const Tensor& hash) const;
@@ -50,13 +53,29 @@ class Weights {
     return dtype_ == DType::kF32 ? Tensor{} : flat_.elements(slice.first, slice.size);
   }
 
-  // Collective.
+  // Both are collective.
   void load(const PieceSource& source);
+  void assign(const State& values);
 
  private:
   DType dtype_;
   State master_;
   Tensor flat_;
+};
+
+// A state beyond the weights, their moments and their average, which checkpoints hold too.
+struct KeptState {
+  template <class Holder>
+  KeptState(std::string owner, std::string name, const State& state, Holder& holder)
+      : owner(std::move(owner)),
+        name(std::move(name)),
+        state(&state),
+        load([&](const PieceSource& source) { holder.load(source); }) {}
+
+  std::string owner;  // whose entries in the notebook go with it
+  std::string name;
+  const State* state;
+  std::function<void(const PieceSource&)> load;
 };
 
 }  // namespace trainer

@@ -1,25 +1,88 @@
-// An algorithm is a small change to how a run trains, made at a named event of the loop.
+// An algorithm is a small change to how a run trains, made at named events of the loop. See docs/extending.md.
 #pragma once
 
+#include <functional>
 #include <memory>
+#include <span>
 
+#include "base/figures.h"
 #include "base/options.h"
-#include "data/batch.h"
-#include "train/timeline.h"
 
 namespace trainer {
 
+class Batch;
+class State;
+class Timeline;
+class Weights;
+struct Evaluation;
+struct Recipe;
+
+// Where the run stands. It is the same on every rank, and says nothing of the layout.
+struct Moment {
+  const Timeline& timeline;
+  uint64_t seed = 0;
+  int64_t steps_done = 0;
+};
+
+// What holds for all updates of a step, and for its Polyak loss. Evaluation has none of it.
+struct StepSettings {
+  double smoothing = 0;
+  double z_loss = 0;
+  int64_t frozen_layers = 0;  // from the first on, with the embeddings; the last always learns
+};
+
+// Takes the memory for one value for each weight, which starts at zero and which checkpoints keep.
+using KeepState = std::function<State&(const std::string& name)>;
+
+// The events come in this order on every rank, and each hands over only what may be changed at that point.
+// They are const, so that all that an algorithm remembers is in the notebook or a kept state, and survives a restart.
 class Algorithm {
  public:
   virtual ~Algorithm() = default;
 
-  // The step's whole batch, the same on every rank and not yet cut into mini- or micro-batches. It may be edited or
-  // replaced, within `batch.global` samples of `data.seq_len` tokens.
-  virtual void after_dataloader(const Timeline& timeline, int64_t steps_done, Batch& batch) const = 0;
+  // While the run is planned. An InputError refuses it.
+  virtual void set_up(const Recipe& /*recipe*/, const KeepState& /*keep*/) {}
+
+  // In each launch.
+  virtual void fit_start(const Moment& /*now*/) const {}
+
+  // These two come early, while the device is busy with the step before.
+  virtual void before_dataloader(const Moment& /*now*/) const {}
+  // The step's whole batch, not yet cut into mini- or micro-batches. It may be edited or replaced, within
+  // `batch.global` samples of `data.seq_len` tokens.
+  virtual void after_dataloader(const Moment& /*now*/, Batch& /*batch*/) const {}
+
+  virtual void before_step(const Moment& /*now*/, StepSettings& /*settings*/, Notebook& /*notebook*/) const {}
+  virtual void before_mini_batch(const Moment& /*now*/) const {}
+  // How many there are follows from the layout, so these two may only watch.
+  virtual void before_micro_batch(const Moment& /*now*/) const {}
+  virtual void after_micro_batch(const Moment& /*now*/) const {}
+  // Not for a mini-batch that has no target or is skipped.
+  virtual void before_update(const Moment& /*now*/, double& /*lr*/) const {}
+  virtual void after_update(const Moment& /*now*/, Weights& /*weights*/) const {}
+  virtual void after_mini_batch(const Moment& /*now*/) const {}
+  // From here on, the step counts as done.
+  virtual void after_step(const Moment& /*now*/, Weights& /*weights*/, Notebook& /*notebook*/) const {}
+
+  virtual void before_evaluation(const Moment& /*now*/) const {}
+  virtual void after_evaluation(const Moment& /*now*/, std::span<const Evaluation> /*sets*/,
+                                Notebook& /*notebook*/) const {}
+  // Asked before each step, and so again after a restart.
+  virtual bool ends_run(const Moment& /*now*/, const Notebook& /*notebook*/) const { return false; }
+
+  virtual void before_checkpoint(const Moment& /*now*/, Notebook& /*notebook*/) const {}
+  // The state has been copied; its files may still be on their way.
+  virtual void after_checkpoint(const Moment& /*now*/) const {}
+  virtual void fit_end(const Moment& /*now*/) const {}
 };
 
-using Algorithms = std::vector<std::shared_ptr<const Algorithm>>;
+// A run's memory is planned by building it, so each algorithm is made several times from its options.
+using AlgorithmMaker = std::function<std::unique_ptr<Algorithm>()>;
 
-Algorithms read_algorithms(std::vector<Section> entries);
+// Each algorithm's file instantiates this for its class; see algorithms/plug_in.h.
+template <class T>
+AlgorithmMaker read_algorithm(Section& options);
+
+std::vector<AlgorithmMaker> read_algorithms(std::vector<Section> entries);
 
 }  // namespace trainer

@@ -4,6 +4,7 @@
 #include <charconv>
 #include <nlohmann/json.hpp>
 
+#include "base/dealing.h"
 #include "base/error.h"
 #include "base/hash.h"
 
@@ -16,21 +17,20 @@ std::string checksum_of(const Json& fields) { return Hasher().add(to_text(fields
 
 }  // namespace
 
-std::vector<SavedState> plan_saved_states(const Shards& shards, const Weights& weights, Optimizer& optimizer) {
+std::vector<SavedState> plan_saved_states(int ranks, const Weights& weights, Optimizer& optimizer,
+                                          const std::vector<KeptState>& kept) {
   std::vector<SavedState> states = {{&weights.master(), "", kModelStem}};
   for (size_t i = 0; i < optimizer.moments().size(); ++i) {
     states.push_back({&optimizer.moments()[i], kOptimizerFolder, optimizer.moment_names()[i]});
   }
   if (optimizer.average()) states.push_back({&*optimizer.average(), kPolyakFolder, kModelStem});
+  for (const KeptState& each : kept) states.push_back({each.state, kKeptFolder, each.name});
 
-  std::vector<int64_t> load(shards.mesh().world.count);
+  Dealer dealer(ranks);
   for (SavedState& saved : states) {
-    saved.files = plan_weight_files(saved.stem, shards.table());
-    for (const WeightFile& file : saved.files) {
-      const auto idlest = std::ranges::min_element(load);
-      *idlest += file.elements();
-      saved.writers.push_back(static_cast<int>(idlest - load.begin()));
-    }
+    saved.files = plan_weight_files(saved.stem, saved.state->table());
+    for (const WeightFile& file : saved.files)
+      saved.writers.push_back(dealer.deal(static_cast<double>(file.elements())));
   }
   return states;
 }
@@ -55,6 +55,7 @@ std::string Manifest::to_text() const {
                  {"optimizer_steps", progress.counters.changes},
                  {"polyak_weight", progress.counters.average_weight},
                  {"evaluation_owed", progress.evaluation_owed},
+                 {"notebook", progress.notebook},
                  {"config", *identity},
                  {"files", checksums}};
   const std::string checksum = checksum_of(fields);
@@ -75,7 +76,10 @@ std::optional<Manifest> Manifest::read(const fs::path& checkpoint) {
   }
   const Clock clock{
       fields["step"], fields["updates"], fields["skipped"], {fields["samples"], fields["tokens"], fields["targets"]}};
-  return Manifest{{clock, {fields["optimizer_steps"], fields["polyak_weight"]}, fields["evaluation_owed"]},
+  return Manifest{{clock,
+                   {fields["optimizer_steps"], fields["polyak_weight"]},
+                   fields["evaluation_owed"],
+                   fields.value("notebook", Notebook{})},
                   std::make_shared<Json>(fields["config"]),
                   fields["files"]};
 }

@@ -21,14 +21,17 @@ struct SavedState {
 
 inline constexpr const char* kOptimizerFolder = "optimizer";
 inline constexpr const char* kPolyakFolder = "polyak";
+inline constexpr const char* kKeptFolder = "state";
 
-std::vector<SavedState> plan_saved_states(const Shards& shards, const Weights& weights, Optimizer& optimizer);
+std::vector<SavedState> plan_saved_states(int ranks, const Weights& weights, Optimizer& optimizer,
+                                          const std::vector<KeptState>& kept);
 int64_t elements_written_by(int rank, const std::vector<SavedState>& states);
 
 struct Progress {
   Clock clock;
   Optimizer::Counters counters;
   bool evaluation_owed = false;  // this step's evaluation was cut short
+  Notebook notebook;
 };
 
 // run.json: the run's own state, and a checksum of every other file and of itself.

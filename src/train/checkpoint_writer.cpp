@@ -113,7 +113,7 @@ void CheckpointWriter::write_descriptions(int64_t step) {
     std::map<std::string, std::string> texts;
     if (saved.stem == kModelStem) {
       texts = engine_.recipe.tokenizer.files();
-      texts["config.json"] = engine_.recipe.model.config_json;
+      texts["config.json"] = engine_.recipe.config_json();
     }
     if (saved.files.size() > 1) texts.insert(weight_index(saved.stem, saved.files));
     or_give_up(partial, [&] {

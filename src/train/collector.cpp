@@ -4,16 +4,21 @@
 
 namespace trainer {
 
-Collector::Collector(const ParameterTable& table, const Group& replica, Backend& backend, Memory& memory)
+Collector::Collector(const std::vector<SavedState>& states, const Group& replica, Backend& backend, Memory& memory)
     : replica_(replica), backend_(backend) {
   constexpr int64_t kElementsAtATime = 1 << 18;
   int64_t largest = 0;
   int64_t longest_row = 0;
-  for (const Piece& piece : table.pieces()) {
-    largest = std::max(largest, piece.size());
-    longest_row = std::max(longest_row, piece.first_band.cols);
+  bool any_padded = false;
+  for (const SavedState& saved : states) {
+    for (const Piece& piece : saved.state->table().pieces()) {
+      largest = std::max(largest, piece.size());
+      longest_row = std::max(longest_row, piece.first_band.cols);
+      any_padded |= piece.first_band.cols > piece.cols;
+    }
   }
-  if (replica.count > 1 || !memory.is_host()) whole_ = memory.take_host(Use::kCheckpoint, DType::kF32, largest);
+  if (replica.count > 1 || any_padded || !memory.is_host())
+    whole_ = memory.take_host(Use::kCheckpoint, DType::kF32, largest);
   if (replica.count == 1) return;
   const int64_t from_each = std::clamp(largest / replica.count, longest_row, std::max(longest_row, kElementsAtATime));
   on_device_ = memory.take(Use::kCheckpoint, DType::kF32, replica.count, from_each);
@@ -24,7 +29,11 @@ void Collector::collect(const Piece& piece, const Tensor& flat, std::span<float>
   if (replica_.count > 1 && piece.split != Split::kNone) {
     for (int64_t band = 0; band < piece.bands; ++band) collect_parts(piece, band, flat, to);
   } else if (!to.empty()) {
-    backend_.copy(host_tensor(to.data(), piece.size()), flat.elements(piece.first_band.offset, piece.size()));
+    const int64_t run = piece.first_band.cols > piece.cols ? piece.cols : piece.size();  // up to any padding
+    for (int64_t done = 0, at = piece.first_band.offset; done < piece.size();
+         done += run, at += piece.first_band.cols) {
+      backend_.copy(host_tensor(&to[done], run), flat.elements(at, run));
+    }
   }
 }
 

@@ -2,14 +2,14 @@
 
 #include "comm/communicator.h"
 #include "kernels/memory.h"
-#include "model/parameters.h"
+#include "train/checkpoint_files.h"
 
 namespace trainer {
 
 // Brings one whole tensor at a time to the host of one rank, from the parts that the ranks of its replica hold.
 class Collector {
  public:
-  Collector(const ParameterTable& table, const Group& replica, Backend& backend, Memory& memory);
+  Collector(const std::vector<SavedState>& states, const Group& replica, Backend& backend, Memory& memory);
 
   // Collective over the replica. Only a rank that gives `to` gets the values, by the next `synchronize`.
   void collect(const Piece& piece, const Tensor& flat, std::span<float> to = {});

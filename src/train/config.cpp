@@ -40,6 +40,13 @@ void read_reporting_options(Section& root, Config& config) {
   config.eval_every = eval.nullable<Length>("every", "A length. The last step is always evaluated.", kPositive);
   config.eval_samples =
       eval.nullable<int64_t>("samples", "Evaluates only this many from the start of each set.", kPositive);
+  config.eval_at_start = eval.nullable<bool>("at_start", "Whether step 0 is evaluated; by default only under GRPO.")
+                             .value_or(config.objective.grpo.has_value());
+  if (const auto prompt =
+          eval.nullable<std::string>("prompt", "Each evaluation also prints a sample that goes on from this text.")) {
+    config.preview = {*prompt, eval.get<int64_t>("max_new_tokens", 200, "The most tokens in that sample.", kSize),
+                      eval.get("temperature", 0.8, "Its temperature; 0 is greedy.", {.low = 0, .high = 100})};
+  }
   Section checkpoint = root.section("checkpoint");
   config.checkpoint_every = checkpoint.nullable<Length>("every", "A length. The last step is always saved.", kPositive);
   config.checkpoints_kept = checkpoint.get<int64_t>("keep", 2, "How many of the newest checkpoints stay.", kPositive);
@@ -47,13 +54,33 @@ void read_reporting_options(Section& root, Config& config) {
   config.log_every =
       log.get("every", Length{1}, "The length between `step` records. The last step always has one.", kPositive);
   config.trace = log.get("trace", false, "Whether to write `trace.json`.");
+  config.tensorboard = log.get("tensorboard", false, "Whether to write event files to `tensorboard/`.");
+  if (config.objective.grpo)
+    config.log_rollouts = log.get("rollouts", false, "GRPO: whether to write each step's completions to `rollouts/`.");
+}
+
+// Every feature works on any layout and with any other, but for these.
+void refuse_combinations(const Config& config) {
+  const auto refuse = [](bool condition, std::string_view key, std::string_view other) {
+    if (condition) throw InputError("{}: it does not go with {}", key, other);
+  };
+  const bool kfac = config.optimizer.method.needs_whole_model;
+  const bool split = config.tensor_ranks > 1;
+  refuse(split && config.model.mlp, "parallel.tensor", "an MLP");
+  refuse(split && kfac, "parallel.tensor", "optimizer.type " + config.optimizer.type);
+  refuse(split && config.objective.grpo, "parallel.tensor", "objective.type grpo, which generates text");
+  refuse(split && config.preview, "parallel.tensor", "eval.prompt, which generates text");
+  refuse(config.model.mlp && config.preview, "eval.prompt", "an MLP");
+  refuse(config.model.mlp && config.precision == "bf16", "precision", "an MLP, which computes in fp32");
+  refuse(kfac && config.objective.grpo, "optimizer.type", "objective.type grpo");
 }
 
 void check_across_sections(const Config& config) {
   if (config.batch.mini > config.batch.global) {
     throw InputError("batch.mini: {} is more than batch.global, {}", config.batch.mini, config.batch.global);
   }
-  if (config.batch.global * config.data.seq_len > INT32_MAX) {
+  const int64_t rows = config.batch.global * config.objective.rows_per_sample();
+  if (rows > INT32_MAX / config.data.seq_len) {
     throw InputError("batch.global: with data.seq_len, a step would have 2^31 tokens or more");
   }
   if (config.exact && !config.batch.micro) {
@@ -75,7 +102,8 @@ Config read_config(ConfigReader& reader, const std::string& name) {
                                  "weights and gradients in fp32.");
   config.exact = root.get("exact", false, "The same bits for any number of ranks or threads.");
   config.model = read_model_options(root.section("model"));
-  config.data = read_data_options(root.section("data"));
+  config.objective = read_objective_options(root.section("objective"), config.model.mlp.has_value());
+  config.data = read_data_options(root.section("data"), config.sample_kind());
   config.batch = read_batch_options(root.section("batch"));
   config.optimizer = read_optimizer_options(root.section("optimizer"));
   config.schedule = read_schedule_options(root.section("schedule"), config.optimizer.lr);
@@ -84,10 +112,10 @@ Config read_config(ConfigReader& reader, const std::string& name) {
   }
   read_parallel_options(root.section("parallel"), config);
   config.algorithms = read_algorithms(root.list("algorithms", "Objects with a `type`, applied in order."));
-  root.section("objective").choice("type", "cross_entropy", {"cross_entropy"}, "What is minimised.");
   read_reporting_options(root, config);
   config.resolved = std::make_shared<Json>(reader.finish());
   check_across_sections(config);
+  refuse_combinations(config);
   return config;
 }
 

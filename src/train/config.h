@@ -6,6 +6,7 @@
 #include "optim/methods.h"
 #include "optim/schedule.h"
 #include "train/algorithms.h"
+#include "train/objective_options.h"
 
 namespace trainer {
 
@@ -15,7 +16,18 @@ struct BatchOptions {
   std::optional<int64_t> micro;  // absent for "auto"
 };
 
+// A text that is generated at each evaluation, for people to look at.
+struct PreviewOptions {
+  std::string prompt;
+  int64_t max_new_tokens = 0;
+  double temperature = 0;
+};
+
 struct Config {
+  SampleKind sample_kind() const {
+    return model.mlp ? SampleKind::kExamples : objective.grpo ? SampleKind::kPrompts : SampleKind::kTokens;
+  }
+
   fs::path output;
   Length duration;
   uint64_t seed = 0;
@@ -31,13 +43,18 @@ struct Config {
   int tensor_ranks = 1;
   bool sequence_parallel = false;
   bool shard_optimizer = false;
-  Algorithms algorithms;
+  std::vector<AlgorithmMaker> algorithms;
+  ObjectiveOptions objective;
   std::optional<Length> eval_every;
   std::optional<int64_t> eval_samples;
+  bool eval_at_start = false;
+  std::optional<PreviewOptions> preview;
   std::optional<Length> checkpoint_every;
   int64_t checkpoints_kept = 0;
   Length log_every;
   bool trace = false;
+  bool tensorboard = false;
+  bool log_rollouts = false;
 
   std::shared_ptr<const Json> resolved;  // as given, with every default filled in
 };

@@ -1,6 +1,6 @@
 #include "train/description.h"
 
-#include <fmt/core.h>
+#include <fmt/ranges.h>
 
 #include "base/text.h"
 
@@ -8,12 +8,16 @@ namespace trainer {
 namespace {
 
 std::string describe_model(const Recipe& recipe) {
-  const Architecture& model = recipe.model;
   const auto& from = recipe.config.model.from;
-  return fmt::format("{}{}: {}, width {}, {}{}, vocabulary {}; {}", model.family, from ? " from " + from->string() : "",
+  const std::string origin = from ? " from " + from->string() : "";
+  const std::string size = counted(recipe.parameters().count_parameters(), "parameter");
+  if (const auto& mlp = recipe.config.model.mlp)
+    return fmt::format("mlp{}: widths {}; {}", origin, fmt::join(mlp->widths, "-"), size);
+  const Architecture& model = *recipe.transformer;
+  return fmt::format("{}{}: {}, width {}, {}{}, vocabulary {}; {}", model.family, origin,
                      counted(model.layers, "layer"), model.width, counted(model.heads.query, "head"),
                      model.heads.key_value == model.heads.query ? "" : fmt::format(" on {}", model.heads.key_value),
-                     with_commas(model.vocab), counted(count_parameters(model), "parameter"));
+                     with_commas(model.vocab), size);
 }
 
 std::string describe_data(const Recipe& recipe) {
@@ -22,6 +26,7 @@ std::string describe_data(const Recipe& recipe) {
   std::vector<std::string> parts;
   if (recipe.task == Task::kTrain) parts.push_back(counted(recipe.corpus.train.size(), "sample") + " to train on");
   if (eval_samples > 0) parts.push_back(counted(eval_samples, "sample") + " to evaluate on");
+  if (!recipe.transformer) return joined(parts);
   return fmt::format("{}; up to {} each{}", joined(parts), counted(recipe.config.data.seq_len, "token"),
                      recipe.tokenizer.name().empty() ? "" : "; tokenizer " + recipe.tokenizer.name());
 }

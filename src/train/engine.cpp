@@ -1,5 +1,8 @@
 #include "train/engine.h"
 
+#include "model/mlp.h"
+#include "model/transformer.h"
+
 namespace trainer {
 namespace {
 
@@ -13,6 +16,33 @@ ReplicaShape replica_of(const Config& config, const Mesh& mesh) {
   return {mesh.replica, mesh.replica.count > 1 && (config.sequence_parallel || config.exact), config.exact};
 }
 
+std::optional<TransformerLayout> lay_out_transformer(const Recipe& recipe, const Mesh& mesh) {
+  if (!recipe.transformer) return std::nullopt;
+  return TransformerLayout(*recipe.transformer, Shards::granule(mesh.replicas.count), mesh.replica.count,
+                           replica_of(recipe.config, mesh).splits_tokens);
+}
+
+std::unique_ptr<Model> make_model(Engine& engine) {
+  const Config& config = engine.recipe.config;
+  const Layout& layout = engine.layout;
+  if (config.model.mlp) {
+    return std::make_unique<Mlp>(*config.model.mlp, config.objective.likelihood, engine.parameters, layout.micro,
+                                 engine.backend, engine.memory);
+  }
+  const Transformer::Capacity capacity{.dtype = layout.dtype,
+                                       .rows = layout.micro * config.objective.rows_per_sample(),
+                                       .seq_len = config.data.seq_len,
+                                       .backward = engine.recipe.task == Task::kTrain,
+                                       .dropout = config.model.dropout > 0,
+                                       .recompute = config.model.recompute};
+  return std::make_unique<Transformer>(*engine.recipe.transformer, *engine.transformer, capacity,
+                                       replica_of(config, layout.mesh), engine.backend, engine.memory);
+}
+
+int64_t most_updates(const Config& config) {
+  return ceil_div(config.batch.global, config.batch.mini) * config.objective.iterations();
+}
+
 }  // namespace
 
 Engine::Engine(const Recipe& recipe, const Layout& layout, Backend& backend, Memory source)
@@ -20,50 +50,74 @@ Engine::Engine(const Recipe& recipe, const Layout& layout, Backend& backend, Mem
       layout(layout),
       backend(backend),
       memory(std::move(source)),
-      parameters(recipe.model, Shards::granule(layout.mesh.replicas.count), layout.mesh.replica.count,
-                 replica_of(recipe.config, layout.mesh).splits_tokens),
-      shards(parameters.table, layout.mesh, recipe.config.shard_optimizer),
+      transformer(lay_out_transformer(recipe, layout.mesh)),
+      parameters(transformer ? transformer->table
+                             : recipe.config.model.mlp->parameters(Shards::granule(layout.mesh.replicas.count))),
+      shards(parameters, layout.mesh,
+             recipe.config.shard_optimizer && !recipe.config.optimizer.method.needs_whole_model),
       weights(shards, layout.dtype, backend, memory),
-      model(recipe.model, parameters,
-            {.dtype = layout.dtype,
-             .rows = layout.micro,
-             .seq_len = recipe.config.data.seq_len,
-             .backward = recipe.task == Task::kTrain,
-             .dropout = recipe.config.model.dropout > 0,
-             .recompute = recipe.config.model.recompute},
-            replica_of(recipe.config, layout.mesh), backend, memory),
-      statistics(ceil_div(recipe.config.batch.global, recipe.config.batch.mini), layout.mesh.world.communicator,
-                 backend, memory) {
+      model(make_model(*this)),
+      statistics(most_updates(recipe.config), layout.mesh.world.communicator, backend, memory) {
   const Config& config = recipe.config;
   memory.expect_on_host(process_bytes(layout.mesh));
-  if (!recipe.corpus.eval.empty()) {
-    // Evaluation has no batch size of its own, so it takes one that keeps every replica busy.
-    const int64_t samples = round_up(config.batch.global, layout.micro * layout.mesh.replicas.count);
-    eval_feed.emplace(Cut{samples, samples, layout.micro}, config.data.seq_len, layout.mesh, backend, memory);
+  objective = config.objective.grpo ? make_grpo(*this) : make_supervised(*this);
+  if (config.preview) {
+    previewer.emplace(*recipe.transformer, *transformer,
+                      Generator::Capacity{layout.dtype, 1, config.data.seq_len, /*shares_scratch=*/true}, backend,
+                      memory);
   }
-  if (recipe.task == Task::kEvaluate) return;
+  if (recipe.task == Task::kTrain) build_for_training();
+}
 
-  train_feed.emplace(Cut{config.batch.global, config.batch.mini, layout.micro}, config.data.seq_len, layout.mesh,
-                     backend, memory);
-  gradients.emplace(shards, config.exact, ceil_div(config.batch.mini, layout.micro), backend, memory);
-  optimizer.emplace(config.optimizer, config.polyak, shards, weights, backend, memory);
-  saved_states = plan_saved_states(shards, weights, *optimizer);
-  collector.emplace(parameters.table, layout.mesh.replica, backend, memory);
+void Engine::build_for_training() {
+  const Config& config = recipe.config;
+  const int64_t most_micro_batches = ceil_div(config.batch.mini, layout.micro);
+  gradients.emplace(shards, config.exact, most_micro_batches, backend, memory);
+  optimizer.emplace(config.optimizer, config.polyak,
+                    OptimizerParts{shards, weights, *model, notebook, backend, memory, layout.dtype, config.exact,
+                                   most_micro_batches, layout.micro * config.data.seq_len});
+  if (MatrixMethod* method = optimizer->matrix_method())
+    std::ranges::move(method->kept_states(), std::back_inserter(kept_states));
+  for (const AlgorithmMaker& make : config.algorithms) {
+    algorithms.emplace_back(make())->set_up(recipe, [&](const std::string& name) -> State& {
+      State& state = algorithms_states_.emplace_back(shards, backend, memory, Use::kOptimizer);
+      kept_states.emplace_back(name, name, state, state);
+      return state;
+    });
+  }
+
+  saved_states = plan_saved_states(layout.mesh.world.count, weights, *optimizer, kept_states);
+  collector.emplace(saved_states, layout.mesh.replica, backend, memory);
   if (config.checkpoint_every) {
     snapshot =
         memory.take_host(Use::kCheckpoint, DType::kF32, elements_written_by(layout.mesh.world.index, saved_states));
   }
 }
 
-void Engine::start_afresh() {
-  if (const auto& folder = recipe.config.model.from) {
-    weights.load(WeightReader(*folder, kModelStem, parameters.table));
-  } else {
-    weights.load([&](const Piece& piece, int64_t first, std::span<float> values) {
-      draw_initial_values(recipe.config.seed, piece, first, values);
-    });
-  }
+const Weights& Engine::keep_first_weights() {
+  first_weights_.emplace(shards, layout.dtype, backend, memory);
+  kept_states.emplace_back("reference", "reference", first_weights_->master(), *first_weights_);
+  return *first_weights_;
+}
+
+void Engine::prepare() {
+  model->prepare();
+  objective->prepare();
+  if (previewer) previewer->prepare();
+}
+
+void Engine::start_from(const PieceSource& source) {
+  weights.load(source);
+  if (first_weights_) first_weights_->assign(weights.master());
   if (optimizer) optimizer->reset();
+  for (State& state : algorithms_states_) state.clear();
+}
+
+void Engine::start_afresh() {
+  if (const auto& folder = recipe.config.model.from) return start_from(WeightReader(*folder, kModelStem, parameters));
+  start_from([&](const Piece& piece, int64_t first, std::span<float> values) {
+    draw_initial_values(recipe.config.seed, piece, first, values);
+  });
 }
 
 Tensor Engine::gathered(const State& state, DType dtype) {

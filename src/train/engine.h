@@ -1,11 +1,14 @@
 // Everything that holds memory on a rank. Building one that only counts is how a run's memory is planned.
 #pragma once
 
+#include <deque>
+
+#include "generate/generator.h"
 #include "optim/gradients.h"
 #include "optim/optimizer.h"
 #include "train/checkpoint_files.h"
 #include "train/collector.h"
-#include "train/feed.h"
+#include "train/objective.h"
 #include "train/recipe.h"
 
 namespace trainer {
@@ -24,8 +27,16 @@ struct Engine {
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
 
-  // The weights of `model.from`, or of a new model. Collective.
+  // While it is being built: a copy of the weights that the run starts from, which checkpoints keep.
+  const Weights& keep_first_weights();
+
+  // Once, in a run that is more than a plan.
+  void prepare();
+  // Starts from these weights, or from those of `model.from` or of a new model, with no other state. Collective.
+  void start_from(const PieceSource& source);
   void start_afresh();
+
+  bool evaluates() const { return !recipe.corpus.eval.empty() || previewer; }
   // All replicas' values of a state, valid until the next call or backward pass. Collective.
   Tensor gathered(const State& state, DType dtype);
 
@@ -33,20 +44,30 @@ struct Engine {
   Layout layout;
   Backend& backend;
   Memory memory;
-  TransformerLayout parameters;
+  std::optional<TransformerLayout> transformer;
+  ParameterTable parameters;
   Shards shards;
   Weights weights;
-  Transformer model;
+  std::unique_ptr<Model> model;
   Statistics statistics;
-  std::optional<Feed> eval_feed;
+  std::unique_ptr<Objective> objective;
+  std::optional<Generator> previewer;
 
   // For training only.
-  std::optional<Feed> train_feed;
+  Notebook notebook;
   std::optional<Gradients> gradients;
   std::optional<Optimizer> optimizer;
+  std::vector<std::unique_ptr<Algorithm>> algorithms;
+  std::vector<KeptState> kept_states;
   std::vector<SavedState> saved_states;
   std::optional<Collector> collector;
   Tensor snapshot;  // host memory for the files that this rank writes while training goes on
+
+ private:
+  void build_for_training();
+
+  std::optional<Weights> first_weights_;
+  std::deque<State> algorithms_states_;
 };
 
 }  // namespace trainer

@@ -11,7 +11,7 @@ bool must_leave(const Votes& votes) { return agreed_signal(votes) != 0 || votes.
 // The totals of the set, or of as much of it as came before a vote to leave.
 Totals evaluate_set(const Mixture& samples, const Tensor& average, Engine& engine, const StopConditions& stop,
                     std::exception_ptr& unreadable) {
-  const auto chunk_from = [&, size = engine.eval_feed->cut().global](int64_t first) -> std::optional<Stretch> {
+  const auto chunk_from = [&, size = engine.objective->evaluation_chunk()](int64_t first) -> std::optional<Stretch> {
     if (first >= samples.size()) return std::nullopt;
     return Stretch{.first = first, .count = std::min(size, samples.size() - first)};
   };
@@ -20,43 +20,54 @@ Totals evaluate_set(const Mixture& samples, const Tensor& average, Engine& engin
   std::optional<Totals> totals;
   for (auto chunk = chunk_from(0); chunk && !(totals && must_leave(totals->votes()));) {
     const auto following = chunk_from(chunk->first + chunk->count);
-    MiniBatch share;
-    bool could_read = true;
+    const Batch* batch = nullptr;
     try {
-      share = engine.eval_feed->send(loader.load(*chunk, following)).front();
+      batch = &loader.load(*chunk, following);
     } catch (const Error&) {
       unreadable = std::current_exception();
-      could_read = false;
     }
     statistics.clear();
-    for (const MicroBatch& micro : share.mine) {
-      engine.model.evaluate({.weights = engine.weights.flat(), .loss = statistics.loss()}, micro);
-      if (average) engine.model.evaluate({.weights = average, .loss = statistics.polyak_loss()}, micro);
-    }
+    const Counts counts = batch != nullptr ? engine.objective->evaluate(*batch, chunk->first, average) : Counts{};
     Votes votes = stop.vote();
-    votes.unreadable = could_read ? 0 : 1;
-    const Totals part = statistics.reduce(share.my_counts, votes, /*updates=*/0);
+    votes.unreadable = batch != nullptr ? 0 : 1;
+    statistics.start_reduction(counts, votes);
+    const Totals part = statistics.wait(/*updates=*/0);
     totals ? * totals += part : totals.emplace(part);
     chunk = following;
   }
   return *totals;
 }
 
+// Its noise is the same each time, so that what changes is what the model has learnt.
+std::string preview(Engine& engine) {
+  const Recipe& recipe = engine.recipe;
+  const PreviewOptions& options = *recipe.config.preview;
+  const std::vector<int32_t> ids = recipe.tokenizer.encode_prompt(options.prompt);
+  const Generator::Prompt prompt{ids, random_key(recipe.config.seed, Purpose::kSampling)};
+  const Generator::Options settings{
+      {static_cast<float>(options.temperature)}, options.max_new_tokens, recipe.tokenizer.stop_tokens()};
+  return recipe.tokenizer.decode(engine.previewer->generate(engine.weights.flat(), {&prompt, 1}, settings).front());
+}
+
 }  // namespace
 
-std::optional<Votes> evaluate(Engine& engine, int64_t step, const StopConditions& stop, Log& log,
-                              std::exception_ptr& unreadable) {
+Evaluations evaluate(Engine& engine, const StopConditions& stop, std::exception_ptr& unreadable) {
   const bool has_average = engine.optimizer && engine.optimizer->average();
   const Tensor average = has_average ? engine.gathered(*engine.optimizer->average(), engine.layout.dtype) : Tensor{};
-  const std::vector<EvalSet>& sets = engine.recipe.corpus.eval;
-  std::vector<Totals> results;
-  for (const EvalSet& set : sets) {
-    results.push_back(evaluate_set(set.samples, average, engine, stop, unreadable));
-    const Totals& result = results.back();
-    if (result.counts().samples < set.samples.size() || result.votes().unreadable > 0) return result.votes();
+  Evaluations results;
+  for (const EvalSet& set : engine.recipe.corpus.eval) {
+    const Totals totals = evaluate_set(set.samples, average, engine, stop, unreadable);
+    if (totals.counts().samples < set.samples.size() || totals.votes().unreadable > 0)
+      return {.cut_short = totals.votes()};
+    results.sets.push_back({set.name, totals.counts(), engine.objective->evaluation_figures(totals, has_average)});
   }
-  for (size_t i = 0; i < sets.size(); ++i) log.eval(step, sets[i].name, results[i], has_average);
-  return std::nullopt;
+  if (engine.previewer && engine.layout.mesh.world.index == 0) results.preview = preview(engine);
+  return results;
+}
+
+void Evaluations::report(int64_t step, const Config& config, Log& log) const {
+  for (const Evaluation& set : sets) log.eval(step, set);
+  if (preview) log.sample(step, config.preview->prompt, *preview);
 }
 
 }  // namespace trainer

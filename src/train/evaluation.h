@@ -8,10 +8,15 @@
 
 namespace trainer {
 
-// Logs the loss of the weights, and of their average if there is one, on each evaluation set. Each sample counts
-// once. If a vote to stop or unreadable data cuts it short, nothing is logged and the votes that say so are returned; a
-// rank that could not read also sets `unreadable`. Collective.
-std::optional<Votes> evaluate(Engine& engine, int64_t step, const StopConditions& stop, Log& log,
-                              std::exception_ptr& unreadable);
+struct Evaluations {
+  std::vector<Evaluation> sets;
+  std::optional<std::string> preview;  // on the first rank
+  std::optional<Votes> cut_short;      // the votes to leave that came before the end, if any did
+
+  void report(int64_t step, const Config& config, Log& log) const;
+};
+
+// Evaluates the weights, and their average, on each set. If this rank cannot read, `unreadable` says why. Collective.
+Evaluations evaluate(Engine& engine, const StopConditions& stop, std::exception_ptr& unreadable);
 
 }  // namespace trainer

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <numeric>
 
 #include "base/error.h"
@@ -11,6 +12,8 @@ namespace trainer {
 namespace {
 
 constexpr int64_t kArraysPerToken = 7;  // ids, targets, positions, places, order; at most as many row and group starts
+
+constexpr int64_t kVectorElements = 4;  // to which matrices of floats are aligned
 
 // A stable counting sort of `from` into `to`, by 12 bits of each token's id.
 void sort_by_digit(std::span<const int32_t> ids, int shift, std::span<const int32_t> from, std::span<int32_t> to) {
@@ -29,29 +32,53 @@ int64_t Cut::share(int64_t samples, int replica, int replicas) const {
   return samples / round * micro + std::clamp<int64_t>(samples % round - replica * micro, 0, micro);
 }
 
-Feed::Feed(const Cut& cut, int64_t seq_len, const Mesh& mesh, Backend& backend, Memory& memory)
-    : cut_(cut), seq_len_(seq_len), mesh_(mesh), backend_(backend) {
-  const int64_t most_samples = ceil_div(cut.global, cut.mini) * cut.share(cut.mini, 0, mesh.replicas.count);
-  // A sample may be a micro-batch, which ends two lists of starts and pads its places.
-  const int64_t capacity = most_samples * (kArraysPerToken * seq_len + 2 + mesh.replica.count);
+int64_t Cut::largest_share(int replicas) const { return ceil_div(global, mini) * share(mini, 0, replicas); }
+
+std::vector<Cut::Run> Cut::micro_batches_of(const Group& replicas, int64_t samples) const {
+  std::vector<Run> runs;
+  for (int64_t first = 0; first < samples; first += mini) {
+    const int64_t end = std::min(first + mini, samples);
+    for (int64_t at = first + replicas.index * micro; at < end; at += replicas.count * micro) {
+      runs.push_back({at, std::min(micro, end - at)});
+    }
+  }
+  return runs;
+}
+
+Feed::Feed(const Cut& cut, const SampleShape& shape, const Mesh& mesh, Backend& backend, Memory& memory)
+    : cut_(cut), shape_(shape), mesh_(mesh), backend_(backend) {
+  // A sample may be a micro-batch, which ends two lists of starts and pads its places, or aligns its features.
+  const int64_t per_sample = shape.features > 0 ? shape.features + shape.answers + kVectorElements
+                                                : kArraysPerToken * shape.seq_len + 2 + mesh.replica.count;
+  const int64_t capacity = cut.largest_share(mesh.replicas.count) * per_sample;
   host_ = memory.take_host(Use::kInput, DType::kI32, capacity);
   device_ = memory.take(Use::kInput, DType::kI32, capacity);
 }
 
-std::vector<MiniBatch> Feed::send(const Batch& batch) {
+Share Feed::send(const Batch& batch) {
   if (batch.size() > cut_.global) throw Error("an algorithm made a step larger than batch.global");
-  used_ = 0;
-  std::vector<MiniBatch> minis;
+  const auto counts_of = [&](int64_t first, int64_t count) {
+    return Counts{count, batch.has_examples() ? count : std::ssize(batch.joined(first, count).ids),
+                  batch.count_targets(first, count)};
+  };
+  Share share;
   for (int64_t first = 0; first < batch.size(); first += cut_.mini) {
-    const int64_t end = std::min(first + cut_.mini, batch.size());
-    MiniBatch& mini =
-        minis.emplace_back(MiniBatch{batch.count_targets(first, end - first), ceil_div(end - first, cut_.micro)});
-    for (int64_t at = first + mesh_.replicas.index * cut_.micro; at < end; at += mesh_.replicas.count * cut_.micro) {
-      pack(batch, at, std::min(cut_.micro, end - at), mini);
-    }
+    const Counts all = counts_of(first, std::min(cut_.mini, batch.size() - first));
+    share.minis.push_back({all.tokens, all.targets, ceil_div(all.samples, cut_.micro)});
   }
+  used_ = 0;
+  for (const auto& [first, count] : cut_.micro_batches_of(mesh_.replicas, batch.size())) {
+    const Counts own = counts_of(first, count);
+    if (own.tokens > 0) {
+      std::vector<MicroBatch>& mine = share.minis[first / cut_.mini].mine;
+      mine.push_back(batch.has_examples() ? pack_examples(batch, first, count) : pack_tokens(batch, first, count));
+      mine.back().first_token = share.counts.tokens;
+    }
+    share.counts += own;
+  }
+  if (!mesh_.leads_replica()) share.counts = {};
   if (used_ > 0) backend_.copy(device_.head(used_), host_.head(used_));
-  return minis;
+  return share;
 }
 
 Feed::Array Feed::take(int64_t size) {
@@ -60,13 +87,11 @@ Feed::Array Feed::take(int64_t size) {
   return array;
 }
 
-void Feed::pack(const Batch& batch, int64_t first, int64_t count, MiniBatch& mini) {
+MicroBatch Feed::pack_tokens(const Batch& batch, int64_t first, int64_t count) {
   const Batch::Sample all = batch.joined(first, count);
   const int64_t tokens = std::ssize(all.ids);
-  if (mesh_.leads_replica()) mini.my_counts += {count, tokens, batch.count_targets(first, count)};
-  if (tokens == 0) return;
   for (int64_t i = first; i < first + count; ++i) {
-    if (std::ssize(batch[i].ids) > seq_len_) throw Error("an algorithm made a row longer than data.seq_len");
+    if (std::ssize(batch[i].ids) > shape_.seq_len) throw Error("an algorithm made a row longer than data.seq_len");
   }
 
   const Array ids = take(tokens), targets = take(tokens), positions = take(tokens);
@@ -77,15 +102,14 @@ void Feed::pack(const Batch& batch, int64_t first, int64_t count, MiniBatch& min
   std::ranges::copy(all.positions, positions.host.begin());
   for (int64_t i = first, at = 0; i < first + count; at += std::ssize(batch[i++].ids)) {
     std::iota(places.host.begin() + at, places.host.begin() + at + std::ssize(batch[i].ids),
-              static_cast<int32_t>(i * seq_len_));
+              static_cast<int32_t>(i * shape_.seq_len));
   }
   const Array starts = take(std::ranges::count(all.positions, 0) + 1);
   for (int32_t token = 0, row = 0; token <= tokens; ++token) {
     if (token == tokens || all.positions[token] == 0) starts.host[row++] = token;
   }
   const int64_t longest = std::ranges::max(all.positions) + 1;
-  mini.mine.push_back(
-      {ids.device, targets.device, places.device, {starts.device, positions.device, longest}, group_by_id(ids.host)});
+  return {ids.device, targets.device, places.device, {starts.device, positions.device, longest}, group_by_id(ids.host)};
 }
 
 TokenGroups Feed::group_by_id(std::span<const int32_t> ids) {
@@ -104,6 +128,26 @@ TokenGroups Feed::group_by_id(std::span<const int32_t> ids) {
   const Array starts = take(std::ssize(sorting_));
   std::ranges::copy(sorting_, starts.host.begin());
   return {order.device, starts.device};
+}
+
+MicroBatch Feed::pack_examples(const Batch& batch, int64_t first, int64_t count) {
+  const auto matrix = [&](int64_t width, auto row_of) {
+    const Array array = take(count * width);
+    std::ranges::fill(array.host, 0);
+    for (int64_t i = 0; i < count; ++i) {
+      const std::span<const float> row = (batch.*row_of)(first + i);
+      if (std::ssize(row) > width) throw Error("an algorithm made an example wider than the model");
+      std::memcpy(&array.host[i * width], row.data(), row.size_bytes());
+    }
+    return Tensor{array.device.address, DType::kF32, count, width};
+  };
+  std::ranges::fill(take(round_up(used_, kVectorElements) - used_).host, 0);
+  MicroBatch micro{.features = matrix(shape_.features, &Batch::features),
+                   .answers = matrix(shape_.answers, &Batch::answers)};
+  const Array places = take(count);
+  std::iota(places.host.begin(), places.host.end(), static_cast<int32_t>(first));
+  micro.places = places.device;
+  return micro;
 }
 
 }  // namespace trainer

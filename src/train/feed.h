@@ -3,7 +3,7 @@
 
 #include "data/batch.h"
 #include "metrics/statistics.h"
-#include "model/transformer.h"
+#include "model/model.h"
 #include "optim/mesh.h"
 
 namespace trainer {
@@ -16,23 +16,37 @@ struct Cut {
 
   // The samples that `replica` gets of a mini-batch of `samples`.
   int64_t share(int64_t samples, int replica, int replicas) const;
+  // The most samples that any replica gets of a step.
+  int64_t largest_share(int replicas) const;
+
+  struct Run {
+    int64_t first = 0;
+    int64_t count = 0;
+  };
+  // This replica's, of a step of `samples`.
+  std::vector<Run> micro_batches_of(const Group& replicas, int64_t samples) const;
 };
 
-struct MiniBatch {
-  int64_t targets = 0;        // over all replicas
-  int64_t micro_batches = 0;  // likewise
-  std::vector<MicroBatch> mine;
-  Counts my_counts;  // zero on all ranks of a replica but one
+// The most that a sample holds: tokens, or else an example's numbers.
+struct SampleShape {
+  int64_t seq_len = 0;
+  int64_t features = 0;  // with their padding
+  int64_t answers = 0;
+};
+
+// What one replica has of a step.
+struct Share {
+  std::vector<MiniBatch> minis;
+  Counts counts;  // zero on all ranks of a replica but one
 };
 
 class Feed {
  public:
-  Feed(const Cut& cut, int64_t seq_len, const Mesh& mesh, Backend& backend, Memory& memory);
+  Feed(const Cut& cut, const SampleShape& shape, const Mesh& mesh, Backend& backend, Memory& memory);
 
   // Queues one copy for the whole share, behind whatever still uses the last one. The device must have been waited
   // for since the last call.
-  std::vector<MiniBatch> send(const Batch& batch);
-  const Cut& cut() const { return cut_; }
+  Share send(const Batch& batch);
 
  private:
   struct Array {
@@ -41,11 +55,12 @@ class Feed {
   };
 
   Array take(int64_t size);
-  void pack(const Batch& batch, int64_t first, int64_t count, MiniBatch& mini);
+  MicroBatch pack_tokens(const Batch& batch, int64_t first, int64_t count);
   TokenGroups group_by_id(std::span<const int32_t> ids);
+  MicroBatch pack_examples(const Batch& batch, int64_t first, int64_t count);
 
   Cut cut_;
-  int64_t seq_len_;
+  SampleShape shape_;
   Mesh mesh_;
   Backend& backend_;
   Tensor host_;

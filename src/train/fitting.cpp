@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "kernels/devices.h"
+#include "model/misfit.h"
 
 namespace trainer {
 namespace {
@@ -44,20 +45,9 @@ bool runs_on_gpu(const Config& config) {
 }
 
 DType choose_precision(const Recipe& recipe, const DeviceInfo& device) {
-  const Architecture& model = recipe.model;
-  const auto key = [&](const char* own) { return recipe.config.model.from ? "model.from" : own; };
-  for (const auto& [name, width] : {std::pair{"model.width", model.width}, {"model.ffn_width", model.ffn_width}}) {
-    if (width % device.width_multiple != 0) {
-      throw InputError("{}: on {}, widths must be multiples of {}, not {}", key(name), device.name,
-                       device.width_multiple, width);
-    }
-  }
-  if (!device.head_sizes.empty() && std::ranges::count(device.head_sizes, model.heads.size) == 0) {
-    std::vector<std::string> sizes;
-    sizes.reserve(device.head_sizes.size());
-    for (const int64_t size : device.head_sizes) sizes.push_back(std::to_string(size));
-    throw InputError("{}: on {}, a head's size must be one of {}, not {}", key("model.heads"), device.name,
-                     joined(sizes), model.heads.size);
+  if (!recipe.transformer) return DType::kF32;
+  if (const auto misfit = find_misfit(*recipe.transformer, device)) {
+    throw InputError("{}: {}", recipe.config.model.from ? "model.from" : misfit->key, misfit->why);
   }
   if (device.kind == DeviceKind::kCuda) return recipe.config.precision == "fp32" ? DType::kF32 : DType::kBf16;
   if (recipe.config.precision == "bf16") throw InputError("precision: \"bf16\" needs a GPU; the CPU computes in fp32");
@@ -65,7 +55,8 @@ DType choose_precision(const Recipe& recipe, const DeviceInfo& device) {
 }
 
 Mesh choose_mesh(const Recipe& recipe, int rank, int ranks) {
-  const Architecture& model = recipe.model;
+  if (!recipe.transformer) return Mesh::of(rank, ranks, 1);
+  const Architecture& model = *recipe.transformer;
   const int asked = recipe.config.tensor_ranks;
   if (model.heads.key_value % asked != 0) {
     std::vector<std::string> sizes;
@@ -93,7 +84,8 @@ int64_t choose_micro_batch(const Recipe& recipe, Layout layout, const Device& de
   if (batch.micro) return std::min(*batch.micro, batch.mini);
   const int replicas = layout.mesh.replicas.count;
   const int64_t even_share = ceil_div(batch.mini, replicas);
-  const int64_t limit = std::clamp<int64_t>(most_useful_tokens(device) / recipe.config.data.seq_len, 1, even_share);
+  const int64_t tokens_in_sample = recipe.config.data.seq_len * recipe.config.objective.rows_per_sample();
+  const int64_t limit = std::clamp<int64_t>(most_useful_tokens(device) / tokens_in_sample, 1, even_share);
   const int64_t largest = std::max<int64_t>(1, largest_that_fits(recipe, layout, device, free_bytes, limit));
   // Start from equal micro-batches, and go down until all replicas have work and the busiest has little extra.
   Cut cut{batch.global, batch.mini, ceil_div(even_share, ceil_div(even_share, largest))};

@@ -8,8 +8,8 @@
 
 namespace trainer {
 
-Loop::Loop(Engine& engine, const Progress& progress, const StopConditions& stop, CheckpointWriter& checkpoints,
-           Spans& spans, Log& log)
+Loop::Loop(Engine& engine, const Progress& progress, bool evaluation_logged, const StopConditions& stop,
+           CheckpointWriter& checkpoints, Spans& spans, Log& log, Job& job)
     : engine_(engine),
       config_(engine.recipe.config),
       timeline_(*engine.recipe.timeline),
@@ -17,107 +17,136 @@ Loop::Loop(Engine& engine, const Progress& progress, const StopConditions& stop,
       checkpoints_(checkpoints),
       spans_(spans),
       log_(log),
+      job_(job),
       loader_(engine.recipe.corpus.train,
               config_.data.shuffle ? std::optional(Shuffle{config_.seed, config_.data.shuffle_shards}) : std::nullopt),
       clock_(progress.clock),
-      evaluation_owed_(progress.evaluation_owed) {}
+      evaluation_owed_(progress.evaluation_owed),
+      evaluation_logged_(evaluation_logged) {}
 
 int Loop::run() {
+  fire(&Algorithm::fit_start);
   std::optional<Ending> ending = evaluate_if_owed();
   if (!ending) ending = decide_ending({});
   if (!ending) {
     fetch_step(clock_.step);
     if (unreadable_) std::rethrow_exception(unreadable_);
-    engine_.backend.synchronize();
+    settle_spans();
   }
   while (!ending) {
-    const Totals totals = global_step();
+    const Totals totals = timed_step();
     stop_if_not_finite(totals);
     clock_.advance(totals);
     ending = decide_ending(totals.votes());
+    evaluation_owed_ = is_due(config_.eval_every) || clock_.step == timeline_.total_steps();
     report(totals, ending.has_value());
 
-    evaluation_owed_ = is_due(config_.eval_every) || clock_.step == timeline_.total_steps();
     const bool in_a_hurry = ending && (ending->signal != 0 || (ending->reason == "stopped" && totals.votes().stop > 0));
     if (const auto cut_short = in_a_hurry ? std::nullopt : evaluate_if_owed()) ending = cut_short;
+    if (!ending) ending = decide_ending({});
     save(totals.votes(), ending.has_value());
   }
-  if (ending->reason == "error") {
-    // The ranks that could not read say why. All is saved, so the run goes on from here once the data is mended.
-    if (unreadable_) std::rethrow_exception(unreadable_);
-    return kExitBadInput;
-  }
-  log_.end(clock_.step, ending->reason);
-  return ending->signal != 0 ? 128 + ending->signal : 0;
+  return end(*ending);
 }
 
-Totals Loop::global_step() {
-  const auto span = spans_.open("global_step");
-  const auto started = std::chrono::steady_clock::now();
-  const int64_t updates = std::ssize(step_);
-  const Pass pass{.weights = engine_.weights.flat(),
-                  .loss = engine_.statistics.loss(),
-                  .dropout = static_cast<float>(config_.model.dropout),
-                  .dropout_key = random_bits(random_key(config_.seed, Purpose::kDropout), clock_.step)};
-  engine_.statistics.clear();
-  facts_.has_polyak_loss = config_.polyak && (clock_.step + 1) % config_.polyak->loss_every == 0;
-  if (facts_.has_polyak_loss) measure_polyak_loss(pass);
+// Queues a whole step, and returns how many updates it has.
+int64_t Loop::global_step() {
+  const auto span = spans_.open(Span::kGlobalStep);
+  Statistics& statistics = engine_.statistics;
+  statistics.clear();
+  StepSettings settings;
+  fire(&Algorithm::before_step, settings, engine_.notebook);
+  Pass pass{.weights = engine_.weights.flat(),
+            .loss = statistics[Statistic::kLoss],
+            .smoothing = static_cast<float>(settings.smoothing),
+            .z_loss = static_cast<float>(settings.z_loss),
+            .dropout = static_cast<float>(config_.model.dropout),
+            .dropout_key = random_bits(random_key(config_.seed, Purpose::kDropout), clock_.step)};
+  const Share share = engine_.objective->begin_step({clock_.step, spans_, job_}, pass);
 
-  Counts counts;
+  const int64_t updates = std::ssize(share.minis) * config_.objective.iterations();
+  const int64_t frozen_layers = std::clamp<int64_t>(settings.frozen_layers, 0, engine_.recipe.layers() - 1);
   for (int64_t index = 0; index < updates; ++index) {
-    mini_batch(step_[index], index, pass);
-    counts += step_[index].my_counts;
+    fire(&Algorithm::before_mini_batch);
+    mini_batch(share.minis[index % share.minis.size()], index, pass, frozen_layers);
+    fire(&Algorithm::after_mini_batch);
   }
-  if (config_.exact) engine_.weights.master().add_to_hash(engine_.statistics.weights_hash());
+  fire_at(clock_.step + 1, &Algorithm::after_step, engine_.weights, engine_.notebook);
+  if (config_.exact) engine_.weights.master().add_to_hash(statistics.weights_hash());
   if (clock_.step + 1 < timeline_.total_steps()) fetch_step(clock_.step + 1);
 
   Votes votes = stop_.vote();
   votes.unreadable = unreadable_ != nullptr;
   votes.writing = checkpoints_.writing();
-  Totals totals = engine_.statistics.reduce(counts, votes, updates);
+  spans_.time(Span::kReduction, [&] { statistics.start_reduction(share.counts, votes); });
+  return updates;
+}
+
+void Loop::mini_batch(const MiniBatch& mini, int64_t index, const Pass& pass, int64_t frozen_layers) {
+  const auto span = spans_.open(Span::kMiniBatch);
+  facts_.lr = engine_.recipe.schedule(timeline_.updates_in(clock_.step) + index);
+  facts_.has_gradient = mini.targets > 0;
+  facts_.figures.clear();
+  if (!facts_.has_gradient) return engine_.optimizer->pass();
+
+  Gradients& gradients = *engine_.gradients;
+  Lesson lesson{.mini = mini,
+                .pass = pass,
+                .frozen_layers = frozen_layers,
+                .draw_key = random_bits(random_key(config_.seed, Purpose::kFisher), clock_.step),
+                .squared_norm = engine_.statistics.squared_norm(index)};
+  if (MatrixMethod* method = engine_.optimizer->matrix_method(); method != nullptr && method->observes()) {
+    lesson.gradient = gradients.lend();
+    spans_.time(Span::kCurvature, [&] { method->observe(lesson); });
+  }
+  gradients.begin(mini, frozen_layers, lesson.squared_norm);
+  for (const MicroBatch& micro : mini.mine) {
+    const auto micro_span = spans_.open(Span::kMicroBatch);
+    fire(&Algorithm::before_micro_batch);
+    spans_.time(Span::kForward, [&] { engine_.model->forward(pass, micro); });
+    spans_.time(Span::kBackward, [&] { engine_.model->backward(pass, micro, gradients.next_sink()); });
+    fire(&Algorithm::after_micro_batch);
+  }
+  lesson.gradient = spans_.time(Span::kReduction, [&] { return gradients.finish(); });
+  update(lesson, index);
+}
+
+void Loop::update(Lesson& lesson, int64_t index) {
+  // The device refuses such an update by itself. Going on afterwards needs the host to know, for Adam's count.
+  if (config_.optimizer.skip_non_finite && !std::isfinite(engine_.statistics.wait_for_norm(index))) return;
+  const auto span = spans_.open(Span::kOptimizer);
+  fire(&Algorithm::before_update, facts_.lr);
+  lesson.lr = facts_.lr;
+  engine_.optimizer->update(lesson);
+  if (const MatrixMethod* method = engine_.optimizer->matrix_method()) facts_.figures = method->figures();
+  fire(&Algorithm::after_update, engine_.weights);
+}
+
+Totals Loop::timed_step() {
+  const auto started = std::chrono::steady_clock::now();
+  Totals totals = engine_.statistics.wait(global_step());
+  const SpanSeconds unreported = std::exchange(step_spans_, spans_.settle());
+  // These lie between steps, and would seldom be seen if only the step just after them could report them.
+  for (const Span span : {Span::kEvaluation, Span::kCheckpoint}) step_spans_[span] += unreported[span];
   facts_.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
   return totals;
 }
 
-void Loop::mini_batch(const MiniBatch& mini, int64_t index, const Pass& pass) {
-  const auto span = spans_.open("mini_batch");
-  Optimizer& optimizer = *engine_.optimizer;
-  facts_.lr = engine_.recipe.schedule(timeline_.updates_in(clock_.step) + index);
-  facts_.has_gradient = mini.targets > 0;
-  if (!facts_.has_gradient) return optimizer.pass();
-
-  Gradients& gradients = *engine_.gradients;
-  const Tensor squared_norm = engine_.statistics.squared_norm(index);
-  gradients.begin(mini.targets, mini.micro_batches, std::ssize(mini.mine), squared_norm);
-  for (const MicroBatch& micro : mini.mine) {
-    const auto micro_span = spans_.open("micro_batch");
-    spans_.time("forward", [&] { engine_.model.forward(pass, micro); });
-    spans_.time("backward", [&] { engine_.model.backward(pass, micro, gradients.next_sink()); });
-  }
-  const Tensor gradient = spans_.time("reduction", [&] { return gradients.finish(); });
-  // The device refuses such an update by itself. Going on afterwards needs the host to know, for Adam's count.
-  if (config_.optimizer.skip_non_finite && !std::isfinite(engine_.statistics.wait_for_norm(index))) return;
-  spans_.time("optimizer", [&] { optimizer.update(facts_.lr, gradient, squared_norm); });
-}
-
-void Loop::measure_polyak_loss(Pass pass) {
-  const auto span = spans_.open("polyak");
-  pass.weights = engine_.gathered(*engine_.optimizer->average(), engine_.layout.dtype);
-  pass.loss = engine_.statistics.polyak_loss();
-  for (const MiniBatch& mini : step_) {
-    for (const MicroBatch& micro : mini.mine) engine_.model.evaluate(pass, micro);
-  }
+void Loop::settle_spans() {
+  engine_.backend.synchronize();
+  spans_.settle();
 }
 
 // Runs before the step before it is waited for, so that a device never waits for its input.
 void Loop::fetch_step(int64_t steps_done) {
-  const auto span = spans_.open("data");
+  const auto span = spans_.open(Span::kData);
   try {
     const bool is_last = steps_done + 1 == timeline_.total_steps();
+    fire_at(steps_done, &Algorithm::before_dataloader);
     Batch& batch = loader_.load(timeline_.stretch(steps_done),
                                 is_last ? std::nullopt : std::optional(timeline_.stretch(steps_done + 1)));
-    for (const auto& algorithm : config_.algorithms) algorithm->after_dataloader(timeline_, steps_done, batch);
-    step_ = engine_.train_feed->send(batch);
+    fire_at(steps_done, &Algorithm::after_dataloader, batch);
+    engine_.objective->receive(batch);
   } catch (const Error&) {
     unreadable_ = std::current_exception();
   }
@@ -130,48 +159,74 @@ void Loop::stop_if_not_finite(const Totals& totals) {
   throw Error(
       "the {} is not finite at step {}; nothing of that step is saved. A lower optimizer.lr may help, and "
       "optimizer.non_finite = \"skip\" passes over such updates",
-      finite(totals.loss().value_or(0)) ? "gradient" : "loss", clock_.step + 1);
+      finite(totals.per_target(Statistic::kLoss).value_or(0)) ? "gradient" : "loss", clock_.step + 1);
 }
 
 std::optional<Loop::Ending> Loop::decide_ending(const Votes& votes) const {
   const bool finished = clock_.step >= timeline_.total_steps();
   const int signal = agreed_signal(votes);
-  if (signal != 0 && !(finished && !engine_.eval_feed)) return Ending{"signal", signal};
+  if (signal != 0 && !(finished && !engine_.evaluates())) return Ending{"signal", signal};
   if (finished) return Ending{"finished"};
   if (votes.unreadable > 0) return Ending{"error"};
+  const auto ends_run = [&](const auto& algorithm) {
+    return algorithm->ends_run(moment(clock_.step), engine_.notebook);
+  };
+  if (std::ranges::any_of(engine_.algorithms, ends_run)) return Ending{"early_stopping"};
   if (votes.stop > 0 || clock_.step >= stop_.after_step.value_or(INT64_MAX)) return Ending{"stopped"};
   return std::nullopt;
 }
 
 void Loop::report(const Totals& totals, bool is_last) {
-  facts_.epoch = timeline_.epochs_in(clock_.step);
-  if (is_last || is_due(config_.log_every)) log_.step(clock_, totals, facts_);
   log_.reach(clock_.step);
+  // An algorithm may make any evaluation the last.
+  if (!is_last && !is_due(config_.log_every) && !(evaluation_owed_ && !engine_.algorithms.empty())) return;
+  const Figures of_objective = engine_.objective->step_figures(totals);
+  facts_.figures.insert(facts_.figures.begin(), of_objective.begin(), of_objective.end());
+  facts_.epoch = timeline_.epochs_in(clock_.step);
+  // A GPU's times are known only once its step is over, too late for the statistics. So they go from host to host.
+  facts_.times = TimeSheet(job_.gather(TimeSheet::entry(std::exchange(step_spans_, {}))));
+  log_.step(clock_, totals, facts_);
 }
 
 // Returns what cut it short, if anything did.
 std::optional<Loop::Ending> Loop::evaluate_if_owed() {
-  if (!evaluation_owed_ || !engine_.eval_feed) return std::nullopt;
-  const auto votes =
-      spans_.time("evaluation", [&] { return evaluate(engine_, clock_.step, stop_, log_, unreadable_); });
-  evaluation_owed_ = votes.has_value();
-  if (!votes) return std::nullopt;
-  const int signal = agreed_signal(*votes);
-  return Ending{signal != 0 ? "signal" : votes->unreadable > 0 ? "error" : "stopped", signal};
+  const bool logged = std::exchange(evaluation_logged_, false);
+  if (!evaluation_owed_ || !engine_.evaluates()) return std::nullopt;
+  fire(&Algorithm::before_evaluation);
+  const Evaluations results = spans_.time(Span::kEvaluation, [&] { return evaluate(engine_, stop_, unreadable_); });
+  evaluation_owed_ = results.cut_short.has_value();
+  if (const auto& votes = results.cut_short) {
+    const int signal = agreed_signal(*votes);
+    return Ending{signal != 0 ? "signal" : votes->unreadable > 0 ? "error" : "stopped", signal};
+  }
+  if (!logged) results.report(clock_.step, config_, log_);
+  fire(&Algorithm::after_evaluation, results.sets, engine_.notebook);
+  return std::nullopt;
 }
 
 void Loop::save(const Votes& votes, bool is_last) {
+  const bool saves = is_last || is_due(config_.checkpoint_every);
   const bool can_publish = checkpoints_.pending() && votes.writing == 0;
-  if (!is_last && !can_publish && !is_due(config_.checkpoint_every)) return;
-  const auto span = spans_.open("checkpoint");
-  const Progress progress{clock_, engine_.optimizer->counters(), evaluation_owed_ && engine_.eval_feed};
-  if (is_last) {
-    checkpoints_.save_and_wait(progress);
-  } else if (is_due(config_.checkpoint_every)) {
-    checkpoints_.start(progress);
-  } else {
-    checkpoints_.finish();
+  if (!saves && !can_publish) return;
+  const auto span = spans_.open(Span::kCheckpoint);
+  if (!saves) return checkpoints_.finish();
+  fire(&Algorithm::before_checkpoint, engine_.notebook);
+  const Progress progress{clock_, engine_.optimizer->counters(), evaluation_owed_ && engine_.evaluates(),
+                          engine_.notebook};
+  is_last ? checkpoints_.save_and_wait(progress) : checkpoints_.start(progress);
+  fire(&Algorithm::after_checkpoint);
+}
+
+int Loop::end(const Ending& ending) {
+  if (ending.reason == "error") {
+    // The ranks that could not read say why. All is saved, so the run goes on from here once the data is mended.
+    if (unreadable_) std::rethrow_exception(unreadable_);
+    return kExitBadInput;
   }
+  fire(&Algorithm::fit_end);
+  settle_spans();
+  log_.end(clock_.step, ending.reason, TimeSheet(job_.gather(TimeSheet::entry(spans_.total()))));
+  return ending.signal != 0 ? 128 + ending.signal : 0;
 }
 
 bool Loop::is_due(const std::optional<Length>& every) const {

@@ -33,10 +33,11 @@ Rank::Rank(Config config, Task task, bool json, Job& job)
 
   Log::Settings settings{.silent = job.rank() != 0,
                          .json = json,
-                         .polyak = recipe_.config.polyak.has_value(),
-                         .hash = recipe_.config.exact};
+                         .polyak = recipe_.config.polyak && !recipe_.config.objective.grpo,
+                         .hash = recipe_.config.exact,
+                         .examples = !recipe_.transformer};
   if (const auto peak = layout_.dtype == DType::kF32 ? device().peak_fp32_flops : device().peak_bf16_flops) {
-    settings.peak_tokens_per_s = *peak * job.size() / recipe_.model.flops_per_token(recipe_.config.data.seq_len);
+    settings.peak_tokens_per_s = *peak * job.size() / recipe_.flops_per_token();
   }
   log_.emplace(settings);
   job.on_failure([this] { log_->fail(); });
@@ -75,7 +76,7 @@ Engine& Rank::build_engine() {
   connect(mesh.world, 1);
   connect(mesh.replica, 1);
   connect(mesh.replicas, mesh.replica.count);
-  engine_.emplace(recipe_, layout_, *backend_, Memory::on(*backend_)).model.prepare();
+  engine_.emplace(recipe_, layout_, *backend_, Memory::on(*backend_)).prepare();
   return *engine_;
 }
 
@@ -85,7 +86,7 @@ void Rank::announce(int64_t step) {
                .replicas = layout_.mesh.replicas.count,
                .device = device_name(device()),
                .precision = layout_.precision(),
-               .parameters = count_parameters(recipe_.model),
+               .parameters = recipe_.parameters().count_parameters(),
                .total_steps = recipe_.timeline ? std::optional(recipe_.timeline->total_steps()) : std::nullopt,
                .step = step});
 }

@@ -145,24 +145,33 @@ std::optional<Manifest> find_checkpoint(const fs::path& output, const Json& iden
 
 void load_checkpoint(const Manifest& manifest, Engine& engine) {
   const fs::path checkpoint = checkpoint_path(engine.recipe.config.output, manifest.progress.clock.step);
-  const ParameterTable& table = engine.parameters.table;
-  Optimizer& optimizer = *engine.optimizer;
-  engine.weights.load(WeightReader(checkpoint, kModelStem, table));
-  optimizer.reset();
-
-  // After an allowed change of optimizer or average, what the checkpoint lacks starts afresh.
-  const auto load = [&](State& state, const char* folder, const std::string& stem) {
-    const bool saved = WeightReader::exists(checkpoint / folder, stem);
-    if (saved) state.load(WeightReader(checkpoint / folder, stem, table));
-    return saved;
+  const auto has = [&](const char* folder, const std::string& stem) {
+    return WeightReader::exists(checkpoint / folder, stem);
   };
-  bool all_moments = true;
-  for (size_t i = 0; i < optimizer.moments().size(); ++i) {
-    all_moments &= load(optimizer.moments()[i], kOptimizerFolder, optimizer.moment_names()[i]);
+  const auto reader = [&](const char* folder, const std::string& stem, const State& state) {
+    return WeightReader(checkpoint / folder, stem, state.table());
+  };
+  engine.start_from(reader("", kModelStem, engine.weights.master()));
+  engine.notebook = manifest.progress.notebook;
+
+  // After an allowed change of optimizer, average or algorithms, what the checkpoint lacks starts afresh.
+  Optimizer& optimizer = *engine.optimizer;
+  const std::vector<std::string>& names = optimizer.moment_names();
+  if (std::ranges::all_of(names, [&](const std::string& name) { return has(kOptimizerFolder, name); })) {
+    for (size_t i = 0; i < names.size(); ++i)
+      optimizer.moments()[i].load(reader(kOptimizerFolder, names[i], optimizer.moments()[i]));
+    optimizer.counters().changes = manifest.progress.counters.changes;
   }
-  if (all_moments) optimizer.counters().changes = manifest.progress.counters.changes;
-  if (optimizer.average() && load(*optimizer.average(), kPolyakFolder, kModelStem)) {
+  if (optimizer.average() && has(kPolyakFolder, kModelStem)) {
+    optimizer.average()->load(reader(kPolyakFolder, kModelStem, *optimizer.average()));
     optimizer.counters().average_weight = manifest.progress.counters.average_weight;
+  }
+  for (const KeptState& kept : engine.kept_states) {
+    if (has(kKeptFolder, kept.name)) {
+      kept.load(reader(kKeptFolder, kept.name, *kept.state));
+    } else {
+      std::erase_if(engine.notebook, [&](const auto& entry) { return entry.first.starts_with(kept.owner + "."); });
+    }
   }
 }
 

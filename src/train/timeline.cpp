@@ -60,7 +60,7 @@ int64_t Timeline::updates_in(int64_t steps) const {
   const int64_t per_step = ceil_div(sizes_.global, sizes_.mini);
   const int64_t per_epoch =
       (steps_per_epoch_ - 1) * per_step + ceil_div(stretch(steps_per_epoch_ - 1).count, sizes_.mini);
-  return steps / steps_per_epoch_ * per_epoch + steps % steps_per_epoch_ * per_step;
+  return (steps / steps_per_epoch_ * per_epoch + steps % steps_per_epoch_ * per_step) * sizes_.iterations;
 }
 
 double Timeline::epochs_in(int64_t steps) const {

@@ -14,6 +14,7 @@ class Timeline {
     int64_t mini = 0;
     int64_t seq_len = 0;
     bool keep_tail = true;
+    int64_t iterations = 1;  // updates that each mini-batch makes
   };
 
   Timeline(const Sizes& sizes, const Length& duration);

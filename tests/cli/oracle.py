@@ -45,6 +45,20 @@ def load_model(folder):
     return model.eval()
 
 
+def config_from(lab, folder, train=None, **changes):
+    """For a run that `Training` can follow."""
+    config = lab.config(train, **changes)
+    config["data"]["shuffle"] = False
+    return config | {"model": {"from": folder}}
+
+
+def assert_weights(folder, model, start, tolerance):
+    """Each tensor must have moved from `start` as the model's did, to within that share of its way."""
+    saved, before = load_model(folder).state_dict(), load_model(start).state_dict()
+    for name, tensor in model.state_dict().items():
+        assert (saved[name] - tensor).norm() <= tolerance * (tensor - before[name]).norm(), name
+
+
 def read_rows(path, seq_len):
     """Pairs of ids and unshifted labels."""
     if path.endswith(".npy"):
@@ -54,7 +68,7 @@ def read_rows(path, seq_len):
     return [(record["input_ids"][: seq_len + 1], record["labels"][: seq_len + 1]) for record in records]
 
 
-def summed_loss(model, rows):
+def summed_loss(model, rows, smoothing=0.0, z_loss=0.0):
     """The sum over the targets, and their number."""
 
     def padded(part, filler):
@@ -63,13 +77,14 @@ def summed_loss(model, rows):
     targets = padded(1, -100)[:, 1:]
     logits = model(padded(0, 0)[:, : max(1, targets.shape[1])]).logits[:, : targets.shape[1]]
     # In fp32, PyTorch's sum over a large vocabulary can be off by more than the tests allow.
-    loss = torch.nn.functional.cross_entropy(logits.double().flatten(0, 1), targets.flatten(), reduction="sum")
-    return loss, int((targets >= 0).sum())
+    logits, targets = logits.double().flatten(0, 1), targets.flatten()
+    loss = torch.nn.functional.cross_entropy(logits, targets, reduction="sum", label_smoothing=smoothing)
+    return loss + z_loss * logits[targets >= 0].logsumexp(1).square().sum(), int((targets >= 0).sum())
 
 
-def mean_loss(model, rows):
+def mean_loss(model, rows, **terms):
     with torch.no_grad():
-        total, targets = summed_loss(model, rows)
+        total, targets = summed_loss(model, rows, **terms)
     return total.item() / targets if targets else None
 
 
@@ -90,23 +105,35 @@ def make_optimizer(model, options):
 
 
 class Training:
-    """`steps` are the records that `trainer` should print for a config with unshuffled data and a linear schedule."""
+    """`steps` are the records that `trainer` should print for a config with unshuffled data and a linear schedule.
 
-    def __init__(self, config, edit_batch=lambda step, rows: rows):
+    `before_step` gets the number of steps done and the model. `terms` are those of `summed_loss`.
+    """
+
+    def __init__(
+        self,
+        config,
+        edit_batch=lambda step, rows: rows,
+        before_step=lambda step, model: None,
+        optimizer=make_optimizer,
+        **terms,
+    ):
+        self._terms = terms
         self.model, self.average = load_model(config["model"]["from"]), load_model(config["model"]["from"])
         self._config, self._snapshots = config, []
         epoch = groups_of(read_rows(config["data"]["train"], config["data"]["seq_len"]), config["batch"]["global"])
         batches = [edit_batch(step, epoch[step % len(epoch)]) for step in range(config["duration"])]
         plan = [groups_of(rows, config["batch"].get("mini", len(rows))) for rows in batches]
-        self._optimizer = make_optimizer(self.model, config["optimizer"])
+        self._optimizer = optimizer(self.model, config["optimizer"])
         warmup = sum(map(len, plan[: config["schedule"]["warmup"]]))
         self._schedule = transformers.get_linear_schedule_with_warmup(self._optimizer, warmup, sum(map(len, plan)))
 
         self.steps, counts = [], {"samples": 0, "tokens": 0, "targets": 0}
         for step, (rows, minis) in enumerate(zip(batches, plan), start=1):
+            before_step(step - 1, self.model)
             record = {"step": step}
             if step % config["polyak"]["loss_every"] == 0:
-                record["loss_polyak"] = mean_loss(self.average, rows)
+                record["loss_polyak"] = mean_loss(self.average, rows, **terms)
             losses, targets, facts = zip(*map(self._update, minis))
             counts["samples"] += len(rows)
             counts["tokens"] += sum(len(ids) - 1 for ids, _ in rows)
@@ -117,7 +144,7 @@ class Training:
     def _update(self, rows):
         facts = {"lr": float(self._schedule.get_last_lr()[0])}
         self.model.zero_grad()
-        loss, targets = summed_loss(self.model, rows)
+        loss, targets = summed_loss(self.model, rows, **self._terms)
         if targets:
             (loss / targets).backward()
             limit = self._config["optimizer"].get("clip_norm", 1.0) or float("inf")

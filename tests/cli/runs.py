@@ -17,7 +17,8 @@ TRAINER = os.environ["TRAINER"]
 DEVICE = os.environ.get("TEST_DEVICE", "cpu")
 VOCAB, SEQ_LEN = 97, 20
 PATIENCE_S = 300
-TIMINGS = ("step_s", "tokens_per_s", "mfu")
+TIMINGS = ("step_s", "tokens_per_s", "samples_per_s", "mfu", "spans")
+MEANS = ("loss", "loss_polyak", "mse", "mse_polyak")
 
 cpu_only = pytest.mark.skipif(DEVICE != "cpu", reason="no device code is involved")
 gpu_only = pytest.mark.skipif(DEVICE != "cuda", reason="is about GPUs")
@@ -40,7 +41,7 @@ def assert_close(actual, expected, tolerance=3e-5):
     assert len(actual) == len(expected) > 0
     for got, want in zip(actual, untimed(expected)):
         for key, value in want.items():
-            slack = {"loss": tolerance, "loss_polyak": tolerance, "grad_norm": 10 * tolerance}.get(key, 1e-12)
+            slack = tolerance if key in MEANS else 10 * tolerance if key == "grad_norm" else 1e-12
             assert got[key] == (pytest.approx(value, rel=slack) if isinstance(value, float) else value), (key, want)
 
 
@@ -134,6 +135,20 @@ class Lab:
                 print(json.dumps({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]}), file=file)
         return str(path)
 
+    def examples(self, count, inputs, labels):
+        """An entry of `data.train`. `labels` gets the inputs."""
+        x = self.random.normal(size=(count, inputs)).astype(np.float32)
+        entry = {"path": str(self.path("x.npy")), "labels": str(self.path("y.npy"))}
+        np.save(entry["path"], x)
+        np.save(entry["labels"], labels(x))
+        return entry
+
+    def mlp_config(self, **changes):
+        """Of a classifier whose widths are all ragged."""
+        data = {"train": self.examples(45, 5, lambda x: x[:, :3].argmax(1)), "shuffle": False}
+        model = {"type": "mlp", "widths": [5, 11, 8, 3], "activations": ["tanh", "sigmoid"]}
+        return merged(self.config("-", batch={"global": 20, "micro": 6}) | {"model": model, "data": data}, changes)
+
     def config(self, train=None, **changes):
         base = {
             "duration": 5,
@@ -178,6 +193,22 @@ class Lab:
 
     def run(self, config, *options, **how):
         return self.start(config, *options, **how).exits()
+
+    def assert_exact(self, config, stop_after):
+        """One rank, and three that stop and go on as two, must give the same records and files. Returns the first."""
+        config = config | {"exact": True}
+        alone, output = self.run(config, env={"OMP_NUM_THREADS": "2"}), self.path("run")
+        self.run(config, "--stop-after", stop_after, ranks=self.at_most(3), output=output)
+        resumed = self.run(config, ranks=self.at_most(2), output=output)
+        for event in "step", "eval":
+            assert untimed(resumed.history(event)) == untimed(alone.history(event))
+        assert resumed.saved() == alone.saved()
+        return alone
+
+    @staticmethod
+    def at_most(ranks):
+        """For a test that is worth running on fewer GPUs too."""
+        return min(ranks, int(os.environ.get("TEST_GPUS", ranks))) if DEVICE == "cuda" else ranks
 
     def refusal(self, config, *options, **how):
         """The one line of a run that must exit with status 2."""

@@ -35,19 +35,13 @@ MODELS = {
 }
 
 
-def loaded(lab, folder, train=None, **changes):
-    config = lab.config(train, **changes)
-    config["data"]["shuffle"] = False
-    return config | {"model": {"from": folder}}
-
-
 def new(lab, name="qwen3", train=None, **changes):
-    return loaded(lab, oracle.make_model(lab.path("model"), *MODELS[name]), train, **changes)
+    return oracle.config_from(lab, oracle.make_model(lab.path("model"), *MODELS[name]), train, **changes)
 
 
 def assert_evaluates_alike(lab, folder, reference=None):
     data = lab.rows(7)
-    [record] = lab.run(loaded(lab, folder, data={"eval": data}), command="eval", ranks=2).records("eval")
+    [record] = lab.run(oracle.config_from(lab, folder, data={"eval": data}), command="eval", ranks=2).records("eval")
     assert record["loss"] == pytest.approx(
         oracle.mean_loss(oracle.load_model(reference or folder), oracle.read_rows(data, SEQ_LEN)), rel=1e-5
     )
@@ -213,6 +207,6 @@ def test_the_pretrained_gpt2(lab):
         pytest.skip(f"cannot download openai-community/gpt2: {error}")
     text = (path := Path(__file__).parents[2] / "docs" / "architecture.md").read_text()
     np.save(tokens := lab.path("ids.npy"), transformers.AutoTokenizer.from_pretrained(folder).encode(text)[:513])
-    config = loaded(lab, folder, data={"eval": str(path), "seq_len": 256}, eval={"samples": 2})
+    config = oracle.config_from(lab, folder, data={"eval": str(path), "seq_len": 256}, eval={"samples": 2})
     expected = oracle.mean_loss(oracle.load_model(folder), oracle.read_rows(str(tokens), 256))
     assert lab.run(config, command="eval").records("eval")[0]["loss"] == pytest.approx(expected, abs=1e-4)

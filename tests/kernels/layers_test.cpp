@@ -327,6 +327,25 @@ TEST_CASE("activations", "[activation]") {
   });
 }
 
+TEST_CASE("the activations of MLPs", "[activation]") {
+  const Activation kind = GENERATE(Activation::kRelu, Activation::kTanh, Activation::kSigmoid);
+  const double spread = GENERATE(0.3, 5.0, 200.0);
+  CAPTURE(kind, spread);
+  on_device([&](Rig& rig) {
+    constexpr int64_t kRows = 33;
+    const int64_t width = rig.width(77);
+    rig.reserve({.tokens = kRows, .ffn_width = width});
+    const Matrix x = rig.random(kRows, width, spread);
+    const Matrix d_out = rig.random(kRows, width);
+    const Activate op{kind, rig.output(kRows, width), rig.input(x)};
+    rig->activate(op);
+    const Tensor gradient = rig.in_out(d_out);
+    rig->activate_backward({.kind = kind, .d_x = gradient, .d_out = gradient, .x = op.x});
+    rig.expect("out", op.out, reference::activate(kind, x));
+    rig.expect("d_x", gradient, reference::activate_backward(kind, d_out, x));
+  });
+}
+
 TEST_CASE("activations saturate far from zero, and show a NaN", "[activation]") {
   const Activation kind = GENERATE(Activation::kGelu, Activation::kSwiGlu);
   on_device([&](Rig& rig) {

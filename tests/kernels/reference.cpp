@@ -144,9 +144,12 @@ Norm::Gradients Norm::backward(const Matrix& d_out, const Matrix& x, const Matri
 }
 
 Matrix activate(Activation kind, const Matrix& x) {
-  const int64_t width = kind == Activation::kGelu ? x.cols : x.cols / 2;
+  const int64_t width = kind == Activation::kSwiGlu ? x.cols / 2 : x.cols;
   return tabulate(x.rows, width, [&](int64_t n, int64_t c) {
     if (kind == Activation::kGelu) return 0.5 * x(n, c) * (1 + gelu_tanh(x(n, c)));
+    if (kind == Activation::kRelu) return x(n, c).value > 0 ? x(n, c) : Real(0);
+    if (kind == Activation::kTanh) return tanh(x(n, c));
+    if (kind == Activation::kSigmoid) return sigmoid(x(n, c));
     return x(n, c) * sigmoid(x(n, c)) * x(n, width + c);
   });
 }
@@ -155,6 +158,9 @@ Matrix activate_backward(Activation kind, const Matrix& d_out, const Matrix& x) 
   const int64_t width = d_out.cols;
   return tabulate(x.rows, x.cols, [&](int64_t n, int64_t c) {
     const Real z = x(n, c % width);
+    if (kind == Activation::kRelu) return z.value > 0 ? d_out(n, c) : Real(0);
+    if (kind == Activation::kTanh) return d_out(n, c) * (1 - tanh(z) * tanh(z));
+    if (kind == Activation::kSigmoid) return d_out(n, c) * sigmoid(z) * (1 - sigmoid(z));
     if (kind == Activation::kGelu) {
       const Real t = gelu_tanh(z);
       return d_out(n, c) * 0.5 * (1 + t + z * (1 - t * t) * kGeluScale * (1 + 3 * kGeluCubic * z * z));

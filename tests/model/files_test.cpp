@@ -26,8 +26,8 @@ constexpr const char* kLlama = R"({"model_type": "llama", "vocab_size": 128256, 
 }  // namespace
 
 TEST_CASE("published models have their published sizes") {
-  CHECK(count_parameters(parse(kGpt2)) == 124'439'808);
-  CHECK(count_parameters(parse(kLlama)) == 8'030'261'248);
+  CHECK(TransformerLayout(parse(kGpt2)).table.count_parameters() == 124'439'808);
+  CHECK(TransformerLayout(parse(kLlama)).table.count_parameters() == 8'030'261'248);
 }
 
 TEST_CASE("a setting that would change the result is refused by name") {

@@ -7,6 +7,7 @@
 #include "tests/support/catch.h"
 #include "tests/support/folder.h"
 #include "train/feed.h"
+#include "train/timeline.h"
 
 namespace trainer {
 namespace {
@@ -64,6 +65,17 @@ TEST_CASE("the reference page lists exactly the declared options") {
   // Between them, these configs reach every declaration.
   const std::vector<std::string> variants[] = {
       {"polyak={}", "schedule.type=cosine", R"(algorithms=[{"type": "seq_length_warmup"}])"},
+      {R"(algorithms=[{"type": "label_smoothing"}])"},
+      {R"(algorithms=[{"type": "z_loss"}])"},
+      {R"(algorithms=[{"type": "layer_freezing"}])"},
+      {R"(algorithms=[{"type": "swa"}])"},
+      {R"(algorithms=[{"type": "early_stopping"}])"},
+      {R"(algorithms=[{"type": "mixup"}])"},
+      {"optimizer.type=muon", "eval.prompt=a"},
+      {"optimizer.type=kfac", R"(model={"type": "mlp", "widths": [2, 2]})", "data={}"},
+      {"objective.type=grpo", "objective.reward.type=numeric"},
+      {"objective.type=grpo", "objective.reward.type=regex", "objective.reward.pattern=a"},
+      {"objective.type=grpo", "objective.reward.type=program", R"(objective.reward.command=["a"])"},
       {"optimizer.type=sgd", "schedule.type=polynomial"},
       {"schedule.type=piecewise_constant", "schedule.rules=\"1\""},
       {"schedule.type=warmup_stable_decay", "schedule.decay=1"}};
@@ -72,7 +84,7 @@ TEST_CASE("the reference page lists exactly the declared options") {
     ConfigReader reader(with(overrides));
     read_config(reader, "NAME");
     for (const auto& [key, fallback, meaning] : reader.declarations()) {
-      if (!keys.insert(key).second) continue;
+      if (!keys.insert(key + meaning).second) continue;
       declared.insert(
           fmt::format("| `{}` | {} | {} |", key, fallback.empty() ? "required" : "`" + fallback + "`", meaning));
     }

@@ -26,7 +26,6 @@ const FIGURES = new Map([
 const WEIGHTS = [
   { suffix: "", label: "weights", hue: 0 },
   { suffix: "_polyak", label: "Polyak average", hue: 1, dash: "5 4" },
-  { suffix: "_swa", label: "SWA", hue: 3, dash: "1 4" },
 ];
 
 // Running totals, which serve as the horizontal axis and not as curves.

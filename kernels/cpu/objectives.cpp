@@ -1,0 +1,39 @@
+#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/reduction.h"
+#include "kernels/objective_rows.h"
+
+namespace trainer::cpu {
+namespace {
+
+struct OneLane {
+  static int first() { return 0; }
+  static int count() { return 1; }
+  static float sum(float value) { return value; }
+  static float max(float value) { return value; }
+  static void add(const Tensor& sum, float value) { add_exactly(sum, value); }
+};
+
+class CpuObjectives final : public Objectives {
+ public:
+  explicit CpuObjectives(const Team& team) : team_(team) {}
+
+  void example_loss(const ExampleLoss& op) override { for_rows_of(op.outputs, op); }
+  void hessian_product(const HessianProduct& op) override { for_rows_of(op.out, op); }
+  void keep_gaps(const KeepGaps& op) override { for_rows_of(op.drawn, op); }
+  void log_probabilities(const LogProbabilities& op) override { for_rows_of(op.out, op); }
+  void policy_loss(const PolicyLoss& op) override { for_rows_of(op.token_weights, op); }
+
+ private:
+  template <class Op>
+  void for_rows_of(const Tensor& matrix, const Op& op) {
+    team_.for_rows(matrix.rows, matrix.cols, [&](int64_t row) { objective_rows::apply(op, row, OneLane{}); });
+  }
+
+  const Team& team_;
+};
+
+}  // namespace
+
+std::unique_ptr<Objectives> make_objectives(const Team& team) { return std::make_unique<CpuObjectives>(team); }
+
+}  // namespace trainer::cpu

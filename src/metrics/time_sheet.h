@@ -1,0 +1,34 @@
+// Where the time of all ranks went, in one step or a whole run.
+#pragma once
+
+#include <optional>
+
+#include "base/json.h"
+#include "metrics/spans.h"
+
+namespace trainer {
+
+class TimeSheet {
+ public:
+  // A rank's seconds as bytes, and the sheet that all ranks' bytes make.
+  static std::string entry(const SpanSeconds& seconds);
+  TimeSheet() = default;
+  explicit TimeSheet(const std::vector<std::string>& entries);
+
+  // The mean over the ranks and the slowest rank's seconds, for each innermost span that took any.
+  Json fields() const;
+  // In steps, evaluations and checkpoints.
+  double seconds() const;
+  // The rank that the others spend a tenth of their steps waiting for.
+  std::optional<int> straggler() const;
+  // The rank that waits longest for data, if that is a tenth of its steps.
+  std::optional<int> starved() const;
+
+ private:
+  double mean(Span span) const;
+  bool matters(double seconds) const;
+
+  std::vector<SpanSeconds> ranks_;
+};
+
+}  // namespace trainer

@@ -1,0 +1,94 @@
+#include "model/mlp_shape.h"
+
+#include <cmath>
+#include <map>
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+
+namespace trainer {
+namespace {
+
+const std::map<std::string, std::optional<Activation>> kActivations = {{"gelu", Activation::kGelu},
+                                                                       {"linear", std::nullopt},
+                                                                       {"relu", Activation::kRelu},
+                                                                       {"sigmoid", Activation::kSigmoid},
+                                                                       {"tanh", Activation::kTanh}};
+
+}  // namespace
+
+MlpShape MlpShape::read(Section& model) {
+  MlpShape shape;
+  for (const double width :
+       model.required<std::vector<double>>("widths", "MLP: the inputs, each hidden layer, and the outputs.", kSize)) {
+    if (width != std::floor(width)) model.refuse("widths", fmt::format("{} is not a whole number", width));
+    shape.widths.push_back(static_cast<int64_t>(width));
+  }
+  const Json names = model.any("activations", R"("relu")",
+                               "MLP: `relu`, `tanh`, `sigmoid`, `gelu` or `linear`; or a list, of one for each hidden "
+                               "layer.");
+  if (!model.has("widths")) return {{1, 1}};  // which is reported later
+  if (shape.layers() < 1) model.refuse("widths", "needs at least the inputs and the outputs");
+  const size_t hidden = shape.layers() - 1;
+  if (names.is_array() && names.size() != hidden) {
+    model.refuse("activations", fmt::format("needs one for each hidden layer: {}, not {}", hidden, names.size()));
+  }
+  for (const Json& name : names.is_array() ? names : Json::array({names})) {
+    if (!name.is_string() || !kActivations.contains(name.get<std::string>())) {
+      model.refuse("activations", fmt::format("{} is not relu, tanh, sigmoid, gelu or linear", quote(name)));
+    }
+    shape.activations.insert(shape.activations.end(), names.is_array() ? 1 : hidden, name.get<std::string>());
+  }
+  return shape;
+}
+
+std::optional<MlpShape> MlpShape::load(const fs::path& folder) {
+  const fs::path path = folder / "config.json";
+  if (std::error_code absent; !fs::exists(path, absent)) return std::nullopt;
+  Json config = read_json(path);
+  if (!config.contains("model_type") || config["model_type"] != "mlp") return std::nullopt;
+  config.erase("model_type");
+  return at_place(path.string(), [&] {
+    ConfigReader reader(config);
+    Section root = reader.root();
+    MlpShape shape = read(root);
+    reader.finish();
+    return shape;
+  });
+}
+
+std::optional<Activation> MlpShape::activation_of(int64_t layer) const {
+  return layer + 1 < layers() ? kActivations.at(activations[layer]) : std::nullopt;
+}
+
+std::string MlpShape::config_json() const {
+  return to_text({{"model_type", "mlp"}, {"widths", widths}, {"activations", activations}}, 2) + "\n";
+}
+
+ParameterTable MlpShape::parameters(int64_t granule) const {
+  ParameterTable table(granule, 1);
+  std::vector<DenseLayer> dense(layers());
+  for (int64_t layer = layers() - 1; layer >= 0; --layer) {
+    DenseLayer& own = dense[layer] = {fmt::format("layers.{}", layer), layer, widths[layer + 1], widths[layer]};
+    own.weight = table.add({{.name = own.name + ".weight",
+                             .form = Piece::Form::kMatrix,
+                             .rows = own.outputs,
+                             .cols = own.inputs,
+                             .deviation = 1 / std::sqrt(static_cast<float>(own.inputs)),
+                             .layer = layer,
+                             .role = Piece::Role::kDenseWeight}},
+                           kWidthMultiple);
+  }
+  table.close_bucket(/*decays=*/true);
+  for (int64_t layer = layers() - 1; layer >= 0; --layer) {
+    DenseLayer& own = dense[layer];
+    own.bias =
+        table.add({{.name = own.name + ".bias", .rows = own.outputs, .layer = layer, .role = Piece::Role::kDenseBias}},
+                  kWidthMultiple);
+  }
+  table.close_bucket(/*decays=*/false);
+  for (DenseLayer& layer : dense) table.add_dense_layer(std::move(layer));
+  return table;
+}
+
+}  // namespace trainer

@@ -1,0 +1,62 @@
+// Ends the run once a figure of the evaluation has not improved for a while.
+#include <cmath>
+
+#include "base/text.h"
+#include "metrics/log.h"
+#include "train/algorithms/plug_in.h"
+
+namespace trainer {
+
+class EarlyStopping final : public Algorithm {
+ public:
+  explicit EarlyStopping(Section& options)
+      : metric_(options.get<std::string>(
+            "metric", "loss",
+            "`early_stopping`: a field of the `eval` records. Accuracy and reward should rise, and the others fall.")),
+        set_(options.nullable<std::string>("name", "`early_stopping`: the evaluation set, if it has a name.")
+                 .value_or("")),
+        patience_(options.get("patience", Length{1, Length::Unit::kEpochs},
+                              "`early_stopping`: it stops at an evaluation more than this long after the best.")),
+        min_delta_(options.get("min_delta", 0.0, "`early_stopping`: less than this is no improvement.", kNotNegative)) {
+  }
+
+  void set_up(const Recipe& recipe, const KeepState& /*keep*/) override {
+    require(recipe.config.eval_every.has_value(), "early_stopping", "eval.every");
+    require(std::ranges::count(recipe.corpus.eval, set_, &EvalSet::name) > 0, "early_stopping",
+            set_.empty() ? "a set in data.eval that has no name, or else the name of one"
+                         : "a set in data.eval with that name");
+    const std::vector<std::string> known = recipe.config.objective.evaluation_fields(recipe.config.polyak.has_value());
+    require(std::ranges::count(known, metric_) > 0, "early_stopping", "a metric that this run has: " + joined(known));
+  }
+
+  void after_evaluation(const Moment& now, std::span<const Evaluation> sets, Notebook& notebook) const override {
+    const Figures& figures = std::ranges::find(sets, set_, &Evaluation::name)->figures;
+    const double value = std::ranges::find(figures, metric_, &Figure::name)->value.value_or(NAN);
+    const double better = metric_.starts_with("accuracy") || metric_.starts_with("reward") ? 1 : -1;
+    const auto best = notebook.find(key("best"));
+    notebook[key("last_step")] = static_cast<double>(now.steps_done);
+    if (std::isfinite(value) && (best == notebook.end() || better * (value - best->second) > min_delta_)) {
+      notebook[key("best")] = value;
+      notebook[key("best_step")] = static_cast<double>(now.steps_done);
+    }
+  }
+
+  bool ends_run(const Moment& now, const Notebook& notebook) const override {
+    if (!notebook.contains(key("best"))) return false;
+    const double waited = notebook.at(key("last_step")) - notebook.at(key("best_step"));
+    return waited > static_cast<double>(now.timeline.steps_in(patience_));
+  }
+
+ private:
+  // After an allowed change of metric or set, the old best means nothing.
+  std::string key(std::string_view what) const { return fmt::format("early_stopping.{}.{}.{}", set_, metric_, what); }
+
+  std::string metric_;
+  std::string set_;
+  Length patience_;
+  double min_delta_;
+};
+
+template AlgorithmMaker read_algorithm<EarlyStopping>(Section&);
+
+}  // namespace trainer

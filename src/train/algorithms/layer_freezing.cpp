@@ -1,0 +1,34 @@
+// Stops training the first layers, more of them as the run goes on. The backward pass then ends above them.
+#include "base/arithmetic.h"
+#include "train/algorithms/plug_in.h"
+
+namespace trainer {
+
+class LayerFreezing final : public Algorithm {
+ public:
+  explicit LayerFreezing(Section& options)
+      : start_(options.get("start", Length{0.5, Length::Unit::kDuration}, "`layer_freezing`: when it begins.")),
+        level_(options.get(
+            "level", 1.0,
+            "`layer_freezing`: the share of all layers but the last that it rises to, evenly, by the end of the run.",
+            kZeroToOne)) {}
+
+  void set_up(const Recipe& recipe, const KeepState& /*keep*/) override { layers_ = recipe.layers(); }
+
+  void before_step(const Moment& now, StepSettings& settings, Notebook& /*notebook*/) const override {
+    const int64_t start = now.timeline.steps_in(start_);
+    if (now.steps_done < start) return;
+    // Rounded up, so that each number of layers lasts equally long and the highest is reached.
+    const auto most = static_cast<int64_t>(level_ * static_cast<double>(layers_ - 1) + 1e-9);
+    settings.frozen_layers = ceil_div(most * (now.steps_done + 1 - start), now.timeline.total_steps() - start);
+  }
+
+ private:
+  Length start_;
+  double level_;
+  int64_t layers_ = 0;
+};
+
+template AlgorithmMaker read_algorithm<LayerFreezing>(Section&);
+
+}  // namespace trainer

@@ -1,0 +1,20 @@
+// All that the file of an algorithm needs. Its class has a constructor that reads its options from a Section.
+#pragma once
+
+#include "base/error.h"
+#include "train/algorithms.h"
+#include "train/recipe.h"
+
+namespace trainer {
+
+template <class T>
+AlgorithmMaker read_algorithm(Section& options) {
+  return [as_read = T(options)] { return std::make_unique<T>(as_read); };
+}
+
+// For `set_up`: "algorithms: NAME needs ...".
+inline void require(bool condition, std::string_view algorithm, std::string_view what) {
+  if (!condition) throw InputError("algorithms: {} needs {}", algorithm, what);
+}
+
+}  // namespace trainer

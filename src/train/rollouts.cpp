@@ -1,0 +1,81 @@
+#include "train/rollouts.h"
+
+#include <nlohmann/json.hpp>
+
+#include "comm/job.h"
+
+namespace trainer {
+
+Roller::Roller(const Recipe& recipe, const TransformerLayout& parameters, DType dtype, int64_t rows,
+               const Group& replicas, Backend& backend, Memory& memory)
+    : recipe_(recipe),
+      replicas_(replicas),
+      generator_(*recipe.transformer, parameters,
+                 {.dtype = dtype, .rows = rows, .context = recipe.config.data.seq_len, .shares_scratch = true}, backend,
+                 memory) {}
+
+void Roller::prepare() {
+  generator_.prepare();
+  reward_ = recipe_.config.objective.grpo->reward.start();
+}
+
+std::vector<Rollout> Roller::complete(const Batch& prompts, const Tensor& weights, const Request& request) {
+  const Tokenizer& tokenizer = recipe_.tokenizer;
+  const Generator::Options options{request.sampling, recipe_.config.objective.grpo->max_new_tokens,
+                                   tokenizer.stop_tokens()};
+  std::vector<Rollout> rollouts;
+  for (const auto& [first, count] : request.cut.micro_batches_of(replicas_, prompts.size())) {
+    const size_t earlier = rollouts.size();
+    for (int64_t sample = first; sample < first + count; ++sample) {
+      const std::vector<int32_t> ids = recipe_.encode_prompt(Json::parse(prompts.record(sample)));
+      for (int64_t generation = 0; generation < request.generations; ++generation)
+        rollouts.push_back({sample, generation, ids});
+    }
+    const std::span<Rollout> fresh = std::span(rollouts).subspan(earlier);
+    std::vector<Generator::Prompt> rows;
+    for (const Rollout& rollout : fresh) {
+      rows.push_back(
+          {rollout.prompt, random_bits(random_bits(request.key, request.first + rollout.sample), rollout.generation)});
+    }
+    auto completions = generator_.generate(weights, rows, options);
+    for (size_t i = 0; i < fresh.size(); ++i) {
+      const std::span<const int32_t> ids = fresh[i].completion = std::move(completions[i]);
+      const bool stopped = std::ranges::count(options.stop_tokens, ids.back()) > 0;
+      fresh[i].text = tokenizer.decode(ids.first(ids.size() - (stopped ? 1 : 0)));
+    }
+  }
+  return rollouts;
+}
+
+void Roller::score(const Batch& prompts, std::vector<Rollout>& rollouts) {
+  std::vector<Attempt> attempts;
+  attempts.reserve(rollouts.size());
+  for (const Rollout& rollout : rollouts) attempts.push_back({prompts.record(rollout.sample), rollout.text});
+  const std::vector<double> rewards = reward_->score(attempts);
+  for (size_t i = 0; i < rollouts.size(); ++i) rollouts[i].reward = rewards[i];
+}
+
+void write_rollouts(const fs::path& path, const std::vector<Rollout>& mine, Job& job) {
+  Json own = Json::array();
+  for (const Rollout& rollout : mine) {
+    own.push_back({{"sample", rollout.sample},
+                   {"generation", rollout.generation},
+                   {"text", rollout.text},
+                   {"reward", rollout.reward},
+                   {"advantage", rollout.advantage},
+                   {"prompt_ids", rollout.prompt},
+                   {"completion_ids", rollout.completion}});
+  }
+  const std::vector<std::string> shares = job.gather(to_text(own));
+  if (job.rank() != 0) return;
+  std::map<int64_t, std::string> groups;
+  for (const std::string& share : shares) {
+    for (const Json& record : Json::parse(share)) groups[record["sample"].get<int64_t>()] += to_text(record) + "\n";
+  }
+  std::string lines;
+  for (const auto& [sample, group] : groups) lines += group;
+  fs::create_directories(path.parent_path());
+  write_file(path, lines);
+}
+
+}  // namespace trainer

@@ -1,0 +1,155 @@
+"""GRPO, against a computation in PyTorch from the rollouts that it recorded."""
+
+import copy
+import json
+import sys
+
+import pytest
+from runs import cpu_only, merged
+
+torch = pytest.importorskip("torch", reason="PyTorch is not installed; see scripts/test --with-pytorch")
+oracle = pytest.importorskip("oracle")
+
+GENERATIONS, MAX_NEW_TOKENS, TEMPERATURE, BETA, CLIP = 3, 5, 0.8, 0.3, (0.1, 0.15)
+# Any text has a reward of its own, so that no group's advantages are all zero.
+SCORER = "import sys, json\nfor line in sys.stdin: print(sum(map(ord, json.loads(line)['completion'])) % 17 / 4)"
+
+
+def grpo_config(lab, **changes):
+    folder = oracle.make_model(lab.path("model"), "llama", {"vocab_size": 257})
+    model = oracle.load_model(folder)
+    model.lm_head.weight.data[256] *= 6  # the end token, so that some completions end early
+    model.save_pretrained(folder)
+    (prompts := lab.path("prompts.jsonl")).write_text(
+        "".join(json.dumps({"prompt": "abcdefg"[: 1 + n]}) + "\n" for n in range(7))
+    )
+    objective = {
+        "type": "grpo",
+        "generations": GENERATIONS,
+        "iterations": 2,
+        "max_new_tokens": MAX_NEW_TOKENS,
+        "temperature": TEMPERATURE,
+        "beta": BETA,
+        "clip_low": CLIP[0],
+        "clip_high": CLIP[1],
+        "reward": {"type": "program", "command": [sys.executable, "-c", SCORER]},
+    }
+    config = oracle.config_from(
+        lab,
+        folder,
+        str(prompts),
+        duration=2,
+        objective=objective,
+        batch={"mini": 3, "micro": 2},
+        log={"rollouts": True},
+    )
+    return merged(merged(config, {"data": {"tokenizer": "bytes"}}) | {"schedule": {}}, changes)
+
+
+def rollouts_of(run, step):
+    return [json.loads(line) for line in (run.output / "rollouts" / f"step-{step}.jsonl").read_text().split("\n")[:-1]]
+
+
+def log_probabilities(model, rollout):
+    ids = torch.tensor(rollout["prompt_ids"] + rollout["completion_ids"])
+    logits = model(ids[None, :-1]).logits[0].double() / TEMPERATURE
+    return logits.log_softmax(1).gather(1, ids[1:, None])[-len(rollout["completion_ids"]) :, 0]
+
+
+def replay_step(model, reference, optimizer, rollouts, aggregation, iterations):
+    rewards = torch.tensor([rollout["reward"] for rollout in rollouts]).double().view(-1, GENERATIONS)
+    advantages = rewards - rewards.mean(1, keepdim=True)
+    if aggregation != "dr_grpo":
+        advantages /= rewards.std(1, keepdim=True) + 1e-6
+    with torch.no_grad():
+        rows = [
+            (rollout, advantage, log_probabilities(model, rollout), log_probabilities(reference, rollout))
+            for rollout, advantage in zip(rollouts, advantages.flatten())
+        ]
+
+    losses, divergences, clipped = [], [], []
+    for mini in oracle.groups_of(rows, 3 * GENERATIONS) * iterations:
+        terms = []
+        for rollout, advantage, old, first in mini:
+            now = log_probabilities(model, rollout)
+            plain, bounded = (
+                -advantage * ratio for ratio in ((now - old).exp(), (now - old).exp().clamp(1 - CLIP[0], 1 + CLIP[1]))
+            )
+            divergences.append((first - now).exp() - (first - now) - 1)
+            clipped.append(bounded > plain)
+            terms.append(torch.maximum(plain, bounded) + BETA * divergences[-1])
+        loss = {
+            "token_mean": torch.cat(terms).mean(),
+            "sequence_mean": torch.stack([term.mean() for term in terms]).mean(),
+            "dr_grpo": torch.cat(terms).sum() / (len(terms) * MAX_NEW_TOKENS),
+        }[aggregation]
+        optimizer.zero_grad()
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        losses += [loss.item()] * sum(map(len, terms))
+    return {
+        "loss": sum(losses) / len(losses),
+        "grad_norm": norm.item(),
+        "kl": torch.cat(divergences).mean().item(),
+        "clipped_share": torch.cat(clipped).double().mean().item(),
+        "reward": rewards.mean().item(),
+        "completion_tokens": len(losses) / iterations / len(rollouts),
+    }
+
+
+@pytest.mark.parametrize(
+    "aggregation, iterations", [("token_mean", 2), ("sequence_mean", 2), ("dr_grpo", 2), ("sequence_mean", 1)]
+)
+def test_against_pytorch(lab, aggregation, iterations):
+    config = grpo_config(lab, objective={"aggregation": aggregation, "iterations": iterations})
+    if iterations == 1:
+        config["batch"]["global"] = 3  # a single update, which needs no old probabilities
+    run, model = lab.run(config, ranks=lab.at_most(2)), oracle.load_model(config["model"]["from"])
+    reference, optimizer = copy.deepcopy(model), oracle.make_optimizer(model, config["optimizer"])
+    first, last = run.records("step")
+    for record in first, last:
+        expected = replay_step(model, reference, optimizer, rollouts_of(run, record["step"]), aggregation, iterations)
+        assert {key: record[key] for key in expected} == pytest.approx(expected, rel=3e-4, abs=1e-6)
+    assert len({len(rollout["completion_ids"]) for rollout in rollouts_of(run, 1)}) > 1
+    assert (first["clipped_share"] > 0, last["updates"], last["samples"]) == (
+        (True, 6, 7) if iterations > 1 else (False, 2, 6)
+    )
+    assert {"rollout", "reward", "reference"} < set(first["spans"])
+
+
+def test_the_same_bits_on_any_layout_and_after_a_restart(lab):
+    config = grpo_config(
+        lab, precision="auto", objective={"eval_temperature": 1, "top_k": 50, "top_p": 0.9}, batch={"micro": 1}
+    )
+    config["data"]["eval"] = config["data"]["train"]
+    config["optimizer"]["lr"] = 1e-4  # at the usual rate this model diverges, beyond the range of exact sums
+    run = lab.assert_exact(config, stop_after=1)
+    assert [(record["step"], record["samples"]) for record in run.records("eval")] == [(0, 7), (2, 7)]
+    assert run.records("eval")[0]["reward"] == run.records("eval")[0]["reward_polyak"] > 0
+    assert rollouts_of(run, 2) == rollouts_of(lab.launches[-1], 2)
+
+
+@cpu_only
+def test_a_reward_that_fails_on_one_rank_ends_the_job(lab):
+    fussy = "import sys\nfor line in sys.stdin: print('no idea' if 'abc\"' in line else 1)"
+    config = grpo_config(lab, objective={"reward": {"type": "program", "command": [sys.executable, "-c", fussy]}})
+    assert lab.start(config, ranks=2).exits(1).stderr.count("no idea") == 1
+
+
+@cpu_only
+@pytest.mark.parametrize(
+    "changes, complaint",
+    [
+        ({"parallel": {"tensor": 2}}, "parallel.tensor"),
+        ({"optimizer": {"type": "kfac"}}, "optimizer.type"),
+        (
+            {"objective": {"max_new_tokens": 16}},
+            "line 6: the prompt and objective.max_new_tokens need a data.seq_len of 21",
+        ),
+        ({"objective": {"reward": {"type": "exact"}}}, "answer"),
+        ({"algorithms": [{"type": "label_smoothing"}]}, "label_smoothing"),
+    ],
+)
+def test_refusals(lab, changes, complaint):
+    assert complaint in lab.refusal(grpo_config(lab, **changes))

@@ -1,0 +1,34 @@
+// The example of docs/extending.md, which the build takes from that page.
+#include <nlohmann/json.hpp>
+
+#include "data/batch.h"
+#include "tests/support/catch.h"
+#include "train/algorithms.h"
+#include "train/timeline.h"
+
+namespace trainer {
+
+class TargetDropout;
+
+TEST_CASE("the manual's algorithm hides its share of the targets, anew in each step") {
+  ConfigReader reader(Json{{"rate", 0.5}});
+  Section options = reader.root();
+  const std::unique_ptr<Algorithm> algorithm = read_algorithm<TargetDropout>(options)();
+  const Timeline timeline({.samples = 2, .global = 2, .mini = 2, .seq_len = 1000}, Length{2});
+  const auto targets_after = [&](int64_t steps_done) {
+    Batch batch;
+    for (const int32_t id : {3, 4}) {
+      batch.add({});
+      batch.extend({std::vector(1001, id), std::vector(1001, id)});
+    }
+    algorithm->after_dataloader({timeline, 7, steps_done}, batch);
+    CHECK(batch[1].ids.size() == 1000);
+    const auto targets = batch.joined(0, batch.size()).targets;
+    return std::vector(targets.begin(), targets.end());
+  };
+  CHECK(std::abs(std::ranges::count(targets_after(0), kNoTarget) - 1000) < 100);  // 4.5 deviations
+  CHECK(targets_after(0) == targets_after(0));
+  CHECK(targets_after(0) != targets_after(1));
+}
+
+}  // namespace trainer
