@@ -160,10 +160,10 @@ constexpr void apply(const PolicyLoss& op, int64_t token, const Lane& lane) {
   float slope = clipped || fabsf(log_ratio) > kLargestLogRatio ? 0 : loss;
   if (clipped) lane.add(op.clipped, 1);
   if (op.reference.address != nullptr) {
-    const float lead = *row_in(op.reference, token) - now;
+    const float lead = fminf(*row_in(op.reference, token) - now, kLargestLogRatio);
     lane.add(op.divergence, expm1f(lead) - lead);
     loss += op.beta * (expm1f(lead) - lead);
-    slope -= op.beta * expm1f(lead);
+    if (lead < kLargestLogRatio) slope -= op.beta * expm1f(lead);
   }
   lane.add(op.loss, weight * loss);
   *row_in(op.token_weights, token) = -weight * slope;  // the cross-entropy is minus the log-probability

@@ -50,6 +50,7 @@ struct LogProbabilities {
 
 // With r = exp(l - old) for a token's log-probability l, and d = reference - l, its loss is
 //   weight * (max(-advantage r, -advantage clamp(r, 1 - clip_low, 1 + clip_high)) + beta (exp(d) - d - 1)).
+// Against overflow, l - old is clamped to +-20, and d to at most 20.
 struct PolicyLoss {
   Tensor token_weights;  // [N]: receives what SplitCrossEntropy needs to make the gradient of that
   Tensor tallies;

@@ -158,7 +158,9 @@ class Kfac final : public MatrixMethod {
     return notebook_.contains(key) ? notebook_.at(key) : fallback;
   }
   int64_t updates() const { return static_cast<int64_t>(noted("kfac.updates", 0)); }
-  double damping() const { return options_.damping_every ? noted("kfac.damping", options_.damping) : options_.damping; }
+  // So that an allowed change of the option takes effect.
+  std::string damping_key() const { return fmt::format("kfac.damping_from_{}", options_.damping); }
+  double damping() const { return options_.damping_every ? noted(damping_key(), options_.damping) : options_.damping; }
   double read_first_sum() { return sums_.read().front(); }
 
   // x = a x + b y
@@ -224,7 +226,7 @@ class Kfac final : public MatrixMethod {
   void adapt_damping(double rho) {
     const double factor = power(options_.damping_decay, *options_.damping_every);
     const double changed = rho > 0.75 ? damping() * factor : rho >= 0.25 ? damping() : damping() / factor;
-    notebook_["kfac.damping"] = std::clamp(changed, options_.min_damping, options_.max_damping);
+    notebook_[damping_key()] = std::clamp(changed, options_.min_damping, options_.max_damping);
     figures_.push_back({"rho", rho});
   }
 

@@ -136,8 +136,7 @@ Tensor KroneckerFactors::with_ones(const Layer& layer, const Tensor& x) {
 
 void KroneckerFactors::fold_in(double share) {
   if (!std::isfinite(sums_.read()[kSquaresOfFactors])) {
-    throw Error(
-        "K-FAC's factors are too large or not finite, although the gradient is; scaling the inputs down may help");
+    throw Error("K-FAC's factors are not finite, or beyond the range of exact sums; scale the inputs down");
   }
   const Tensor& averages = averages_.values();
   backend_.algebra().combine({averages, static_cast<float>(1 - share), averages, static_cast<float>(share), measured_});

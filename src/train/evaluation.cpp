@@ -20,17 +20,16 @@ Totals evaluate_set(const Mixture& samples, const Tensor& average, Engine& engin
   std::optional<Totals> totals;
   for (auto chunk = chunk_from(0); chunk && !(totals && must_leave(totals->votes()));) {
     const auto following = chunk_from(chunk->first + chunk->count);
-    const Batch* batch = nullptr;
+    statistics.clear();
+    std::optional<Counts> counts;
     try {
-      batch = &loader.load(*chunk, following);
+      counts = engine.objective->evaluate(loader.load(*chunk, following), chunk->first, average);
     } catch (const Error&) {
       unreadable = std::current_exception();
     }
-    statistics.clear();
-    const Counts counts = batch != nullptr ? engine.objective->evaluate(*batch, chunk->first, average) : Counts{};
     Votes votes = stop.vote();
-    votes.unreadable = batch != nullptr ? 0 : 1;
-    statistics.start_reduction(counts, votes);
+    votes.unreadable = counts ? 0 : 1;
+    statistics.start_reduction(counts.value_or(Counts{}), votes);
     const Totals part = statistics.wait(/*updates=*/0);
     totals ? * totals += part : totals.emplace(part);
     chunk = following;

@@ -1,9 +1,8 @@
 // Group-relative policy optimisation: a step completes each prompt several times, and makes the completions that beat
 // their group likelier. A group lies within one micro-batch, so only the number of tokens needs a collective.
-#include <fmt/core.h>
-
 #include <cmath>
 
+#include "base/error.h"
 #include "train/engine.h"
 #include "train/rollouts.h"
 
@@ -42,7 +41,7 @@ class Grpo final : public Objective {
     credits_ = memory.take(Use::kInput, DType::kF32, tokens, 2);
     credits_on_host_ = memory.take_host(Use::kInput, DType::kF32, 2 * tokens);
     token_weights_ = memory.take(Use::kInput, DType::kF32, tokens);
-    targets_ = memory.take(Use::kInput, DType::kI64, minis);
+    targets_ = memory.take(Use::kInput, DType::kI64, minis + 1);
     // A step's only update is of the weights that drew its completions.
     if (minis * options_.iterations > 1) old_ = memory.take(Use::kInput, DType::kF32, tokens);
     if (options_.beta > 0) {
@@ -59,7 +58,20 @@ class Grpo final : public Objective {
     std::vector<Rollout> rollouts = context.spans.time(Span::kRollout, [&] {
       return roller_.complete(prompts_, pass.weights, {cut_, options_.generations, options_.sampling, key});
     });
-    context.spans.time(Span::kReward, [&] { reward(prompts_, rollouts, Statistic::kReward); });
+    std::exception_ptr failure;
+    context.spans.time(Span::kReward, [&] {
+      try {
+        reward(prompts_, rollouts, Statistic::kReward);
+      } catch (const Error&) {
+        failure = std::current_exception();
+      }
+    });
+    Share share = feed_->send(as_rows(rollouts));
+    share.counts.samples /= options_.generations;
+    if (!context.spans.time(Span::kReduction, [&] { return agree_on_step(share.minis, failure != nullptr); })) {
+      throw StepAbandoned(failure);
+    }
+
     for (size_t first = 0; first < rollouts.size(); first += options_.generations) {
       find_advantages(std::span(rollouts).subspan(first, options_.generations),
                       options_.aggregation != GrpoOptions::Aggregation::kDrGrpo);
@@ -68,10 +80,6 @@ class Grpo final : public Objective {
       write_rollouts(config_.output / "rollouts" / fmt::format("step-{}.jsonl", context.steps_done + 1), rollouts,
                      context.job);
     }
-
-    Share share = feed_->send(as_rows(rollouts));
-    share.counts.samples /= options_.generations;
-    context.spans.time(Span::kReduction, [&] { count_all_targets(share.minis); });
     send_credits(rollouts, share.minis);
     pass.logit_scale = 1 / options_.sampling.temperature;
     if (old_ || reference_) {
@@ -143,8 +151,9 @@ class Grpo final : public Objective {
     return batch;
   }
 
-  void count_all_targets(std::vector<MiniBatch>& minis) {
-    std::vector<int64_t> counts(minis.size());
+  // Counts all replicas' targets, and returns whether each has its rewards.
+  bool agree_on_step(std::vector<MiniBatch>& minis, bool failed) {
+    std::vector<int64_t> counts(minis.size() + 1, failed ? 1 : 0);
     std::ranges::transform(minis, counts.begin(), &MiniBatch::targets);
     const Tensor on_host = host_tensor(counts.data(), std::ssize(counts));
     const Tensor on_device = targets_.head(on_host.rows);
@@ -154,6 +163,7 @@ class Grpo final : public Objective {
     engine_.backend.copy(on_host, on_device);
     engine_.backend.synchronize();
     for (size_t i = 0; i < minis.size(); ++i) minis[i].targets = counts[i];
+    return counts.back() == 0;
   }
 
   // The loop divides by a mini-batch's targets, so each aggregation is a weight for a token that makes up for that.
@@ -214,7 +224,7 @@ class Grpo final : public Objective {
   std::optional<Feed> feed_;
   const Weights* reference_weights_ = nullptr;
   Batch prompts_;
-  Tensor targets_;  // of each mini-batch
+  Tensor targets_;  // of each mini-batch, and then the failures
   // For each token of this replica's share. See PolicyLoss.
   Tensor credits_, credits_on_host_, old_, reference_, token_weights_;
 };

@@ -21,6 +21,7 @@ Loop::Loop(Engine& engine, const Progress& progress, bool evaluation_logged, con
       loader_(engine.recipe.corpus.train,
               config_.data.shuffle ? std::optional(Shuffle{config_.seed, config_.data.shuffle_shards}) : std::nullopt),
       clock_(progress.clock),
+      saved_step_(clock_.step),
       evaluation_owed_(progress.evaluation_owed),
       evaluation_logged_(evaluation_logged) {}
 
@@ -33,20 +34,32 @@ int Loop::run() {
     if (unreadable_) std::rethrow_exception(unreadable_);
     settle_spans();
   }
-  while (!ending) {
-    const Totals totals = timed_step();
-    stop_if_not_finite(totals);
-    clock_.advance(totals);
-    ending = decide_ending(totals.votes());
-    evaluation_owed_ = is_due(config_.eval_every) || clock_.step == timeline_.total_steps();
-    report(totals, ending.has_value());
-
-    const bool in_a_hurry = ending && (ending->signal != 0 || (ending->reason == "stopped" && totals.votes().stop > 0));
-    if (const auto cut_short = in_a_hurry ? std::nullopt : evaluate_if_owed()) ending = cut_short;
-    if (!ending) ending = decide_ending({});
-    save(totals.votes(), ending.has_value());
+  try {
+    while (!ending) ending = conclude(timed_step());
+  } catch (const StepAbandoned& abandoned) {
+    unreadable_ = abandoned.cause;
+    ending = {"error"};
+    saved_step_ == clock_.step ? checkpoints_.finish() : save({}, /*is_last=*/true);
   }
   return end(*ending);
+}
+
+// All that follows a step. Returns why it is the last, if it is.
+std::optional<Loop::Ending> Loop::conclude(const Totals& totals) {
+  stop_if_not_finite(totals);
+  clock_.advance(totals);
+  log_.reach(clock_.step);
+  std::optional<Ending> ending = decide_ending(totals.votes());
+  const bool reported = ending || is_due(config_.log_every);
+  if (reported) report(totals);
+
+  evaluation_owed_ = is_due(config_.eval_every) || clock_.step == timeline_.total_steps();
+  const bool in_a_hurry = ending && (ending->signal != 0 || (ending->reason == "stopped" && totals.votes().stop > 0));
+  if (const auto cut_short = in_a_hurry ? std::nullopt : evaluate_if_owed()) ending = cut_short;
+  if ((!ending || ending->reason == "stopped") && an_algorithm_ends_the_run()) ending = {"early_stopping"};
+  if (ending && !reported) report(totals);
+  save(totals.votes(), ending.has_value());
+  return ending;
 }
 
 // Queues a whole step, and returns how many updates it has.
@@ -54,6 +67,7 @@ int64_t Loop::global_step() {
   const auto span = spans_.open(Span::kGlobalStep);
   Statistics& statistics = engine_.statistics;
   statistics.clear();
+  facts_.figures.clear();
   StepSettings settings;
   fire(&Algorithm::before_step, settings, engine_.notebook);
   Pass pass{.weights = engine_.weights.flat(),
@@ -86,7 +100,6 @@ void Loop::mini_batch(const MiniBatch& mini, int64_t index, const Pass& pass, in
   const auto span = spans_.open(Span::kMiniBatch);
   facts_.lr = engine_.recipe.schedule(timeline_.updates_in(clock_.step) + index);
   facts_.has_gradient = mini.targets > 0;
-  facts_.figures.clear();
   if (!facts_.has_gradient) return engine_.optimizer->pass();
 
   Gradients& gradients = *engine_.gradients;
@@ -118,7 +131,9 @@ void Loop::update(Lesson& lesson, int64_t index) {
   fire(&Algorithm::before_update, facts_.lr);
   lesson.lr = facts_.lr;
   engine_.optimizer->update(lesson);
-  if (const MatrixMethod* method = engine_.optimizer->matrix_method()) facts_.figures = method->figures();
+  if (const MatrixMethod* method = engine_.optimizer->matrix_method()) {
+    std::ranges::move(method->figures(), std::back_inserter(facts_.figures));  // of each name, the last counts
+  }
   fire(&Algorithm::after_update, engine_.weights);
 }
 
@@ -156,10 +171,13 @@ void Loop::stop_if_not_finite(const Totals& totals) {
   const auto finite = [](double value) { return std::isfinite(value); };
   if (config_.optimizer.skip_non_finite || std::ranges::all_of(totals.gradient_norms(), finite)) return;
   checkpoints_.finish();
+  const bool loss_is_finite = finite(totals.per_target(Statistic::kLoss).value_or(0));
   throw Error(
-      "the {} is not finite at step {}; nothing of that step is saved. A lower optimizer.lr may help, and "
+      "the {} is not finite at step {}{}; nothing of that step is saved. A lower optimizer.lr{} may help, and "
       "optimizer.non_finite = \"skip\" passes over such updates",
-      finite(totals.per_target(Statistic::kLoss).value_or(0)) ? "gradient" : "loss", clock_.step + 1);
+      loss_is_finite ? "gradient" : "loss", clock_.step + 1,
+      loss_is_finite && config_.exact ? ", or is beyond the range of exact sums" : "",
+      config_.model.mlp ? " or smaller inputs and answers" : "");
 }
 
 std::optional<Loop::Ending> Loop::decide_ending(const Votes& votes) const {
@@ -168,18 +186,18 @@ std::optional<Loop::Ending> Loop::decide_ending(const Votes& votes) const {
   if (signal != 0 && !(finished && !engine_.evaluates())) return Ending{"signal", signal};
   if (finished) return Ending{"finished"};
   if (votes.unreadable > 0) return Ending{"error"};
-  const auto ends_run = [&](const auto& algorithm) {
-    return algorithm->ends_run(moment(clock_.step), engine_.notebook);
-  };
-  if (std::ranges::any_of(engine_.algorithms, ends_run)) return Ending{"early_stopping"};
+  if (an_algorithm_ends_the_run()) return Ending{"early_stopping"};
   if (votes.stop > 0 || clock_.step >= stop_.after_step.value_or(INT64_MAX)) return Ending{"stopped"};
   return std::nullopt;
 }
 
-void Loop::report(const Totals& totals, bool is_last) {
-  log_.reach(clock_.step);
-  // An algorithm may make any evaluation the last.
-  if (!is_last && !is_due(config_.log_every) && !(evaluation_owed_ && !engine_.algorithms.empty())) return;
+bool Loop::an_algorithm_ends_the_run() const {
+  return std::ranges::any_of(engine_.algorithms, [&](const auto& algorithm) {
+    return algorithm->ends_run(moment(clock_.step), engine_.notebook);
+  });
+}
+
+void Loop::report(const Totals& totals) {
   const Figures of_objective = engine_.objective->step_figures(totals);
   facts_.figures.insert(facts_.figures.begin(), of_objective.begin(), of_objective.end());
   facts_.epoch = timeline_.epochs_in(clock_.step);
@@ -214,12 +232,13 @@ void Loop::save(const Votes& votes, bool is_last) {
   const Progress progress{clock_, engine_.optimizer->counters(), evaluation_owed_ && engine_.evaluates(),
                           engine_.notebook};
   is_last ? checkpoints_.save_and_wait(progress) : checkpoints_.start(progress);
+  saved_step_ = clock_.step;
   fire(&Algorithm::after_checkpoint);
 }
 
 int Loop::end(const Ending& ending) {
   if (ending.reason == "error") {
-    // The ranks that could not read say why. All is saved, so the run goes on from here once the data is mended.
+    // The ranks that could not read or score say why. All is saved, so the run goes on from here once that is mended.
     if (unreadable_) std::rethrow_exception(unreadable_);
     return kExitBadInput;
   }

@@ -31,7 +31,9 @@ class Loop {
   void update(Lesson& lesson, int64_t index);
   void fetch_step(int64_t steps_done);
 
-  void report(const Totals& totals, bool is_last);
+  std::optional<Ending> conclude(const Totals& totals);
+  void report(const Totals& totals);
+  bool an_algorithm_ends_the_run() const;
   void stop_if_not_finite(const Totals& totals);
   std::optional<Ending> decide_ending(const Votes& votes) const;
   std::optional<Ending> evaluate_if_owed();
@@ -61,6 +63,7 @@ class Loop {
   Loader loader_;
 
   Clock clock_;
+  int64_t saved_step_;
   bool evaluation_owed_;
   bool evaluation_logged_;
   std::exception_ptr unreadable_;

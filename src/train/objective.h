@@ -1,6 +1,8 @@
 // What a run learns from: it turns a step's samples into updates, and its totals into figures.
 #pragma once
 
+#include <exception>
+
 #include "base/figures.h"
 #include "metrics/spans.h"
 #include "train/feed.h"
@@ -14,6 +16,13 @@ struct StepContext {
   int64_t steps_done = 0;
   Spans& spans;
   Job& job;
+};
+
+// Thrown on all ranks, before the step has changed anything, so that the one before can still be saved.
+struct StepAbandoned : std::exception {
+  explicit StepAbandoned(std::exception_ptr why) : cause(std::move(why)) {}
+
+  std::exception_ptr cause;  // on the ranks that had one
 };
 
 class Objective {

@@ -96,6 +96,9 @@ Corpus open_prompts(Recipe& recipe) {
   recipe.tokenizer = {config.data.tokenizer, config.model.from, Content::kText};
   recipe.tokenizer.detokenizer();  // or else refused now
   choose_transformer(recipe);
+  if (const int32_t end = *recipe.tokenizer.end_token(); end >= recipe.transformer->vocab) {
+    throw InputError("model: its vocabulary of {} lacks the end token, {}", recipe.transformer->vocab, end);
+  }
   const auto check = [&](const Json& record) {
     // A chat template that cannot be reproduced matters only once a prompt needs it.
     if (record["prompt"].is_array() && !recipe.tokenizer.has_chat_template()) {

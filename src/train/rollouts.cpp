@@ -1,7 +1,9 @@
 #include "train/rollouts.h"
 
+#include <cfloat>
 #include <nlohmann/json.hpp>
 
+#include "base/error.h"
 #include "comm/job.h"
 
 namespace trainer {
@@ -52,7 +54,10 @@ void Roller::score(const Batch& prompts, std::vector<Rollout>& rollouts) {
   attempts.reserve(rollouts.size());
   for (const Rollout& rollout : rollouts) attempts.push_back({prompts.record(rollout.sample), rollout.text});
   const std::vector<double> rewards = reward_->score(attempts);
-  for (size_t i = 0; i < rollouts.size(); ++i) rollouts[i].reward = rewards[i];
+  for (size_t i = 0; i < rollouts.size(); ++i) {
+    if (std::abs(rewards[i]) > FLT_MAX) throw Error("objective.reward: {} is too large for fp32", rewards[i]);
+    rollouts[i].reward = rewards[i];
+  }
 }
 
 void write_rollouts(const fs::path& path, const std::vector<Rollout>& mine, Job& job) {

@@ -1,5 +1,7 @@
 """Each algorithm against PyTorch or its definition, on any layout and across a restart; and the spans."""
 
+import json
+
 import numpy as np
 import pytest
 from runs import assert_close, cpu_only, merged, untimed
@@ -53,6 +55,24 @@ def test_swa_ends_with_the_mean_of_its_snapshots(lab):
         assert tensor == pytest.approx(np.mean([snapshot[name] for snapshot in snapshots], axis=0), abs=1e-6)
 
 
+@cpu_only
+def test_swa_starts_again_in_a_run_that_is_made_longer(lab):
+    config = lab.mlp_config(duration=4, optimizer={"lr": 0}, algorithms=[{"type": "swa", "start": "0.5dur"}])
+    run = lab.run(config)
+    lab.run(config | {"duration": 12}, "--allow-change", "duration", output=run.output)
+    assert json.loads(run.saved()["run.json"])["notebook"]["swa.snapshots_since_6"] == 7
+
+
+@cpu_only
+def test_early_stopping_forgets_the_best_of_other_samples(lab):
+    config = lab.mlp_config(duration=9, eval={"every": 1}, algorithms=[{"type": "early_stopping", "patience": 1}])
+    config |= {"objective": {"type": "mse"}, "optimizer": {"type": "sgd", "lr": 1e-3}, "schedule": {}}
+    near, far = (lab.examples(20, 5, lambda x, value=value: np.full((len(x), 3), value)) for value in (9.0, 90.0))
+    run = lab.run(merged(config, {"data": {"train": far, "eval": near}}), "--stop-after", 3)
+    [end] = lab.run(merged(config, {"data": {"train": far, "eval": far}}), output=run.output).records("end")
+    assert end["reason"] == "finished"
+
+
 def test_early_stopping_stops_and_stays_stopped(lab):
     noise = lab.examples(30, 5, lambda x: x[:, :3].argmin(1))
     stopping = {"type": "early_stopping", "patience": 2}
@@ -68,7 +88,7 @@ def test_early_stopping_stops_and_stays_stopped(lab):
     losses = {record["step"]: record["loss"] for record in run.records("eval")}
     [end] = run.records("end")
     assert (end["reason"], end["step"]) == ("early_stopping", min(losses, key=losses.get) + 4)
-    assert run.records("step")[-1]["step"] == end["step"]
+    assert [record["step"] for record in run.records("step")] == [end["step"]]
 
     config["exact"] = True
     assert not lab.run(config, output=run.output).records("step")

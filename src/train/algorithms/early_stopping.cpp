@@ -27,6 +27,9 @@ class EarlyStopping final : public Algorithm {
                          : "a set in data.eval with that name");
     const std::vector<std::string> known = recipe.config.objective.evaluation_fields(recipe.config.polyak.has_value());
     require(std::ranges::count(known, metric_) > 0, "early_stopping", "a metric that this run has: " + joined(known));
+    // After a change of metric or of samples, the old best means nothing.
+    const Mixture& samples = std::ranges::find(recipe.corpus.eval, set_, &EvalSet::name)->samples;
+    prefix_ = fmt::format("early_stopping.{}.{}.", metric_, samples.fingerprint());
   }
 
   void after_evaluation(const Moment& now, std::span<const Evaluation> sets, Notebook& notebook) const override {
@@ -48,13 +51,13 @@ class EarlyStopping final : public Algorithm {
   }
 
  private:
-  // After an allowed change of metric or set, the old best means nothing.
-  std::string key(std::string_view what) const { return fmt::format("early_stopping.{}.{}.{}", set_, metric_, what); }
+  std::string key(const char* what) const { return prefix_ + what; }
 
   std::string metric_;
   std::string set_;
   Length patience_;
   double min_delta_;
+  std::string prefix_;
 };
 
 template AlgorithmMaker read_algorithm<EarlyStopping>(Section&);

@@ -22,10 +22,12 @@ class Swa final : public Algorithm {
     const int64_t since_start = now.steps_done - first_step(now.timeline);
     const int64_t end = now.timeline.steps_in(end_);
     if (since_start < 0 || now.steps_done > end) return;
+    // A run that is made longer may start its mean again later.
+    const std::string snapshots = fmt::format("swa.snapshots_since_{}", first_step(now.timeline));
     if (since_start % std::max<int64_t>(1, now.timeline.steps_in(every_)) == 0) {
-      mean_->move_towards(weights.master(), 1 / ++notebook["swa.snapshots"]);
+      mean_->move_towards(weights.master(), 1 / ++notebook[snapshots]);
     }
-    if (now.steps_done == end && notebook.contains("swa.snapshots")) weights.assign(*mean_);
+    if (now.steps_done == end && notebook.contains(snapshots)) weights.assign(*mean_);
   }
 
  private:
