@@ -20,6 +20,7 @@ void RaceDetector::begin_block() {
 }
 
 void RaceDetector::block_barrier() {
+  if (last_proxy_fence_ > last_barrier_) published_proxy_fences_ = proxy_fences_;
   last_barrier_ = ++tick_;
   if (acquired_warps_) acquired_warps_ = ~0U;
 }
@@ -46,6 +47,21 @@ void RaceDetector::warp_barrier(int warp, uint32_t lanes) {
 void RaceDetector::fence(int warp, bool whole_device) {
   fences_[warp] = {++tick_, last_barrier_, whole_device};
   fenced_warps_ |= 1U << warp;
+}
+
+void RaceDetector::proxy_fence(int warp, uint32_t lanes) {
+  last_proxy_fence_ = ++tick_;
+  for (int lane = 0; lane < 32; ++lane) {
+    if (lanes >> lane & 1) proxy_fences_[warp * 32 + lane] = tick_;
+  }
+}
+
+void RaceDetector::require_proxy_fence(std::span<const History> words, uint64_t address) const {
+  for (const History& word : words) {
+    if (tick_of(word.write) < published_proxy_fences_[thread_of(word.write)]) continue;
+    fault("wgmma reads shared memory at ", hex(address),
+          ", but no fence.proxy.async and barrier follow the write by thread ", thread_of(word.write));
+  }
 }
 
 void RaceDetector::strong_write(int warp) {

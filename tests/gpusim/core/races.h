@@ -42,6 +42,7 @@ class RaceDetector {
   void block_barrier();
   void warp_barrier(int warp, uint32_t lanes);
   void fence(int warp, bool whole_device);
+  void proxy_fence(int warp, uint32_t lanes);
   void strong_write(int warp);
   void strong_read(int warp) { acquired_warps_ |= 1U << warp; }
 
@@ -79,6 +80,9 @@ class RaceDetector {
       word.write = (word.write ^ access) <= kWholeWord ? word.write | access : access;
     });
   }
+
+  // For shared memory that the tensor cores read: its writer must have passed a proxy fence, and then a barrier.
+  void require_proxy_fence(std::span<const History> words, uint64_t address) const;
 
  private:
   static constexpr int kWarps = 32;
@@ -143,6 +147,9 @@ class RaceDetector {
   std::array<uint64_t, kWarps> warp_met_{};                        // last barrier of all lanes
   std::array<std::array<uint64_t, 32>, kWarps * 32> lanes_met_{};  // by thread and other lane, for partial barriers
   std::array<Fence, kWarps> fences_{};
+  // Each thread's last proxy fence: so far, and before the last barrier.
+  std::array<uint64_t, kWarps * 32> proxy_fences_{}, published_proxy_fences_{};
+  uint64_t last_proxy_fence_ = 0;
   uint32_t fenced_warps_ = 0;
   uint32_t acquired_warps_ = 0;
   Release released_in_block_;

@@ -54,7 +54,7 @@ class Decoder final : Activity {
     }
     read_body(entry, std::move(scope));
     kernel_.code.emplace_back().flow = Flow::kExit;
-    kernel_.dynamic_shared_offset = place(shared_used_, 0, kSharedGap) + kSharedGap;
+    kernel_.dynamic_shared_offset = place(shared_used_ += kSharedGap, 0, dynamic_alignment_);
     if (dynamic_shared_) kernel_.constants[dynamic_shared_->index].fill(kernel_.dynamic_shared_offset);
     share_registers(kernel_);
     return std::move(kernel_);
@@ -168,6 +168,7 @@ class Decoder final : Activity {
     }
     if (variable.bytes == 0) {
       if (!dynamic_shared_) dynamic_shared_ = new_constant(0);  // known once every static variable has its place
+      dynamic_alignment_ = std::max(dynamic_alignment_, variable.alignment);
       return {*dynamic_shared_, Space::kShared};
     }
     // A function that is inlined twice has its shared variables once.
@@ -244,6 +245,16 @@ class Decoder final : Activity {
     }
   }
 
+  void read_accumulators(Lexer& lexer, Instruction& instruction) {
+    kernel_.has_wgmma = true;
+    if (!lexer.accept("{")) return;
+    do {
+      instruction.accumulators.push_back(look_up(lexer.next()).operand);
+    } while (lexer.accept(","));
+    lexer.expect("}");
+    lexer.expect(",");
+  }
+
   void read_instruction(Lexer& lexer, std::string_view word) {
     Instruction instruction;
     instruction.text = statement_;
@@ -263,10 +274,13 @@ class Decoder final : Activity {
       return kernel_.code.push_back(instruction);
     }
     const bool is_barrier = (name == "bar" || name == "barrier") && word.find(".red") == std::string_view::npos;
-    const bool has_result = lexer.peek() != "[" && !is_barrier && name != "cp" && name != "nanosleep";
+    const bool has_result =
+        lexer.peek() != "[" && !is_barrier && name != "cp" && name != "nanosleep" && name != "wgmma";
+    if (name == "wgmma") read_accumulators(lexer, instruction);
     read_operands(lexer, instruction, has_result, name == "mma" ? kF32 : opcode.last_type());
     bool known = false;
-    for (const auto select : {select_memory, select_collective, select_conversion, select_float, select_integer}) {
+    for (const auto select :
+         {select_memory, select_collective, select_conversion, select_float, select_integer, select_warpgroup}) {
       Opcode attempt = opcode;
       Instruction selected = instruction;
       if (!select(attempt, selected)) continue;
@@ -329,7 +343,7 @@ class Decoder final : Activity {
   std::unordered_map<uint64_t, Operand> constants_;
   std::unordered_map<const char*, uint64_t> shared_offsets_;
   std::optional<Operand> dynamic_shared_;
-  uint64_t shared_used_ = 0;
+  uint64_t shared_used_ = 0, dynamic_alignment_ = kSharedGap;
   int call_depth_ = 0;
 };
 

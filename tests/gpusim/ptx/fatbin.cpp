@@ -52,6 +52,12 @@ std::string payload_of(const char* entry) {
   return text;
 }
 
+// PTX for a target such as sm_90a runs on that architecture and no later one.
+bool is_specific(const char* entry) {
+  return payload_of(entry).find(concat(".target sm_", read_header<EntryHeader>(entry).architecture, "a")) !=
+         std::string::npos;
+}
+
 }  // namespace
 
 std::optional<PtxImage> extract_ptx(const void* fatbin_wrapper, int architecture) {
@@ -68,7 +74,8 @@ std::optional<PtxImage> extract_ptx(const void* fatbin_wrapper, int architecture
     const auto target = static_cast<int>(header.architecture);
     if (header.kind != kPtxKind) {
       machine_code_fits |= target / 10 == architecture / 10 && target <= architecture;
-    } else if (target <= architecture && target > best_architecture) {
+    } else if (target <= architecture && target > best_architecture &&
+               (target == architecture || !is_specific(entry))) {
       best = entry;
       best_architecture = target;
     }

@@ -16,6 +16,7 @@ constexpr uint32_t kNowhere = ~0U;
 constexpr uint64_t kMostPollingRounds = 1 << 22;
 
 void execute(Warp& warp, const Instruction& instruction, LaneMask lanes) {
+  if (!warp.register_uses.empty()) watch_registers(warp, instruction);
   if (warp.marked_count) {
     run_with_undefined(warp, instruction, lanes);
   } else {
@@ -161,6 +162,7 @@ class KernelRun final : Activity {
     block_.local.size = kernel_.local_bytes;
     block_.shared = shared_.region();
     block_.shared.history = shared_history_.data();
+    if (kernel_.has_wgmma) block_.reading_products.resize(shared_.data.size() / 16 + 1);
     for (size_t number = 0; number < warps_.size(); ++number) set_up(warps_[number], static_cast<int>(number));
   }
 
@@ -223,6 +225,8 @@ class KernelRun final : Activity {
       warp.alive = static_cast<LaneMask>(low_bits(threads_ - warp.thread(0)));
       warp.next.fill(0);
       warp.copies.clear();
+      warp.register_uses.assign(kernel_.has_wgmma ? kernel_.register_count : 0, {});
+      warp.product_fences = 0;
       if (std::exchange(warp.marked_count, 0)) std::ranges::fill(warp.is_marked, 0);
       for (int axis = 0; axis < 3; ++axis) warp.registers[kBlockX + axis].fill(index_[axis]);
     }
@@ -239,6 +243,7 @@ class KernelRun final : Activity {
         alive |= warp.alive != 0;
         runnable |= runnable_lanes(warp) != 0;
       }
+      if (!runnable) require_united_warpgroups(warps_);
       if (!alive) return;
       if (!runnable) {
         pass_barrier();

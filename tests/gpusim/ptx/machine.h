@@ -3,6 +3,7 @@
 
 #include <bit>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "core/counters.h"
@@ -26,6 +27,7 @@ struct Block {
   Region local{};                                      // of thread 0; the others follow
   std::vector<std::shared_ptr<Allocation>> reached{};  // by this kernel so far
   Region recent{};                                     // the last of those to be used
+  std::vector<uint16_t> reading_products{};            // for each 16 bytes of shared memory, if the kernel has wgmma
 };
 
 // A cp.async that has read its source and is yet to be waited for.
@@ -33,6 +35,18 @@ struct PendingCopy {
   int lane;
   uint32_t group, destination, bytes;
   std::array<uint8_t, 16> data, state;
+};
+
+// A wgmma that is yet to be waited for.
+struct PendingProduct {
+  const Instruction* instruction;
+  uint32_t group;
+  std::vector<uint32_t> packs;  // the shared addresses at which it reads 16 bytes
+};
+
+struct RegisterUse {
+  uint16_t accumulating = 0, multiplying = 0;  // pending products that have it as a sum, and as a factor
+  uint32_t read_after = 0, written_after = 0;  // how many wgmma.fence came before any other instruction last did so
 };
 
 struct Warp {
@@ -53,6 +67,11 @@ struct Warp {
 
   std::vector<PendingCopy> copies;
   std::array<uint32_t, kLanes> committed_groups{};
+
+  std::vector<PendingProduct> products;
+  std::vector<RegisterUse> register_uses;  // empty unless the kernel has wgmma
+  uint32_t committed_products = 0, product_fences = 0;
+  uint64_t product_trail = 0;  // a hash of the products that it has started
 
   const Row& operator[](Operand operand) const { return banks[operand.is_register][operand.index]; }
   int thread(int lane) const { return number * kLanes + lane; }
@@ -93,6 +112,10 @@ inline LaneMask true_lanes(const Row& predicate) {
 
 // Runs an instruction in a warp that holds undefined bits, and works out which bits of the results are undefined.
 void run_with_undefined(Warp& warp, const Instruction& instruction, LaneMask lanes);
+
+// In a kernel with wgmma, the first comes before every instruction, and the second wherever the block meets or ends.
+void watch_registers(Warp& warp, const Instruction& instruction);
+void require_united_warpgroups(std::span<const Warp> warps);
 
 // Makes `instruction.run` follow a .rz, .rm or .rp modifier, or with `to_integer` a .rzi, .rmi or .rpi one.
 void take_rounding(Opcode& opcode, Instruction& instruction, bool to_integer = false);

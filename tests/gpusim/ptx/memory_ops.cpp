@@ -109,6 +109,10 @@ class Access {
   void record_write(const Place& place, int lane, bool changes, Stamp flags = 0) const {
     if (place.space == Space::kParameter) fault("a store to a kernel parameter: ", describe(lane));
     if (!place.history) return;
+    if (place.space == Space::kShared && !block_.reading_products.empty() &&
+        block_.reading_products[place.address / 16]) {
+      fault("wgmma has not been waited for: ", describe(lane));
+    }
     block_.races.write({place.history, (bytes_ + 3) / 4}, stamp(place, lane, bytes_) | flags, changes,
                        place.space == Space::kShared, place.address);
   }
@@ -284,6 +288,8 @@ void fence(Warp& warp, const Instruction& instruction, LaneMask) {
   warp.block->races.fence(warp.number, !(instruction.mode & kBlockScope));
 }
 
+void proxy_fence(Warp& warp, const Instruction&, LaneMask lanes) { warp.block->races.proxy_fence(warp.number, lanes); }
+
 // Sources: destination, origin, size and, optionally, how much of it to read or a predicate that says "nothing".
 void start_copy(Warp& warp, const Instruction& instruction, LaneMask lanes) {
   const U bytes = warp[instruction.sources[2]][0];
@@ -435,6 +441,8 @@ bool select_memory(Opcode& opcode, Instruction& in) {
   if (name == "atom" || name == "red") return select_atomic(opcode, in);
   if (name == "cp") return select_copy(opcode, in);
   if (name == "membar" || name == "fence") in.run = fence;
+  if (name == "fence" && opcode.take("proxy"))
+    in.run = opcode.take("async") && space != Space::kGlobal ? proxy_fence : nullptr;
   if (name == "prefetch" || name == "nanosleep") in.run = [](Warp&, const Instruction&, LaneMask) {};
   if (name == "ldmatrix" && opcode.take("sync") && opcode.take("aligned") && opcode.take("m8n8") &&
       in.type.bits == 16) {

@@ -71,8 +71,9 @@ struct Instruction {
   uint32_t mode = 0;  // the handler's own, or the target of a branch
   Operand guard;      // none unless it is a register
   std::array<Operand, 4> results;
-  std::array<Operand, 10> sources;  // addresses come first
-  Operand members;                  // the lanes that a collective waits for; all 32 if it has no bits
+  std::array<Operand, 10> sources;    // addresses come first
+  std::vector<Operand> accumulators;  // of a wgmma, which reads and writes them
+  Operand members;                    // the lanes that a collective waits for; all 32 if it has no bits
   std::array<int64_t, 2> offsets{};
   int rounding = 0;
   Handler rounded = nullptr;  // what `run` calls once it has set that rounding mode
@@ -91,6 +92,7 @@ struct Kernel {
   std::vector<Extent> parameters, shared_variables;
   uint64_t parameter_bytes = 0, local_bytes = 0, static_shared_bytes = 0, dynamic_shared_offset = 0;
   uint64_t max_threads = 0;  // 0 without launch bounds
+  bool has_wgmma = false;
 };
 
 // Each sets up the instruction, whose operands are in place, or returns false if the opcode is not its own.
@@ -99,6 +101,7 @@ bool select_float(Opcode& opcode, Instruction& instruction);
 bool select_conversion(Opcode& opcode, Instruction& instruction);
 bool select_memory(Opcode& opcode, Instruction& instruction);
 bool select_collective(Opcode& opcode, Instruction& instruction);
+bool select_warpgroup(Opcode& opcode, Instruction& instruction);
 
 // PTX gives every value a register of its own. Sharing them keeps a warp within the host's caches.
 void share_registers(Kernel& kernel);

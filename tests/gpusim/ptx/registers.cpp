@@ -25,6 +25,7 @@ void for_each_register(Instruction& instruction, const Visit& visit) {
   consider(instruction.members, false);
   for (Operand& source : instruction.sources) consider(source, false);
   for (Operand& result : instruction.results) consider(result, !instruction.guard.is_register);
+  for (Operand& sum : instruction.accumulators) consider(sum, false);
 }
 
 std::vector<Lifetime> find_lifetimes(Kernel& kernel) {
@@ -39,6 +40,8 @@ std::vector<Lifetime> find_lifetimes(Kernel& kernel) {
       Lifetime& lifetime = lifetimes[operand.index];
       if (lifetime.run == kNone) lifetime = {run, at, overwrites};
       lifetime.is_temporary &= lifetime.run == run;
+      // A wgmma goes on using its registers after it has been passed.
+      lifetime.is_temporary &= kernel.code[at].accumulators.empty();
       lifetime.last_mention = at;
     });
   }

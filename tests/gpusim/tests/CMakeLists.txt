@@ -23,3 +23,13 @@ if(TARGET gpusim_nccl)
 endif()
 add_dependencies(gpusim_tests gpusim)
 add_test(NAME gpusim COMMAND ${PROJECT_BINARY_DIR}/gpusim-run $<TARGET_FILE:gpusim_tests>)
+
+add_executable(gpusim_hopper_tests main.cpp warpgroups.cu)
+set_target_properties(gpusim_hopper_tests PROPERTIES CUDA_ARCHITECTURES OFF CUDA_RUNTIME_LIBRARY Shared)
+target_compile_options(gpusim_hopper_tests PRIVATE
+  $<$<COMPILE_LANGUAGE:CUDA>:--generate-code=arch=compute_90a,code=compute_90a>)
+target_link_libraries(gpusim_hopper_tests PRIVATE CUDA::cudart)
+target_link_options(gpusim_hopper_tests PRIVATE LINKER:--enable-new-dtags)
+add_dependencies(gpusim_hopper_tests gpusim)
+add_test(NAME gpusim_hopper COMMAND ${PROJECT_BINARY_DIR}/gpusim-run $<TARGET_FILE:gpusim_hopper_tests>)
+set_tests_properties(gpusim_hopper PROPERTIES ENVIRONMENT GPUSIM_COMPUTE_CAPABILITY=9.0)
