@@ -3,6 +3,7 @@
 #include <cstring>
 #include <list>
 #include <map>
+#include <span>
 
 #include "api/runtime.h"
 #include "core/settings.h"
@@ -68,7 +69,8 @@ struct Configuration {
 thread_local std::array<Configuration, 16> configurations;
 thread_local size_t configuration_count = 0;
 
-void launch(const void* stub, dim3 grid, dim3 block, void** arguments, size_t shared_bytes, cudaStream_t handle) {
+void launch(const void* stub, dim3 grid, dim3 block, void** arguments, size_t shared_bytes, cudaStream_t handle,
+            bool starts_early = false) {
   const LoadedKernel& loaded = load_kernel(stub);
   const Kernel& kernel = loaded.kernel;
   const uint64_t threads = uint64_t{block.x} * block.y * block.z;
@@ -81,7 +83,8 @@ void launch(const void* stub, dim3 grid, dim3 block, void** arguments, size_t sh
           kernel.name);
   require(shared_bytes <= loaded.max_dynamic_shared, cudaErrorInvalidValue, shared_bytes,
           " bytes of dynamic shared memory exceed the limit of ", loaded.max_dynamic_shared, " for ", kernel.name);
-  Launch work{&kernel, current_device(), {grid.x, grid.y, grid.z}, {block.x, block.y, block.z}, shared_bytes, {}};
+  Launch work{&kernel, current_device(), {grid.x, grid.y, grid.z}, {block.x, block.y, block.z}, shared_bytes,
+              {},      starts_early};
   work.parameters.resize(kernel.parameter_bytes);
   for (size_t i = 0; i < kernel.parameters.size(); ++i) {
     std::memcpy(&work.parameters[kernel.parameters[i].offset], arguments[i], kernel.parameters[i].bytes);
@@ -144,6 +147,19 @@ cudaError_t __cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void**
 cudaError_t cudaLaunchKernel(const void* stub, dim3 grid, dim3 block, void** arguments, size_t shared_bytes,
                              cudaStream_t stream) {
   return runtime_call(__func__, [&] { launch(stub, grid, block, arguments, shared_bytes, stream); });
+}
+
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* stub, void** arguments) {
+  return runtime_call(__func__, [&] {
+    bool starts_early = false;
+    for (const cudaLaunchAttribute& attribute : std::span(config->attrs, config->numAttrs)) {
+      if (attribute.id != cudaLaunchAttributeProgrammaticStreamSerialization) {
+        unsupported("the launch attribute ", attribute.id);
+      }
+      starts_early = attribute.val.programmaticStreamSerializationAllowed != 0;
+    }
+    launch(stub, config->gridDim, config->blockDim, arguments, config->dynamicSmemBytes, config->stream, starts_early);
+  });
 }
 
 cudaError_t cudaFuncSetAttribute(const void* stub, cudaFuncAttribute attribute, int value) {

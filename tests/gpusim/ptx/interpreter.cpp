@@ -100,6 +100,7 @@ bool run_lanes(Warp& warp, const Instruction* code, uint32_t at, LaneMask lanes,
       }
       at = instruction.mode;
     } else if (instruction.flow == Flow::kExit) {
+      if (warp.early & active) fault("a thread of a kernel that starts early ends without griddepcontrol.wait");
       warp.alive &= ~active;
       warp.at_collective = 0;  // the waiting lanes try again, with fewer to wait for
       ++at;
@@ -223,6 +224,7 @@ class KernelRun final : Activity {
     std::fill_n(shared_.state.data() + kernel_.dynamic_shared_offset, launch_.dynamic_shared_bytes, kUndefined);
     for (Warp& warp : warps_) {
       warp.alive = static_cast<LaneMask>(low_bits(threads_ - warp.thread(0)));
+      warp.early = launch_.starts_early ? warp.alive : 0;
       warp.next.fill(0);
       warp.copies.clear();
       warp.register_uses.assign(kernel_.has_wgmma ? kernel_.register_count : 0, {});

@@ -61,6 +61,7 @@ struct Warp {
   int marked_count = 0;
 
   LaneMask alive = 0, at_collective = 0, at_barrier = 0;
+  LaneMask early = 0;                   // lanes for which the kernel before may still be running
   std::array<uint32_t, kLanes> next{};  // the instruction at which each lane stands while it is not running
   bool polled = false;                  // it read something that another thread may be about to change
   const Instruction* current = nullptr;

@@ -61,6 +61,10 @@ class Access {
     const Row& row = warp[base];
     for (int lane = 0; lane < kLanes; ++lane) addresses_[lane] = (row[lane] + offset) & mask;
     if (block_.counts_traffic) count(lanes);
+    for_each_lane(warp.early & lanes, [&](int lane) {
+      if (space_of(lane) == Space::kGlobal)
+        fault("the kernel starts early, and before griddepcontrol.wait ", describe(lane));
+    });
   }
 
   Access(Warp& warp, const Instruction& instruction, LaneMask lanes, U bytes)
@@ -288,6 +292,8 @@ void fence(Warp& warp, const Instruction& instruction, LaneMask) {
   warp.block->races.fence(warp.number, !(instruction.mode & kBlockScope));
 }
 
+void await_earlier_kernels(Warp& warp, const Instruction&, LaneMask lanes) { warp.early &= ~lanes; }
+
 void proxy_fence(Warp& warp, const Instruction&, LaneMask lanes) { warp.block->races.proxy_fence(warp.number, lanes); }
 
 // Sources: destination, origin, size and, optionally, how much of it to read or a predicate that says "nothing".
@@ -443,7 +449,10 @@ bool select_memory(Opcode& opcode, Instruction& in) {
   if (name == "membar" || name == "fence") in.run = fence;
   if (name == "fence" && opcode.take("proxy"))
     in.run = opcode.take("async") && space != Space::kGlobal ? proxy_fence : nullptr;
-  if (name == "prefetch" || name == "nanosleep") in.run = [](Warp&, const Instruction&, LaneMask) {};
+  if (name == "griddepcontrol" && opcode.take("wait")) in.run = await_earlier_kernels;
+  // Kernels run one after another here, so letting the next one start changes nothing.
+  const bool releases_next = name == "griddepcontrol" && opcode.take("launch_dependents");
+  if (releases_next || name == "prefetch" || name == "nanosleep") in.run = [](Warp&, const Instruction&, LaneMask) {};
   if (name == "ldmatrix" && opcode.take("sync") && opcode.take("aligned") && opcode.take("m8n8") &&
       in.type.bits == 16) {
     opcode.take_one_of({"x1", "x2", "x4"});

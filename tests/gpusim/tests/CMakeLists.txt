@@ -24,7 +24,7 @@ endif()
 add_dependencies(gpusim_tests gpusim)
 add_test(NAME gpusim COMMAND ${PROJECT_BINARY_DIR}/gpusim-run $<TARGET_FILE:gpusim_tests>)
 
-add_executable(gpusim_hopper_tests main.cpp warpgroups.cu)
+add_executable(gpusim_hopper_tests main.cpp warpgroups.cu early_launch.cu)
 set_target_properties(gpusim_hopper_tests PROPERTIES CUDA_ARCHITECTURES OFF CUDA_RUNTIME_LIBRARY Shared)
 target_compile_options(gpusim_hopper_tests PRIVATE
   $<$<COMPILE_LANGUAGE:CUDA>:--generate-code=arch=compute_90a,code=compute_90a>)
