@@ -29,7 +29,7 @@ if(TRAINER_HAS_CUDA)
   find_package(CUDAToolkit 12 REQUIRED)
   set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE} CACHE FILEPATH "")
   # Machine code for Ampere, Ada and Hopper; the driver compiles the PTX for anything newer.
-  set(CMAKE_CUDA_ARCHITECTURES 80 90-real CACHE STRING "GPU architectures")
+  set(CMAKE_CUDA_ARCHITECTURES 80 90 CACHE STRING "GPU architectures")
   set(CMAKE_CUDA_RUNTIME_LIBRARY Shared)
   enable_language(CUDA)
   message(STATUS "CUDA back end: toolkit ${CUDAToolkit_VERSION}")

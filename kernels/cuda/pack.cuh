@@ -163,6 +163,14 @@ DEVICE T* dynamic_shared() {
   return reinterpret_cast<T*>(shared_memory);
 }
 
+// The first statement of a kernel that is given to `Stream::launch_early`. It also lets the next such kernel start.
+DEVICE void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 // One instruction, good to two units in the last place. Results below the normal range become zero.
 DEVICE float power_of_two(float x) {
   float result;

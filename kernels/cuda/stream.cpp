@@ -18,6 +18,12 @@ Buffer allocate_with(cudaError_t (*acquire)(void**, size_t), const char* call, B
   return {tensor, release};
 }
 
+int attribute_of(int device, cudaDeviceAttr attribute) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, attribute, device), "cudaDeviceGetAttribute");
+  return value;
+}
+
 }  // namespace
 
 void check(cudaError_t status, const char* call) {
@@ -37,8 +43,10 @@ Buffer allocate_pinned(DType dtype, int64_t rows, int64_t cols) {
 
 Stream::Stream(int device) : device_(device) {
   select_device();
-  check(cudaDeviceGetAttribute(&shared_limit_, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
-        "cudaDeviceGetAttribute");
+  shared_limit_ = attribute_of(device, cudaDevAttrMaxSharedMemoryPerBlockOptin);
+  multiprocessors_ = attribute_of(device, cudaDevAttrMultiProcessorCount);
+  is_hopper_ = attribute_of(device, cudaDevAttrComputeCapabilityMajor) == 9 &&
+               attribute_of(device, cudaDevAttrComputeCapabilityMinor) == 0;
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "cudaStreamCreateWithFlags");
   handle_.reset(stream);
@@ -66,12 +74,33 @@ bool Stream::grow(Buffer& buffer, DType dtype, int64_t count) {
   return true;
 }
 
-void Stream::launch_untyped(const char* name, const void* kernel, const LaunchShape& shape, void** arguments) {
+void Stream::launch_untyped(const char* name, const void* kernel, const LaunchShape& shape, void** arguments,
+                            bool early) {
   if (shape.grid.x == 0) return;
   if (shape.shared_bytes > kSharedBytesWithoutAsking) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared_bytes), name);
   }
-  check(cudaLaunchKernel(kernel, shape.grid, shape.block, arguments, shape.shared_bytes, handle()), name);
+  cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{.gridDim = shape.grid,
+                                  .blockDim = shape.block,
+                                  .dynamicSmemBytes = static_cast<size_t>(shape.shared_bytes),
+                                  .stream = handle(),
+                                  .attrs = &overlap,
+                                  .numAttrs = early && can_await(kernel) ? 1U : 0U};
+  check(cudaLaunchKernelExC(&config, kernel, arguments), name);
+}
+
+// It is the code that counts, not the GPU: what was compiled for Ampere does not wait, wherever it runs.
+bool Stream::can_await(const void* kernel) {
+  constexpr int kFirstVersion = 90;
+  int& version = ptx_versions_[kernel];
+  if (version == 0) {
+    cudaFuncAttributes attributes{};
+    check(cudaFuncGetAttributes(&attributes, kernel), "cudaFuncGetAttributes");
+    version = attributes.ptxVersion;
+  }
+  return version >= kFirstVersion;
 }
 
 }  // namespace trainer::cuda

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <memory>
 #include <type_traits>
+#include <unordered_map>
 
 #include "kernels/tensor.h"
 
@@ -53,6 +54,9 @@ class Stream {
   cudaStream_t handle() const { return handle_.get(); }
   // The most shared memory that a block can have.
   int64_t shared_limit() const { return shared_limit_; }
+  int64_t multiprocessors() const { return multiprocessors_; }
+  // Only this architecture runs the code in hopper/: later ones lack its instructions.
+  bool is_hopper() const { return is_hopper_; }
 
   // Makes this stream's GPU the calling thread's current one.
   void select_device() const;
@@ -66,7 +70,16 @@ class Stream {
   void launch(const char* name, void (*kernel)(Parameters...), const LaunchShape& shape,
               std::type_identity_t<Parameters>... arguments) {
     void* addresses[] = {&arguments...};
-    launch_untyped(name, reinterpret_cast<const void*>(kernel), shape, addresses);
+    launch_untyped(name, reinterpret_cast<const void*>(kernel), shape, addresses, /*early=*/false);
+  }
+
+  // From Hopper on, the blocks take their places while the kernel before is still ending, which closes the gap between
+  // the two. The kernel must begin with `await_earlier_kernels`.
+  template <class... Parameters>
+  void launch_early(const char* name, void (*kernel)(Parameters...), const LaunchShape& shape,
+                    std::type_identity_t<Parameters>... arguments) {
+    void* addresses[] = {&arguments...};
+    launch_untyped(name, reinterpret_cast<const void*>(kernel), shape, addresses, /*early=*/true);
   }
 
  private:
@@ -74,11 +87,15 @@ class Stream {
     void operator()(cudaStream_t stream) const { cudaStreamDestroy(stream); }
   };
 
-  void launch_untyped(const char* name, const void* kernel, const LaunchShape& shape, void** arguments);
+  void launch_untyped(const char* name, const void* kernel, const LaunchShape& shape, void** arguments, bool early);
+  bool can_await(const void* kernel);
   bool grow(Buffer& buffer, DType dtype, int64_t count);
 
   int device_;
   int shared_limit_ = 0;
+  int multiprocessors_ = 0;
+  bool is_hopper_ = false;
+  std::unordered_map<const void*, int> ptx_versions_;  // by kernel
   Buffer floats_;
   Buffer tickets_;
   std::unique_ptr<CUstream_st, Destroy> handle_;

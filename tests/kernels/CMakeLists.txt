@@ -9,4 +9,7 @@ set_tests_properties(kernels_cpu PROPERTIES LABELS cpu ENVIRONMENT "TEST_DEVICE=
 if(TRAINER_HAS_CUDA)
   add_test(NAME kernels_cuda COMMAND ${ON_GPU} $<TARGET_FILE:kernel_tests> ~[cpu])
   set_tests_properties(kernels_cuda PROPERTIES LABELS gpu ENVIRONMENT TEST_DEVICE=cuda)
+  # Hopper has its own attention and launches kernels early, so the simulator plays one whatever GPU is here.
+  add_test(NAME kernels_hopper COMMAND ${PROJECT_BINARY_DIR}/tests/gpusim/gpusim-run $<TARGET_FILE:kernel_tests> ~[cpu])
+  set_tests_properties(kernels_hopper PROPERTIES LABELS gpu ENVIRONMENT "TEST_DEVICE=cuda;GPUSIM_COMPUTE_CAPABILITY=9.0")
 endif()
