@@ -74,6 +74,7 @@ struct Inputs {
 
 template <class T, class Function>
 __global__ void __launch_bounds__(kElementwiseThreads) activate_kernel(const Activate op) {
+  await_earlier_kernels();
   using X = Inputs<T, Function::kInputs>;
   const int column = own_column<T>();
   if (column >= op.out.cols) return;
@@ -87,7 +88,8 @@ __global__ void __launch_bounds__(kElementwiseThreads) activate_kernel(const Act
 
 template <class T, class Function>
 __global__ void __launch_bounds__(kElementwiseThreads)
-    activate_backward_kernel(const ActivateBackward op, const ColumnSums<Function::kInputs> d_bias) {
+    activate_backward_kernel(const ActivateBackward op, const ColumnSums d_bias) {
+  await_earlier_kernels();
   constexpr int kInputs = Function::kInputs;
   using X = Inputs<T, kInputs>;
   struct Fetched {
@@ -112,7 +114,7 @@ __global__ void __launch_bounds__(kElementwiseThreads)
     }
   };
   if (column < op.d_out.cols) for_own_rows(op.d_out.rows, fetch, use);
-  if (present(op.d_bias)) d_bias.finish(sums);
+  if (present(op.d_bias)) d_bias.leave_part(sums);
 }
 
 template <class Use>
@@ -137,26 +139,28 @@ void activate(Stream& stream, const Activate& op) {
   const ColumnGrid grid = elementwise_grid(op.out.dtype, op.out.rows, op.out.cols);
   with_element_type(op.out, {op.x}, [&]<class T>(T) {
     with_function(op.kind, [&]<class Function>(Function) {
-      stream.launch("activate", activate_kernel<T, Function>, grid.shape(), op);
+      stream.launch_early("activate", activate_kernel<T, Function>, grid.shape(), op);
     });
   });
 }
 
 void activate_backward(Stream& stream, const ActivateBackward& op) {
   const int64_t width = op.d_out.cols;
-  const ColumnGrid grid = elementwise_grid(op.d_out.dtype, op.d_out.rows, width);
+  const ColumnGrid grid = elementwise_grid(op.d_out.dtype, op.d_out.rows, width, static_cast<bool>(op.d_bias));
   with_element_type(op.d_out, {op.x, op.d_x}, [&]<class T>(T) {
     with_function(op.kind, [&]<class Function>(Function) {
       const int sums = op.d_bias ? Function::kInputs : 0;
-      ColumnSums<Function::kInputs> d_bias{{}, width, op.accumulate, stream.scratch(grid.scratch(sums))};
+      ColumnSums d_bias{{}, width, op.accumulate, stream.scratch(grid.scratch(sums)).floats};
       for (int k = 0; k < sums; ++k) d_bias.totals[k] = op.d_bias.elements(k * width, width).data<float>();
-      stream.launch("activate_backward", activate_backward_kernel<T, Function>, grid.shape(sums), op, d_bias);
+      stream.launch_early("activate_backward", activate_backward_kernel<T, Function>, grid.shape(sums), op, d_bias);
+      d_bias.add_up(stream, grid);
     });
   });
 }
 
 ScratchSize activation_scratch(const Workload& workload) {
-  return elementwise_grid(workload.dtype, workload.tokens, workload.ffn_width).scratch(SwiGlu::kInputs);
+  return elementwise_grid(workload.dtype, workload.tokens, workload.ffn_width, /*with_sums=*/true)
+      .scratch(SwiGlu::kInputs);
 }
 
 }  // namespace trainer::cuda

@@ -9,12 +9,15 @@ __global__ void __launch_bounds__(kElementwiseThreads) spread_bias_kernel(const 
   const int column = own_column<T>();
   if (column >= out.cols) return;
   const Pack<T> pack = load(element<T>(bias, column));
-  for (int row = first_own_row(); row < out.rows; row += own_row_spacing()) store(element<T>(out, row, column), pack);
+  for_own_rows(
+      out.rows, [&](int) { return pack; },
+      [&](int row, const Pack<T>& same) { store(element<T>(out, row, column), same); });
 }
 
 template <class T>
 __global__ void __launch_bounds__(kElementwiseThreads)
-    bias_backward_kernel(const Tensor d_out, const ColumnSums<1> d_bias) {
+    bias_backward_kernel(const Tensor d_out, const ColumnSums d_bias) {
+  await_earlier_kernels();
   const int column = own_column<T>();
   Floats<kPackSize<T>> sums[1] = {};
   if (column < d_out.cols) {
@@ -22,7 +25,7 @@ __global__ void __launch_bounds__(kElementwiseThreads)
         d_out.rows, [&](int row) { return load(element<T>(d_out, row, column)); },
         [&](int, const Pack<T>& pack) { sums[0] += pack; });
   }
-  d_bias.finish(sums);
+  d_bias.leave_part(sums);
 }
 
 }  // namespace
@@ -36,16 +39,18 @@ void spread_bias(Stream& stream, const Tensor& out, const Tensor& bias) {
 
 void bias_backward(Stream& stream, const LinearBackward& op) {
   with_element_type(op.d_out, {}, [&]<class T>(T) {
-    const ColumnGrid grid = elementwise_grid(op.d_out.dtype, op.d_out.rows, op.d_out.cols);
-    stream.launch("bias_backward", bias_backward_kernel<T>, grid.shape(1), op.d_out,
-                  {{op.d_bias.data<float>()}, op.d_out.cols, op.accumulate, stream.scratch(grid.scratch(1))});
+    const ColumnGrid grid = elementwise_grid(op.d_out.dtype, op.d_out.rows, op.d_out.cols, /*with_sums=*/true);
+    const ColumnSums d_bias{
+        {op.d_bias.data<float>()}, op.d_out.cols, op.accumulate, stream.scratch(grid.scratch(1)).floats};
+    stream.launch_early("bias_backward", bias_backward_kernel<T>, grid.shape(1), op.d_out, d_bias);
+    d_bias.add_up(stream, grid);
   });
 }
 
 // The head is the one layer that never has a bias.
 ScratchSize bias_scratch(const Workload& workload) {
   const int64_t widest = std::max({workload.width, 2 * workload.ffn_width, workload.heads.qkv_width()});
-  return elementwise_grid(workload.dtype, workload.tokens, widest).scratch(1);
+  return elementwise_grid(workload.dtype, workload.tokens, widest, /*with_sums=*/true).scratch(1);
 }
 
 }  // namespace trainer::cuda

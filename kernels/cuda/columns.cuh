@@ -1,8 +1,7 @@
 // The layout of kernels in which a thread keeps to one pack of columns and walks down the rows. That lets it hold a
 // column's weight, or its running sum, in registers.
 //
-// Along x, the threads and blocks cover the columns; a block's share of them is a strip. Along y they take rows in
-// turn.
+// Along x, the threads and blocks cover the columns; a block's share of them is a strip. Along y they share the rows.
 #pragma once
 
 #include <algorithm>
@@ -11,24 +10,26 @@
 
 namespace trainer::cuda {
 
+// How the rows are shared out along y.
+struct RowBlocks {
+  int64_t least_rows;
+  int64_t most_blocks = 65535;
+};
+
 struct ColumnGrid {
   dim3 grid;
   dim3 block;
   int pack_size;
 
-  // Each block along y adds a vector to every column sum, so it should have rows enough to be worth that.
-  ColumnGrid(DType dtype, int64_t rows, int64_t width, dim3 threads, int64_t most_row_blocks)
+  ColumnGrid(DType dtype, int64_t rows, int64_t width, dim3 threads, RowBlocks along_y)
       : block(threads), pack_size(cuda::pack_size(dtype)) {
-    constexpr int64_t kLeastRows = 32;
-    grid = dim3(ceil_div(width, block.x * pack_size), std::min(ceil_div(rows, kLeastRows), most_row_blocks));
+    grid =
+        dim3(ceil_div(width, block.x * pack_size), std::min(ceil_div(rows, along_y.least_rows), along_y.most_blocks));
   }
 
-  // For a kernel that ends with this many ColumnSums.
+  // For a kernel that ends with this many column sums.
   LaunchShape shape(int sums = 0) const { return {grid, block, block.y * strip_floats(sums) * size_of(DType::kF32)}; }
-  ScratchSize scratch(int sums) const {
-    const int64_t blocks = int64_t{grid.x} * grid.y;
-    return {blocks * strip_floats(sums), blocks};
-  }
+  ScratchSize scratch(int sums) const { return {.floats = int64_t{grid.x} * grid.y * strip_floats(sums)}; }
 
  private:
   int64_t strip_floats(int sums) const { return int64_t{sums} * block.x * pack_size; }
@@ -36,9 +37,12 @@ struct ColumnGrid {
 
 inline constexpr int kElementwiseThreads = 256;
 
-// For work in which the columns of a row need nothing from each other.
-inline ColumnGrid elementwise_grid(DType dtype, int64_t rows, int64_t width) {
-  return {dtype, rows, width, dim3(kWarp, kElementwiseThreads / kWarp), 256};
+// For work in which the columns of a row need nothing from each other. Small blocks keep the order of the rows best,
+// but each one along y adds a part to every column sum.
+inline ColumnGrid elementwise_grid(DType dtype, int64_t rows, int64_t width, bool with_sums = false) {
+  constexpr int kAtOnce = kElementwiseThreads / kWarp;
+  const RowBlocks along_y = with_sums ? RowBlocks{kBatch * kAtOnce, 256} : RowBlocks{kBatch * kAtOnce};
+  return {dtype, rows, width, dim3(kWarp, kAtOnce), along_y};
 }
 
 template <class T>
@@ -46,52 +50,49 @@ DEVICE int own_column() {
   return (blockIdx.x * blockDim.x + threadIdx.x) * kPackSize<T>;
 }
 
-DEVICE int first_own_row() { return blockIdx.y * blockDim.y + threadIdx.y; }
-DEVICE int own_row_spacing() { return gridDim.y * blockDim.y; }
-
-// Calls `use(row, fetch(row))` for this thread's rows.
+// Calls `use(row, fetch(row))` for this thread's rows. Each block takes a run of them, and the first blocks the last
+// rows: those are what the product before has left in the L2 cache, and the product after will begin with the first.
 template <class Fetch, class Use>
 DEVICE void for_own_rows(int rows, Fetch fetch, Use use) {
-  for_batches(first_own_row(), rows, own_row_spacing(), fetch, use);
+  const int per_block = (rows + gridDim.y - 1) / gridDim.y;
+  const int first = (gridDim.y - 1 - blockIdx.y) * per_block;
+  for_batches(first + threadIdx.y, min(first + per_block, rows), blockDim.y, fetch, use);
 }
 
-// Where the column sums of K matrices of one width go.
-template <int K>
+// The column sums of a few matrices of one width. Each block of a kernel leaves its part, and `add_up` does the rest.
 struct ColumnSums {
-  float* totals[K];  // null: not wanted
+  static constexpr int kMost = 4;
+
+  float* totals[kMost];  // null: not wanted
   int64_t width;
   bool accumulate;
-  Scratch scratch;
+  float* parts;  // scratch: [matrix, block along y, column]
 
   // The whole grid must call, each thread with the sums over its own rows.
-  template <int N>
-  DEVICE void finish(const Floats<N> (&sums)[K]) const {
+  template <int K, int N>
+  DEVICE void leave_part(const Floats<N> (&sums)[K]) const {
     const int strip = blockDim.x * N;
-    const int length = K * strip;
-    float* staged = dynamic_shared<float>();
+    const auto staged = [&](int y, int k) { return dynamic_shared<float>() + (y * K + k) * strip; };
     UNROLL for (int k = 0; k < K; ++k) {
       UNROLL for (int i = 0; i < N; i += 4) {
-        store(staged + threadIdx.y * length + k * strip + threadIdx.x * N + i,
-              Floats<4>::from([&](int j) { return sums[k][i + j]; }));
+        store(staged(threadIdx.y, k) + threadIdx.x * N + i, Floats<4>::from([&](int j) { return sums[k][i + j]; }));
       }
     }
     __syncthreads();
 
-    const auto share = [&](int i) {
-      Floats<4> sum{};
-      for (int y = 0; y < blockDim.y; ++y) sum += load(staged + y * length + i);
-      return sum;
-    };
-    const auto destination = [&](int i) {
-      float* total = nullptr;
-      UNROLL for (int k = 0; k < K; ++k) total = i >= k * strip ? totals[k] : total;
-      const int column = blockIdx.x * strip + i % strip;
-      return total != nullptr && column < width ? total + column : nullptr;
-    };
-    const int blocks = gridDim.y;
-    BlockSum{from_slot(scratch, blockIdx.x * blocks, length), static_cast<int>(blockIdx.y), blocks, length, accumulate}
-        .add_up(share, destination);
+    for (int i = 4 * thread_in_block(); i < strip; i += 4 * blockDim.x * blockDim.y) {
+      const int column = blockIdx.x * strip + i;
+      UNROLL for (int k = 0; k < K; ++k) {
+        if (totals[k] == nullptr || column >= width) continue;
+        Floats<4> sum{};
+        for (int y = 0; y < blockDim.y; ++y) sum += load(staged(y, k) + i);
+        store(parts + (k * gridDim.y + blockIdx.y) * width + column, sum);
+      }
+    }
   }
+
+  // Follows a kernel of that grid.
+  void add_up(Stream& stream, const ColumnGrid& grid) const;
 };
 
 }  // namespace trainer::cuda

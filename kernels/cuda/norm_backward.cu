@@ -53,24 +53,27 @@ __global__ void __launch_bounds__(kUsualThreads) norm_row_sums_kernel(const AddN
 template <class T>
 __global__ void __launch_bounds__(kMostThreads)
     add_norm_backward_kernel(const AddNormBackward op, const Mask mask, const float* row_sums,
-                             const ColumnSums<kTotals> totals) {
+                             const ColumnSums totals) {
+  await_earlier_kernels();
   constexpr int kSize = kPackSize<T>;
-  const int rows = op.sum.rows;
   const int column = own_column<T>();
   const bool has_column = column < op.sum.cols;
   const float per_column = 1.0F / static_cast<int>(op.sum.cols);
   const Pack<T> weight = has_column ? load(element<T>(op.weight, column)) : Pack<T>{};
-  const auto fetch = [&](int row) { return has_column && row < rows ? Piece<T>::fetch(op, row, column) : Piece<T>{}; };
+  const auto fetch = [&](int row) { return has_column && row >= 0 ? Piece<T>::fetch(op, row, column) : Piece<T>{}; };
 
   Team team;
   Floats<kSize> sums[kTotals] = {};
-  Piece<T> next = fetch(first_own_row());
+  // The blocks run all at once and take rows in turn, from the last, which the L2 cache still holds.
+  const int spacing = gridDim.y * blockDim.y;
+  const int first_row = op.sum.rows - 1 - (blockIdx.y * blockDim.y + threadIdx.y);
+  Piece<T> next = fetch(first_row);
   // All teams go round as often as the first, for the barrier.
-  for (int row = first_own_row(); row - static_cast<int>(threadIdx.y) < rows; row += own_row_spacing()) {
-    const bool has_piece = has_column && row < rows;
+  for (int row = first_row; row + static_cast<int>(threadIdx.y) >= 0; row -= spacing) {
+    const bool has_piece = has_column && row >= 0;
     const Piece<T> piece = next;
     const Pack<T> earlier = has_piece && op.add_to_stream ? load(element<T>(op.d_stream, row, column)) : Pack<T>{};
-    next = fetch(row + own_row_spacing());
+    next = fetch(row - spacing);
 
     Floats<2> whole_row{};
     if (row_sums == nullptr) {
@@ -95,15 +98,21 @@ __global__ void __launch_bounds__(kMostThreads)
     }
     sums[kBranchBias] += gradient;
   }
-  totals.finish(sums);
+  totals.leave_part(sums);
 }
 
-ColumnGrid grid_for(DType dtype, int64_t rows, int64_t width) {
-  // Few enough to be on a large GPU all at once, as each ends by writing three whole rows of sums.
-  constexpr int64_t kMostRowBlocks = 384;
+// Scratch memory is planned for this many.
+constexpr int64_t kMostMultiprocessors = 192;
+
+// As many blocks as are on the GPU at once, and no more, as each ends by writing three whole rows of sums.
+ColumnGrid grid_for(DType dtype, int64_t rows, int64_t width, int64_t multiprocessors) {
+  constexpr int64_t kLeastRows = 16;
   const int64_t spanning = round_up(std::max<int64_t>(width / pack_size(dtype), 1), kWarp);
   const int64_t threads = spanning <= kMostThreads ? spanning : kUsualThreads;
-  return {dtype, rows, width, dim3(threads, std::max<int64_t>(kUsualThreads / threads, 1)), kMostRowBlocks};
+  const int64_t teams = std::max<int64_t>(kUsualThreads / threads, 1);
+  const int64_t resident = std::min(multiprocessors, kMostMultiprocessors) * (kMostThreads / (threads * teams));
+  const int64_t strips = ceil_div(spanning, threads);
+  return {dtype, rows, width, dim3(threads, teams), {kLeastRows, ceil_div(resident, strips)}};
 }
 
 // The column sums' vectors, and then the row sums.
@@ -116,25 +125,26 @@ ScratchSize scratch_for(const ColumnGrid& grid, int64_t rows) {
 }  // namespace
 
 void add_norm_backward(Stream& stream, const AddNormBackward& op) {
-  const ColumnGrid grid = grid_for(op.sum.dtype, op.sum.rows, op.sum.cols);
+  const ColumnGrid grid = grid_for(op.sum.dtype, op.sum.rows, op.sum.cols, stream.multiprocessors());
   const Scratch scratch = stream.scratch(scratch_for(grid, op.sum.rows));
-  const ColumnSums<kTotals> totals{{op.d_weight.data<float>(), op.d_bias.data<float>(), op.d_branch_bias.data<float>()},
-                                   op.sum.cols,
-                                   op.accumulate,
-                                   scratch};
+  const ColumnSums totals{{op.d_weight.data<float>(), op.d_bias.data<float>(), op.d_branch_bias.data<float>()},
+                          op.sum.cols,
+                          op.accumulate,
+                          scratch.floats};
   with_element_type(op.sum, {op.d_stream, op.d_branch, op.d_out, op.weight}, [&]<class T>(T) {
     float* row_sums = nullptr;
     if (grid.grid.x > 1) {
       row_sums = scratch.floats + grid.scratch(kTotals).floats;
       stream.launch("norm_row_sums", norm_row_sums_kernel<T>, {dim3(op.sum.rows), kUsualThreads}, op, row_sums);
     }
-    stream.launch("add_norm_backward", add_norm_backward_kernel<T>, grid.shape(kTotals), op, Mask(op.dropout), row_sums,
-                  totals);
+    stream.launch_early("add_norm_backward", add_norm_backward_kernel<T>, grid.shape(kTotals), op, Mask(op.dropout),
+                        row_sums, totals);
+    totals.add_up(stream, grid);
   });
 }
 
 ScratchSize norm_scratch(const Workload& workload) {
-  return scratch_for(grid_for(workload.dtype, workload.tokens, workload.width), workload.tokens);
+  return scratch_for(grid_for(workload.dtype, workload.tokens, workload.width, kMostMultiprocessors), workload.tokens);
 }
 
 }  // namespace trainer::cuda

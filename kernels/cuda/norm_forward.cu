@@ -22,9 +22,11 @@ struct Wide {
 
 template <class T, class Layout>
 __global__ void __launch_bounds__(Layout::kMostThreads) add_norm_kernel(const AddNorm op, const Mask mask) {
+  await_earlier_kernels();
   constexpr int kPacks = Layout::kPacks;
   constexpr int kSize = kPackSize<T>;
   const int width = op.out.cols;
+  const int block = gridDim.x - 1 - blockIdx.x;  // the last rows of the branch are still in the L2 cache
   Team team;
   Pack<T> weight[kPacks] = {};
   Pack<T> bias[kPacks] = {};
@@ -32,7 +34,7 @@ __global__ void __launch_bounds__(Layout::kMostThreads) add_norm_kernel(const Ad
 #pragma unroll 1
   for (int turn = 0; turn < Layout::kRows; ++turn) {
     // A team without a row stays for the barriers.
-    const int row = (blockIdx.x * Layout::kRows + turn) * blockDim.y + threadIdx.y;
+    const int row = (block * Layout::kRows + turn) * blockDim.y + threadIdx.y;
     const bool has_row = row < op.out.rows;
     const auto for_own_packs = [&](auto visit) {
       UNROLL for (int p = 0; p < kPacks; ++p) {
@@ -82,7 +84,7 @@ bool try_layout(Stream& stream, const AddNorm& op) {
   if (threads > Layout::kMostThreads) return false;
   const int64_t teams = std::max<int64_t>(kUsualThreads / threads, 1);
   const LaunchShape shape{dim3(ceil_div(op.out.rows, teams * Layout::kRows)), dim3(threads, teams)};
-  stream.launch("add_norm", add_norm_kernel<T, Layout>, shape, op, Mask(op.dropout));
+  stream.launch_early("add_norm", add_norm_kernel<T, Layout>, shape, op, Mask(op.dropout));
   return true;
 }
 

@@ -114,6 +114,7 @@ DEVICE Tensor weight_for(const Op& op, int head) {
 
 template <class T, bool kNormed>
 __global__ void __launch_bounds__(kThreads) rotate_kernel(const Rotate op) {
+  await_earlier_kernels();
   for_own_heads<T>(op, [&](const Place<T>& place, const Halves<T>& angles) {
     Halves<T> x = place.read(op.qkv);
     if constexpr (kNormed) {
@@ -125,8 +126,8 @@ __global__ void __launch_bounds__(kThreads) rotate_kernel(const Rotate op) {
 }
 
 template <class T, bool kNormed>
-__global__ void __launch_bounds__(kThreads)
-    rotate_backward_kernel(const RotateBackward op, const ColumnSums<kTotals> totals) {
+__global__ void __launch_bounds__(kThreads) rotate_backward_kernel(const RotateBackward op, const ColumnSums totals) {
+  await_earlier_kernels();
   Halves<T> d_q_weight{};
   Halves<T> d_k_weight{};
   for_own_heads<T>(op, [&](const Place<T>& place, const Halves<T>& angles) {
@@ -146,45 +147,49 @@ __global__ void __launch_bounds__(kThreads)
     }
     place.write(op.d_qkv, gradient);
   });
-  if constexpr (kNormed) totals.finish({d_q_weight.low, d_q_weight.high, d_k_weight.low, d_k_weight.high});
+  if constexpr (kNormed) totals.leave_part({d_q_weight.low, d_q_weight.high, d_k_weight.low, d_k_weight.high});
 }
 
-ColumnGrid grid_for(DType dtype, int64_t tokens, int64_t head_size) {
-  constexpr int64_t kMostBlocks = 2048;
+ColumnGrid grid_for(DType dtype, int64_t tokens, int64_t head_size, bool with_sums) {
+  // A warp's tokens come one after another, each behind a chain of loads, so it takes several only to save on sums.
+  const RowBlocks along_y = with_sums ? RowBlocks{4 * kWarps, 2048} : RowBlocks{kWarps};
   const unsigned lanes = std::bit_ceil<uint64_t>(std::min<int64_t>(head_size / 2 / pack_size(dtype), kWarp));
-  return {dtype, tokens, head_size / 2, dim3(lanes, kThreads / lanes), kMostBlocks};
+  return {dtype, tokens, head_size / 2, dim3(lanes, kThreads / lanes), along_y};
 }
 
-ColumnGrid checked_grid_for(const Tensor& qkv, const Heads& heads) {
+ColumnGrid checked_grid_for(const Tensor& qkv, const Heads& heads, bool with_sums) {
   if (heads.size > kLargestHead || heads.size % (2 * kWidthMultiple) != 0) {
     unsupported("rotary embedding for heads of size", heads.size);
   }
-  return grid_for(qkv.dtype, qkv.rows, heads.size);
+  return grid_for(qkv.dtype, qkv.rows, heads.size, with_sums);
 }
 
 }  // namespace
 
 void rotate(Stream& stream, const Rotate& op) {
-  const ColumnGrid grid = checked_grid_for(op.qkv, op.heads);
+  const ColumnGrid grid = checked_grid_for(op.qkv, op.heads, /*with_sums=*/false);
   with_element_type(op.qkv, {op.q_weight, op.k_weight, op.unnormed}, [&]<class T>(T) {
-    stream.launch("rotate", op.q_weight ? rotate_kernel<T, true> : rotate_kernel<T, false>, grid.shape(), op);
+    stream.launch_early("rotate", op.q_weight ? rotate_kernel<T, true> : rotate_kernel<T, false>, grid.shape(), op);
   });
 }
 
 void rotate_backward(Stream& stream, const RotateBackward& op) {
-  const ColumnGrid grid = checked_grid_for(op.d_qkv, op.heads);
+  const ColumnGrid grid = checked_grid_for(op.d_qkv, op.heads, static_cast<bool>(op.q_weight));
   with_element_type(op.d_qkv, {op.q_weight, op.k_weight, op.unnormed}, [&]<class T>(T) {
-    if (!op.q_weight) return stream.launch("rotate_backward", rotate_backward_kernel<T, false>, grid.shape(), op, {});
+    if (!op.q_weight)
+      return stream.launch_early("rotate_backward", rotate_backward_kernel<T, false>, grid.shape(), op, {});
     const int64_t half = op.heads.size / 2;
     float* d_q = op.d_q_weight.data<float>();
     float* d_k = op.d_k_weight.data<float>();
-    stream.launch("rotate_backward", rotate_backward_kernel<T, true>, grid.shape(kTotals), op,
-                  {{d_q, d_q + half, d_k, d_k + half}, half, op.accumulate, stream.scratch(grid.scratch(kTotals))});
+    const ColumnSums totals{
+        {d_q, d_q + half, d_k, d_k + half}, half, op.accumulate, stream.scratch(grid.scratch(kTotals)).floats};
+    stream.launch_early("rotate_backward", rotate_backward_kernel<T, true>, grid.shape(kTotals), op, totals);
+    totals.add_up(stream, grid);
   });
 }
 
 ScratchSize rotary_scratch(const Workload& workload) {
-  return grid_for(workload.dtype, workload.tokens, workload.heads.size).scratch(kTotals);
+  return grid_for(workload.dtype, workload.tokens, workload.heads.size, /*with_sums=*/true).scratch(kTotals);
 }
 
 }  // namespace trainer::cuda
