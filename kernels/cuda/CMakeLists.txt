@@ -2,10 +2,18 @@ find_sources(.)
 add_library(trainer_kernels_cuda STATIC ${sources})
 target_link_libraries(trainer_kernels_cuda PUBLIC trainer_settings PRIVATE CUDA::cudart ${CMAKE_DL_LIBS})
 
+# Built for sm_90a alone, whatever the other architectures. Older versions of CMake do not know that name.
+find_sources(hopper)
+add_library(trainer_kernels_hopper OBJECT ${sources})
+target_link_libraries(trainer_kernels_hopper PRIVATE trainer_settings)
+set_target_properties(trainer_kernels_hopper PROPERTIES CUDA_ARCHITECTURES OFF)
+target_compile_options(trainer_kernels_hopper PRIVATE --generate-code=arch=compute_90a,code=[compute_90a,sm_90a])
+target_sources(trainer_kernels_cuda PRIVATE $<TARGET_OBJECTS:trainer_kernels_hopper>)
+
 # CMake before 3.25.2 does not know how to ask nvcc for C++20.
 set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
 set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
-set_target_properties(trainer_kernels_cuda PROPERTIES CUDA_STANDARD 20)
+set_target_properties(trainer_kernels_cuda trainer_kernels_hopper PROPERTIES CUDA_STANDARD 20)
 
 set(nvcc_flags --expt-relaxed-constexpr -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers)
 # A kernel that spills registers or uses local memory is a warning, and with TRAINER_WERROR an error.
@@ -13,4 +21,6 @@ list(APPEND nvcc_flags -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
 if(TRAINER_WERROR)
   list(APPEND nvcc_flags --Werror=all-warnings -Xptxas=--warning-as-error)
 endif()
-target_compile_options(trainer_kernels_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${nvcc_flags}>")
+foreach(target trainer_kernels_cuda trainer_kernels_hopper)
+  target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${nvcc_flags}>")
+endforeach()

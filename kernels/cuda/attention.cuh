@@ -11,18 +11,19 @@
 
 namespace trainer::cuda {
 
-// The most that every supported GPU gives a block.
-inline constexpr int kMostSharedBytes = 99 * 1024;
-
-template <class Element, int kHeadSize, int kWarps, int kTokensPerWarp, int kTokensPerFetch, int kTokensPerStep>
+// How a kernel cuts up its work, where each warp multiplies by itself. Hopper's tilings replace some of the members.
+template <class Element, int kHeadSize, int kWarps, int kTokensPerWarp, int kTokensPerFetch, int kTokensPerStep,
+          class Layout = Padded<Element, kHeadSize>>
 struct Tiling {
   using T = Element;
-  using Tile = cuda::Tile<T, kHeadSize>;
+  using Tile = cuda::Tile<T, kHeadSize, Layout>;
   static constexpr int kSize = kHeadSize;
   static constexpr int kThreads = kWarps * kWarp;
   // Room for all 255 registers. Left to itself, the compiler spills a few to fit one more block.
   static constexpr int kLeastBlocks = 2;
   static constexpr int kPerWarp = kTokensPerWarp;
+  static constexpr int kPerCrew = kPerWarp;           // a crew is the warps that must take part in the same products
+  static constexpr int kMostSharedBytes = 99 * 1024;  // what every supported GPU gives a block
   static constexpr int kOwned = kWarps * kPerWarp;
   static constexpr int kFetched = kTokensPerFetch;  // streaming tokens that arrive together
   static constexpr int kStep = kTokensPerStep;      // and that a warp computes on together
@@ -34,6 +35,7 @@ struct Tiling {
   // Where this warp's tokens start among the block's. The shuffle shows the compiler that all lanes agree, which spares
   // every branch on it the code for a divided warp.
   static DEVICE int warp_offset() { return __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0) * kPerWarp; }
+  static DEVICE int crew_offset() { return warp_offset(); }
 
   // Tokens stream as two vectors each, into one of two buffers. Those come first in shared memory.
   static DEVICE Tile streaming(int item, int vector) { return shared().from((item % 2 * 2 + vector) * kFetched); }
@@ -51,9 +53,32 @@ struct Tiling {
     streaming(item, 1).template fetch<kThreads, kFetched>(second, position);
   }
 
+  // The whole block must call. What its threads have fetched or stored is then ready for products.
+  static DEVICE void publish() {
+    await_own_copies();
+    __syncthreads();
+  }
+
+  // A product may still be under way when its function returns. This ends all but the last kLater, and must come
+  // before their results are touched.
+  template <int kLater = 0, class... Patches>
+  static DEVICE void await(Patches&...) {}
+
  private:
-  static DEVICE Tile shared() { return {dynamic_shared<T>()}; }
+  static DEVICE Tile shared() { return {Layout::memory()}; }
 };
+
+// Calls `use(i)` for i below `count`, while the copies that `fetch(i + 1)` has started are on their way. The caller has
+// called `fetch(0)`. Item i goes in buffer i % 2: the one barrier both publishes it and frees the other buffer.
+template <class S, class Fetch, class Use>
+DEVICE void pipeline(int count, Fetch fetch, Use use) {
+#pragma unroll 1
+  for (int i = 0; i < count; ++i) {
+    S::publish();
+    if (i + 1 < count) fetch(i + 1);
+    use(i);
+  }
+}
 
 // One block's work.
 struct Job {
@@ -137,38 +162,36 @@ class KeySweep {
  public:
   DEVICE KeySweep(const Job& job, const Tensor& qkv, const Heads& heads)
       : keys_(job.vectors<S>(qkv, key_slot(heads, job.head / group_size(heads)))),
-        values_(job.vectors<S>(qkv, value_slot(heads, job.head / group_size(heads)))),
+        to_values_(heads.key_value * S::kSize),
         first_query_(job.first_query<S>()) {
     fetch(0);
   }
 
-  // Calls `visit(scores, keys, values)` for each step of keys that any of this warp's queries may see. The scores are
-  // not yet scaled, and are minus infinity for keys that come after their query.
+  // Calls `visit(key, keys, values)` for each step of keys that any of this crew's queries may see.
   template <class Visit>
-  DEVICE void run(typename S::Tile warp_queries, Visit visit) const {
-    const int query = first_query_ + S::warp_offset();
-    const int end = query < keys_.length ? min(query + S::kPerWarp, keys_.length) : 0;
+  DEVICE void run(Visit visit) const {
+    const int query = first_query_ + S::crew_offset();
+    const int end = query < keys_.length ? min(query + S::kPerCrew, keys_.length) : 0;
     const int items = (min(first_query_ + S::kOwned, keys_.length) - 1) / S::kFetched + 1;
     const auto use = [&](int item) {
 #pragma unroll 1
       for (int offset = 0; offset < S::kFetched; offset += S::kStep) {
         const int key = item * S::kFetched + offset;
         if (key >= end) break;
-        const auto keys = S::streaming(item, 0).from(offset);
-        auto scores = dot_products<S::kPerWarp, S::kStep>(warp_queries, keys);
-        hide_later_keys<false>(scores, query, key);
-        visit(scores, keys, S::streaming(item, 1).from(offset));
+        visit(key, S::streaming(item, 0).from(offset), S::streaming(item, 1).from(offset));
       }
     };
-    pipeline(
+    pipeline<S>(
         items, [&](int item) { fetch(item); }, use);
   }
 
  private:
-  DEVICE void fetch(int item) const { S::fetch_streaming(item, keys_, values_, item * S::kFetched); }
+  DEVICE void fetch(int item) const {
+    S::fetch_streaming(item, keys_, {keys_.first + to_values_, keys_.stride, keys_.length}, item * S::kFetched);
+  }
 
   Vectors<typename S::T> keys_;
-  Vectors<typename S::T> values_;
+  int to_values_;  // from a key to its value, which takes fewer registers than another address
   int first_query_;
 };
 

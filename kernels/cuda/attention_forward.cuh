@@ -1,21 +1,15 @@
 // Flash attention: each query keeps a running maximum and sum of its softmax, and rescales its output as they change.
 // Scores are scaled to base 2, which is also the base of `log_sum_exp`.
+#pragma once
+
 #include "kernels/cuda/attention.cuh"
 
 namespace trainer::cuda {
-namespace {
-
-// With 32 queries to a warp, each fragment of keys or values that it loads feeds four products; with 16, shared memory
-// could not keep up with the tensor cores. The step is as long as the registers allow.
-template <class T, int kSize>
-struct ForwardTiling : Tiling<T, kSize, 4, 32, (kSize <= 96 ? 64 : 32), (kSize <= 96 ? 64 : 32)> {};
-
-template <int kSize>
-struct ForwardTiling<float, kSize> : Tiling<float, kSize, 4, 16, (kSize <= 96 ? 32 : 16), (kSize <= 96 ? 32 : 16)> {};
 
 template <class S>
 __global__ void __launch_bounds__(S::kThreads, S::kLeastBlocks)
     attention_kernel(const Attention op, const Schedule schedule) {
+  await_earlier_kernels();
   using Tile = typename S::Tile;
   constexpr int kOwnRows = S::Result::kOwnRows;
   const Job job = schedule.job();
@@ -24,13 +18,17 @@ __global__ void __launch_bounds__(S::kThreads, S::kLeastBlocks)
   const KeySweep<S> sweep(job, op.qkv, op.heads);
 
   const float scale = op.scale * kLog2E;
-  const Tile queries = S::owned(0).from(S::warp_offset());
+  const int query = job.first_query<S>() + S::warp_offset();
+  const Tile queries = S::owned(0).from(S::crew_offset());
   typename S::Result out{};
   // Every query sees the first key, so the first step makes these finite.
   auto largest = Floats<kOwnRows>::from([](int) { return -CUDART_INF_F; });
   Floats<kOwnRows> sums{};  // over this lane's columns only, until the end
 
-  sweep.run(queries, [&](typename S::Scores& scores, Tile, Tile values) {
+  sweep.run([&](int key, Tile keys, Tile values) {
+    auto scores = dot_products<S::kPerWarp, S::kStep>(queries, keys);
+    S::await(scores);
+    hide_later_keys<false>(scores, query, key);
     auto step_largest = Floats<kOwnRows>::from([&](int r) { return scores.values[r][0]; });
     scores.for_each([&](float score, int r, int) { step_largest[r] = fmaxf(step_largest[r], score); });
     Floats<kOwnRows> shrink;
@@ -46,9 +44,9 @@ __global__ void __launch_bounds__(S::kThreads, S::kLeastBlocks)
       sums[r] += score;
     });
     add_weighted(out, scores, values);
+    S::await(out);
   });
 
-  const int query = job.first_query<S>() + S::warp_offset();
   if (query >= job.length) return;
   float* log_sum_exp = element<float>(op.log_sum_exp, job.first_statistic(op.qkv, job.head));
   Floats<kOwnRows> per_sum;
@@ -59,23 +57,15 @@ __global__ void __launch_bounds__(S::kThreads, S::kLeastBlocks)
     if (lane() % kQuad == 0 && position < job.length) log_sum_exp[position] = largest[r] + log2f(sum);
   }
   out.for_each([&](float& value, int r, int) { value *= per_sum[r]; });
-  out.write_to(job.vectors<S>(op.out, job.head), query, queries);
+  out.write_to(job.vectors<S>(op.out, job.head), query, S::owned(0).from(S::warp_offset()));
 }
 
 template <class S>
-void launch(Stream& stream, const Attention& op) {
-  static_assert(S::tile_bytes(1) <= kMostSharedBytes);
+void launch_attention(Stream& stream, const Attention& op) {
+  static_assert(S::tile_bytes(1) <= S::kMostSharedBytes);
   const Schedule schedule(op.rows, op.heads.query, S::kOwned);
-  stream.launch("attention", attention_kernel<S>, {dim3(schedule.blocks()), S::kThreads, S::tile_bytes(1)}, op,
-                schedule);
-}
-
-}  // namespace
-
-void attention(Stream& stream, const Attention& op) {
-  with_element_type(op.qkv, {op.out}, [&]<class T>(T) {
-    with_head_size(op.heads.size, [&]<class Size>(Size) { launch<ForwardTiling<T, Size::value>>(stream, op); });
-  });
+  stream.launch_early("attention", attention_kernel<S>, {dim3(schedule.blocks()), S::kThreads, S::tile_bytes(1)}, op,
+                      schedule);
 }
 
 }  // namespace trainer::cuda

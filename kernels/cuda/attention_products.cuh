@@ -32,8 +32,8 @@ struct Patch {
   }
 
   // Goes by way of a tile that no other warp uses, so as to write whole packs.
-  template <class T>
-  DEVICE void write_to(const Vectors<T>& vectors, int position, Tile<T, kColumns> staging) const {
+  template <class T, class Layout>
+  DEVICE void write_to(const Vectors<T>& vectors, int position, Tile<T, kColumns, Layout> staging) const {
     __syncwarp();
     UNROLL for (int r = 0; r < kOwnRows; ++r) {
       UNROLL for (int c = 0; c < kOwnColumns; c += 2) {
@@ -42,6 +42,16 @@ struct Patch {
     }
     __syncwarp();
     staging.template write_to<kRows>(vectors, position);
+  }
+
+  // A quad's floats fill a sector as they are.
+  DEVICE void write_to(const Vectors<float>& vectors, int position) const {
+    UNROLL for (int r = 0; r < kOwnRows; ++r) {
+      if (position + row(r) >= vectors.length) continue;
+      UNROLL for (int c = 0; c < kOwnColumns; c += 2) {
+        store(vectors.at(position + row(r)) + column(c), Floats<2>{values[r][c], values[r][c + 1]});
+      }
+    }
   }
 };
 
@@ -54,14 +64,13 @@ struct Fragment {
 // the right one. A right factor serves two products, and each needs its two squares in neighbouring registers.
 enum class Role { kLeftRows, kRightColumns, kRightRows };
 
-template <Role kRole, int kSize>
-DEVICE Fragment load_fragment(Tile<Bf16, kSize> tile, int row, int column) {
+template <Role kRole, int kSize, class Layout>
+DEVICE Fragment load_fragment(Tile<Bf16, kSize, Layout> tile, int row, int column) {
   // Each eight lanes point at the rows of one square.
   const int square = lane() / 8;
   const int down = kRole == Role::kRightColumns ? square / 2 : square % 2;
   const int across = kRole == Role::kRightColumns ? square % 2 : square / 2;
-  const uint32_t address =
-      shared_address(tile.at(8 * down + lane() % 8, 8 * across)) + row * tile.kRowBytes + column * sizeof(Bf16);
+  const uint32_t address = shared_address(tile.from(row).at(8 * down + lane() % 8, column + 8 * across));
   Fragment f;
   if constexpr (kRole == Role::kRightRows) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -73,6 +82,17 @@ DEVICE Fragment load_fragment(Tile<Bf16, kSize> tile, int row, int column) {
                  : "=r"(f.squares[0]), "=r"(f.squares[1]), "=r"(f.squares[2]), "=r"(f.squares[3])
                  : "r"(address)
                  : "memory");
+  }
+  return f;
+}
+
+// The 16 x 16 part of `patch` at (row, column), as a left factor.
+template <int kRows, int kColumns>
+DEVICE Fragment round_to_fragment(const Patch<kRows, kColumns>& patch, int row, int column) {
+  Fragment f;
+  UNROLL for (int square = 0; square < 4; ++square) {
+    const float* pair = &patch.values[row / 8 + square % 2][column / kQuad + square / 2 * 2];
+    f.squares[square] = bf16_pair(pair[0], pair[1]);
   }
   return f;
 }
@@ -126,12 +146,7 @@ template <int kRows, int kDepth, int kSize>
 DEVICE void add_weighted(Patch<kRows, kSize>& sum, const Patch<kRows, kDepth>& weights, Tile<Bf16, kSize> tile) {
   UNROLL for (int k = 0; k < kDepth; k += 16) {
     Fragment a[kRows / 16];
-    UNROLL for (int row = 0; row < kRows; row += 16) {
-      UNROLL for (int square = 0; square < 4; ++square) {
-        const float* pair = &weights.values[row / 8 + square % 2][k / kQuad + square / 2 * 2];
-        a[row / 16].squares[square] = bf16_pair(pair[0], pair[1]);
-      }
-    }
+    UNROLL for (int row = 0; row < kRows; row += 16) a[row / 16] = round_to_fragment(weights, row, k);
     UNROLL for (int column = 0; column < kSize; column += 16) {
       const Fragment b = load_fragment<Role::kRightRows>(tile, k, column);
       UNROLL for (int row = 0; row < kRows; row += 16) mma(sum, row, column, a[row / 16], b);

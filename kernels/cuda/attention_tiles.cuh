@@ -22,18 +22,7 @@ DEVICE void start_copy(void* to, const void* from, bool wanted) {
   }
 }
 
-// Calls `use(i)` for i below `count`, while the copies that `fetch(i + 1)` has started are on their way. The caller has
-// called `fetch(0)`. Item i goes in buffer i % 2: the one barrier both publishes it and frees the other buffer.
-template <class Fetch, class Use>
-DEVICE void pipeline(int count, Fetch fetch, Use use) {
-#pragma unroll 1
-  for (int i = 0; i < count; ++i) {
-    asm volatile("cp.async.wait_all;" ::: "memory");
-    __syncthreads();
-    if (i + 1 < count) fetch(i + 1);
-    use(i);
-  }
-}
+DEVICE void await_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // One head's vectors for the tokens of one row, in global memory.
 template <class T>
@@ -45,29 +34,44 @@ struct Vectors {
   DEVICE T* at(int position) const { return first + static_cast<int64_t>(position) * stride; }
 };
 
-// Vectors in shared memory, one to a row. A pack of padding makes the rows an odd number of packs apart, so that any
-// eight in a row start in different banks, and every address is a thread's base plus a constant.
+// A pack of padding makes the rows an odd number of packs apart, so that any eight in a row start in different banks,
+// and every address is a thread's base plus a constant.
 template <class T, int kSize>
-struct Tile {
+struct Padded {
   static constexpr int kStride = kSize + kPackSize<T>;
-  static constexpr int kRowBytes = kStride * sizeof(T);
+
+  static DEVICE int offset(int row, int column) { return row * kStride + column; }
+  static DEVICE T* memory() { return dynamic_shared<T>(); }
+};
+
+// Vectors in shared memory, one to a row.
+template <class T, int kSize, class Layout = Padded<T, kSize>>
+struct Tile {
+  static constexpr int kRowBytes = Layout::kStride * sizeof(T);
 
   // In copies, this many neighbouring threads take neighbouring packs of a row.
   static constexpr int kRun = kSize % (8 * kPackSize<T>) == 0 ? 8 : kSize % (4 * kPackSize<T>) == 0 ? 4 : 2;
 
   T* first;
 
-  DEVICE T* at(int row, int column) const { return first + row * kStride + column; }
-  DEVICE Tile from(int row) const { return {at(row, 0)}; }
+  DEVICE T* at(int row, int column) const { return first + Layout::offset(row, column); }
+  // `row` is a multiple of 8.
+  DEVICE Tile from(int row) const { return {first + row * Layout::kStride}; }
 
-  // Deals kRows rows to kThreads threads, and calls `visit(row)` for this thread's. Shared memory serves eight threads
-  // at once; where those span several rows, the rows lie kRun apart, which puts their packs in different banks.
+  // Shared memory serves eight threads at once; where those span several rows, the rows lie kRun apart, which puts
+  // their packs in different banks.
+  template <int kThreads>
+  static DEVICE int first_own_row() {
+    constexpr int kSpanned = 8 / kRun;
+    const int run = threadIdx.x % kThreads / kRun;
+    return run / 8 * 8 + run % kSpanned * kRun + run % 8 / kSpanned;
+  }
+
+  // Deals kRows rows to kThreads threads, and calls `visit(row)` for this thread's.
   template <int kThreads, int kRows, class Visit>
   static DEVICE void for_own_rows(Visit visit) {
     constexpr int kAtOnce = kThreads / kRun;
-    constexpr int kSpanned = 8 / kRun;
-    const int run = threadIdx.x % kThreads / kRun;
-    const int own = run / 8 * 8 + run % kSpanned * kRun + run % 8 / kSpanned;
+    const int own = first_own_row<kThreads>();
     UNROLL for (int row = 0; row < kRows; row += kAtOnce) {
       if (kRows % kAtOnce == 0 || row + own < kRows) visit(row + own);
     }
@@ -83,12 +87,17 @@ struct Tile {
   // The block starts to copy kRows vectors from `position` on. Those past the row's end become zero.
   template <int kThreads, int kRows>
   DEVICE void fetch(const Vectors<T>& vectors, int position) const {
-    const T* source = vectors.at(position);
-    const int last = vectors.length - 1 - position;
+    // All is counted from the thread's first pack, which leaves the compiler few addresses to keep in registers.
+    const int own_row = first_own_row<kThreads>();
+    const int own_column = threadIdx.x % kRun * kPackSize<T>;
+    const T* source = vectors.at(position + own_row) + own_column;
+    const int existing = vectors.length - position - own_row;
     for_own_rows<kThreads, kRows>([&](int row) {
-      const bool exists = row <= last;
-      const T* vector = source + min(row, last) * vectors.stride;
-      for_own_columns([&](int column) { start_copy<kPackBytes>(at(row, column), vector + column, exists); });
+      const int down = row - own_row;
+      UNROLL for (int across = 0; across < kSize; across += kRun * kPackSize<T>) {
+        start_copy<kPackBytes>(at(own_row, own_column) + Layout::offset(down, across),
+                               source + down * vectors.stride + across, down < existing);
+      }
     });
   }
 

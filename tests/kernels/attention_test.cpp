@@ -101,6 +101,7 @@ TEST_CASE("attention", "[attention]") {
   const Case c = GENERATE(Case{{1}, {1, 1, 32}, 1},                   //
                           Case{{1, 63, 64, 65, 130}, {2, 2, 64}, 1},  //
                           Case{{70, 17}, {6, 2, 32}, 2},              //
+                          Case{{200, 33}, {7, 1, 64}, 8},             // a group that several blocks share
                           Case{{65, 3}, {2, 1, 80}, 1},               //
                           Case{{2, 67}, {1, 1, 96}, 3},               //
                           Case{{130, 16}, {2, 1, 128}, 1},            //
@@ -126,11 +127,12 @@ TEST_CASE("attention", "[attention]") {
 TEST_CASE("attention shows a query, key or value that is not finite", "[attention]") {
   const int64_t part = GENERATE(0, 1, 2);
   const double poison = GENERATE(as<double>{}, kNaN, kInfinity);
-  CAPTURE(part, poison);
+  const int64_t head_size = GENERATE(32, 64);
+  CAPTURE(part, poison, head_size);
   on_device([&](Rig& rig) {
     constexpr int32_t kTokens = 70;
     constexpr int64_t kLast = kTokens - 1;
-    const Heads heads = reserve_heads(rig, {kTokens}, {1, 1, 32}).heads;
+    const Heads heads = reserve_heads(rig, {kTokens}, {1, 1, head_size}).heads;
     // All positive, so that an infinity makes a score of plus infinity. One of minus infinity is merely ignored.
     Matrix qkv = rig.random(kTokens, heads.qkv_width(), 0.25, 0.5);
     qkv(part == 0 ? kLast : 3, part * heads.size) = poison;
