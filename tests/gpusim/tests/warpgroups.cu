@@ -1,4 +1,4 @@
-// Hopper's `wgmma`. The exact products here hold on an H100 too, which is what ties the simulator's layouts to it.
+// Hopper's `wgmma`. The products here are exact, so a real GPU must give the same.
 #include <cstdint>
 #include <cstring>
 
