@@ -16,6 +16,7 @@ constexpr uint32_t kNowhere = ~0U;
 constexpr uint64_t kMostPollingRounds = 1 << 22;
 
 void execute(Warp& warp, const Instruction& instruction, LaneMask lanes) {
+  if (!warp.register_uses.empty()) watch_registers(warp, instruction);
   if (warp.marked_count) {
     run_with_undefined(warp, instruction, lanes);
   } else {
@@ -99,6 +100,7 @@ bool run_lanes(Warp& warp, const Instruction* code, uint32_t at, LaneMask lanes,
       }
       at = instruction.mode;
     } else if (instruction.flow == Flow::kExit) {
+      if (warp.early & active) fault("a thread of a kernel that starts early ends without griddepcontrol.wait");
       warp.alive &= ~active;
       warp.at_collective = 0;  // the waiting lanes try again, with fewer to wait for
       ++at;
@@ -161,6 +163,7 @@ class KernelRun final : Activity {
     block_.local.size = kernel_.local_bytes;
     block_.shared = shared_.region();
     block_.shared.history = shared_history_.data();
+    if (kernel_.has_wgmma) block_.reading_products.resize(shared_.data.size() / 16 + 1);
     for (size_t number = 0; number < warps_.size(); ++number) set_up(warps_[number], static_cast<int>(number));
   }
 
@@ -221,8 +224,11 @@ class KernelRun final : Activity {
     std::fill_n(shared_.state.data() + kernel_.dynamic_shared_offset, launch_.dynamic_shared_bytes, kUndefined);
     for (Warp& warp : warps_) {
       warp.alive = static_cast<LaneMask>(low_bits(threads_ - warp.thread(0)));
+      warp.early = launch_.starts_early ? warp.alive : 0;
       warp.next.fill(0);
       warp.copies.clear();
+      warp.register_uses.assign(kernel_.has_wgmma ? kernel_.register_count : 0, {});
+      warp.product_fences = 0;
       if (std::exchange(warp.marked_count, 0)) std::ranges::fill(warp.is_marked, 0);
       for (int axis = 0; axis < 3; ++axis) warp.registers[kBlockX + axis].fill(index_[axis]);
     }
@@ -239,6 +245,7 @@ class KernelRun final : Activity {
         alive |= warp.alive != 0;
         runnable |= runnable_lanes(warp) != 0;
       }
+      if (!runnable) require_united_warpgroups(warps_);
       if (!alive) return;
       if (!runnable) {
         pass_barrier();
