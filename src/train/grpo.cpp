@@ -69,7 +69,7 @@ class Grpo final : public Objective {
     Share share = feed_->send(as_rows(rollouts));
     share.counts.samples /= options_.generations;
     if (!context.spans.time(Span::kReduction, [&] { return agree_on_step(share.minis, failure != nullptr); })) {
-      throw StepAbandoned(failure);
+      throw StepAbandoned{failure};
     }
 
     for (size_t first = 0; first < rollouts.size(); first += options_.generations) {

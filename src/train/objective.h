@@ -19,9 +19,7 @@ struct StepContext {
 };
 
 // Thrown on all ranks, before the step has changed anything, so that the one before can still be saved.
-struct StepAbandoned : std::exception {
-  explicit StepAbandoned(std::exception_ptr why) : cause(std::move(why)) {}
-
+struct StepAbandoned {
   std::exception_ptr cause;  // on the ranks that had one
 };
 

@@ -140,7 +140,7 @@ def test_a_reward_that_fails_on_one_rank_ends_the_job(lab):
 @pytest.mark.parametrize("checkpoint", [{}, {"every": 1}])
 def test_a_reward_that_dies_loses_no_step(lab, checkpoint):
     (switch := lab.path("broken")).touch()
-    script = "import os, sys\nfor line in sys.stdin: print('oops' if 'abcdefg' in line and os.path.exists(sys.argv[1]) else 1)"
+    script = "import os, sys\nfor x in sys.stdin: print('oops' if 'defg' in x and os.path.exists(sys.argv[1]) else 1)"
     reward = {"type": "program", "command": [sys.executable, "-c", script, str(switch)]}
     config = grpo_config(lab, objective={"reward": reward, "max_new_tokens": 1}, checkpoint=checkpoint)
     failed = lab.start(config, ranks=lab.at_most(2)).exits(1)
