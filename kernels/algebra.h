@@ -8,6 +8,7 @@
 namespace trainer {
 
 // out (+)= left right. The factors have one type, and `out` has that or fp32. Rows are multiples of 8 long.
+// Accumulate only in fp32: cuBLASLt rounds the product before it adds it to bf16.
 struct Product {
   Tensor out;
   Tensor left;

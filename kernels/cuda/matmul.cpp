@@ -127,7 +127,7 @@ void Matmul::multiply(Stream& stream, const Product& product, const Tensor& bias
       throw Error("cublasLtMatmulAlgoGetHeuristic: no algorithm multiplies {} x {} by {} x {}", product.out.rows,
                   product.depth(), product.depth(), product.out.cols);
     }
-    // Adding the product to the bias rounds once, as the epilogue would have.
+    // In bf16 this may round twice, where the epilogue rounds once.
     spread_bias(stream, product.out, bias);
     Product unfused = product;
     unfused.accumulate = true;

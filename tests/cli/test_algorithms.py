@@ -80,7 +80,6 @@ def test_early_stopping_stops_and_stays_stopped(lab):
         duration=99,
         data={"eval": noise},
         eval={"every": 2},
-        log={"every": 50},
         optimizer={"lr": 0.03},
         algorithms=[stopping],
     )
@@ -88,7 +87,8 @@ def test_early_stopping_stops_and_stays_stopped(lab):
     losses = {record["step"]: record["loss"] for record in run.records("eval")}
     [end] = run.records("end")
     assert (end["reason"], end["step"]) == ("early_stopping", min(losses, key=losses.get) + 4)
-    assert [record["step"] for record in run.records("step")] == [end["step"]]
+    quiet = lab.run(config | {"log": {"every": 50}})
+    assert [record["step"] for record in quiet.records("step")] == [end["step"]]
 
     config["exact"] = True
     assert not lab.run(config, output=run.output).records("step")

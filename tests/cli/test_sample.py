@@ -163,4 +163,4 @@ def test_refusals(lab: Lab) -> None:
 
 @gpu_only
 def test_a_shape_that_the_gpu_lacks_is_refused(lab: Lab) -> None:
-    assert "size 16; use --device cpu" in refusal(make(lab, head_dim=16))
+    assert "not 16; use --device cpu" in refusal(make(lab, head_dim=16))

@@ -7,7 +7,7 @@
 namespace trainer::test {
 namespace {
 
-TEST_CASE("products with either factor transposed", "[algebra]") {
+TEST_CASE("products with either factor transposed", "[algebra][linear]") {
   const bool transpose_left = GENERATE(false, true);
   const bool transpose_right = GENERATE(false, true);
   const bool accumulate = transpose_left != transpose_right;
@@ -18,8 +18,12 @@ TEST_CASE("products with either factor transposed", "[algebra]") {
     const Matrix left = transpose_left ? rig.random(kDepth, kRows) : rig.random(kRows, kDepth);
     const Matrix right = transpose_right ? rig.random(kCols, kDepth) : rig.random(kDepth, kCols);
     const Matrix before = rig.random(kRows, kCols);
-    const Product op{rig.in_out(before), rig.input(left), transpose_left,
-                     rig.input(right),   transpose_right, accumulate};
+    const Product op{rig.in_out(before, accumulate ? DType::kF32 : rig.dtype()),
+                     rig.input(left),
+                     transpose_left,
+                     rig.input(right),
+                     transpose_right,
+                     accumulate};
     rig->algebra().multiply(op);
     rig.expect("out", op.out, tabulate(kRows, kCols, [&](int64_t row, int64_t col) {
                  return (accumulate ? before(row, col) : 0) + sum(kDepth, [&](int64_t k) {
