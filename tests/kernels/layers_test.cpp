@@ -106,7 +106,8 @@ TEST_CASE("linear", "[linear]") {
   const Case c =
       GENERATE(Case{1, 8, 8, true, false}, Case{1, 40, 3, false, true}, Case{65, 77, 130, true, true},
                Case{63, 24, 1601, true, false}, Case{3, 2051, 72, false, false}, Case{300, 9, 270, true, true},
-               Case{2100, 8, 17, true, false}, Case{5, 300, 290, false, true});
+               Case{2100, 8, 17, true, false}, Case{5, 300, 290, false, true}, Case{131, 8, 512, false, false},
+               Case{130, 512, 9, false, true});  // strides that a CPU's cache dislikes
   CAPTURE(c.tokens, c.inputs, c.outputs);
   on_device([&](Rig& rig) {
     using reference::linear, reference::transposed;
