@@ -18,20 +18,19 @@ Loop::Loop(Engine& engine, const Progress& progress, bool evaluation_logged, con
       spans_(spans),
       log_(log),
       job_(job),
-      loader_(engine.recipe.corpus.train,
-              config_.data.shuffle ? std::optional(Shuffle{config_.seed, config_.data.shuffle_shards}) : std::nullopt),
+      events_(engine),
+      stepper_(engine, spans, job),
       clock_(progress.clock),
       saved_step_(clock_.step),
       evaluation_owed_(progress.evaluation_owed),
       evaluation_logged_(evaluation_logged) {}
 
 int Loop::run() {
-  fire(&Algorithm::fit_start);
+  events_.fire(clock_.step, &Algorithm::fit_start);
   std::optional<Ending> ending = evaluate_if_owed();
   if (!ending) ending = decide_ending({});
   if (!ending) {
-    fetch_step(clock_.step);
-    if (unreadable_) std::rethrow_exception(unreadable_);
+    if (const std::exception_ptr unreadable = stepper_.fetch(clock_.step)) std::rethrow_exception(unreadable);
     settle_spans();
   }
   try {
@@ -42,6 +41,20 @@ int Loop::run() {
     saved_step_ == clock_.step ? checkpoints_.finish() : save({}, /*is_last=*/true);
   }
   return end(*ending);
+}
+
+// Also fetches the next step, and starts the one reduction of statistics and votes. Returns how many updates it has.
+int64_t Loop::queue_step() {
+  const auto span = spans_.open(Span::kGlobalStep);
+  Stepper::Queued step = stepper_.queue(clock_.step);
+  facts_ = std::move(step.facts);
+  if (clock_.step + 1 < timeline_.total_steps()) unreadable_ = stepper_.fetch(clock_.step + 1);
+
+  Votes votes = stop_.vote();
+  votes.unreadable = unreadable_ != nullptr;
+  votes.writing = checkpoints_.writing();
+  spans_.time(Span::kReduction, [&] { engine_.statistics.start_reduction(step.counts, votes); });
+  return step.updates;
 }
 
 // All that follows a step. Returns why it is the last, if it is.
@@ -56,90 +69,15 @@ std::optional<Loop::Ending> Loop::conclude(const Totals& totals) {
   evaluation_owed_ = is_due(config_.eval_every) || clock_.step == timeline_.total_steps();
   const bool in_a_hurry = ending && (ending->signal != 0 || (ending->reason == "stopped" && totals.votes().stop > 0));
   if (const auto cut_short = in_a_hurry ? std::nullopt : evaluate_if_owed()) ending = cut_short;
-  if ((!ending || ending->reason == "stopped") && an_algorithm_ends_the_run()) ending = {"early_stopping"};
+  if ((!ending || ending->reason == "stopped") && events_.end_the_run(clock_.step)) ending = {"early_stopping"};
   if (ending && !reported) report(totals);
   save(totals.votes(), ending.has_value());
   return ending;
 }
 
-// Queues a whole step, and returns how many updates it has.
-int64_t Loop::global_step() {
-  const auto span = spans_.open(Span::kGlobalStep);
-  Statistics& statistics = engine_.statistics;
-  statistics.clear();
-  facts_.figures.clear();
-  StepSettings settings;
-  fire(&Algorithm::before_step, settings, engine_.notebook);
-  Pass pass{.weights = engine_.weights.flat(),
-            .loss = statistics[Statistic::kLoss],
-            .smoothing = static_cast<float>(settings.smoothing),
-            .z_loss = static_cast<float>(settings.z_loss),
-            .dropout = static_cast<float>(config_.model.dropout),
-            .dropout_key = random_bits(random_key(config_.seed, Purpose::kDropout), clock_.step)};
-  const Share share = engine_.objective->begin_step({clock_.step, spans_, job_}, pass);
-
-  const int64_t updates = std::ssize(share.minis) * config_.objective.iterations();
-  const int64_t frozen_layers = std::clamp<int64_t>(settings.frozen_layers, 0, engine_.recipe.layers() - 1);
-  for (int64_t index = 0; index < updates; ++index) {
-    fire(&Algorithm::before_mini_batch);
-    mini_batch(share.minis[index % share.minis.size()], index, pass, frozen_layers);
-    fire(&Algorithm::after_mini_batch);
-  }
-  fire_at(clock_.step + 1, &Algorithm::after_step, engine_.weights, engine_.notebook);
-  if (config_.exact) engine_.weights.master().add_to_hash(statistics.weights_hash());
-  if (clock_.step + 1 < timeline_.total_steps()) fetch_step(clock_.step + 1);
-
-  Votes votes = stop_.vote();
-  votes.unreadable = unreadable_ != nullptr;
-  votes.writing = checkpoints_.writing();
-  spans_.time(Span::kReduction, [&] { statistics.start_reduction(share.counts, votes); });
-  return updates;
-}
-
-void Loop::mini_batch(const MiniBatch& mini, int64_t index, const Pass& pass, int64_t frozen_layers) {
-  const auto span = spans_.open(Span::kMiniBatch);
-  facts_.lr = engine_.recipe.schedule(timeline_.updates_in(clock_.step) + index);
-  facts_.has_gradient = mini.targets > 0;
-  if (!facts_.has_gradient) return engine_.optimizer->pass();
-
-  Gradients& gradients = *engine_.gradients;
-  Lesson lesson{.mini = mini,
-                .pass = pass,
-                .frozen_layers = frozen_layers,
-                .draw_key = random_bits(random_key(config_.seed, Purpose::kFisher), clock_.step),
-                .squared_norm = engine_.statistics.squared_norm(index)};
-  if (MatrixMethod* method = engine_.optimizer->matrix_method(); method != nullptr && method->observes()) {
-    lesson.gradient = gradients.lend();
-    spans_.time(Span::kCurvature, [&] { method->observe(lesson); });
-  }
-  gradients.begin(mini, frozen_layers, lesson.squared_norm);
-  for (const MicroBatch& micro : mini.mine) {
-    const auto micro_span = spans_.open(Span::kMicroBatch);
-    fire(&Algorithm::before_micro_batch);
-    spans_.time(Span::kForward, [&] { engine_.model->forward(pass, micro); });
-    spans_.time(Span::kBackward, [&] { engine_.model->backward(pass, micro, gradients.next_sink()); });
-    fire(&Algorithm::after_micro_batch);
-  }
-  lesson.gradient = spans_.time(Span::kReduction, [&] { return gradients.finish(); });
-  update(lesson, index);
-}
-
-void Loop::update(Lesson& lesson, int64_t index) {
-  // The device refuses such an update by itself. Going on afterwards needs the host to know, for Adam's count.
-  if (config_.optimizer.skip_non_finite && !std::isfinite(engine_.statistics.wait_for_norm(index))) return;
-  const auto span = spans_.open(Span::kOptimizer);
-  fire(&Algorithm::before_update, facts_.lr);
-  lesson.lr = facts_.lr;
-  engine_.optimizer->update(lesson);
-  if (const MatrixMethod* method = engine_.optimizer->matrix_method()) {
-    std::ranges::move(method->figures(), std::back_inserter(facts_.figures));  // of each name, the last counts
-  }
-  fire(&Algorithm::after_update, engine_.weights);
-}
-
 Totals Loop::timed_step() {
   const auto started = std::chrono::steady_clock::now();
-  Totals totals = engine_.statistics.wait(global_step());
+  Totals totals = engine_.statistics.wait(queue_step());
   const SpanSeconds unreported = std::exchange(step_spans_, spans_.settle());
   // These lie between steps, and would seldom be seen if only the step just after them could report them.
   for (const Span span : {Span::kEvaluation, Span::kCheckpoint}) step_spans_[span] += unreported[span];
@@ -150,21 +88,6 @@ Totals Loop::timed_step() {
 void Loop::settle_spans() {
   engine_.backend.synchronize();
   spans_.settle();
-}
-
-// Runs before the step before it is waited for, so that a device never waits for its input.
-void Loop::fetch_step(int64_t steps_done) {
-  const auto span = spans_.open(Span::kData);
-  try {
-    const bool is_last = steps_done + 1 == timeline_.total_steps();
-    fire_at(steps_done, &Algorithm::before_dataloader);
-    Batch& batch = loader_.load(timeline_.stretch(steps_done),
-                                is_last ? std::nullopt : std::optional(timeline_.stretch(steps_done + 1)));
-    fire_at(steps_done, &Algorithm::after_dataloader, batch);
-    engine_.objective->receive(batch);
-  } catch (const Error&) {
-    unreadable_ = std::current_exception();
-  }
 }
 
 void Loop::stop_if_not_finite(const Totals& totals) {
@@ -186,15 +109,9 @@ std::optional<Loop::Ending> Loop::decide_ending(const Votes& votes) const {
   if (signal != 0 && !(finished && !engine_.evaluates())) return Ending{"signal", signal};
   if (finished) return Ending{"finished"};
   if (votes.unreadable > 0) return Ending{"error"};
-  if (an_algorithm_ends_the_run()) return Ending{"early_stopping"};
+  if (events_.end_the_run(clock_.step)) return Ending{"early_stopping"};
   if (votes.stop > 0 || clock_.step >= stop_.after_step.value_or(INT64_MAX)) return Ending{"stopped"};
   return std::nullopt;
-}
-
-bool Loop::an_algorithm_ends_the_run() const {
-  return std::ranges::any_of(engine_.algorithms, [&](const auto& algorithm) {
-    return algorithm->ends_run(moment(clock_.step), engine_.notebook);
-  });
 }
 
 void Loop::report(const Totals& totals) {
@@ -210,7 +127,7 @@ void Loop::report(const Totals& totals) {
 std::optional<Loop::Ending> Loop::evaluate_if_owed() {
   const bool logged = std::exchange(evaluation_logged_, false);
   if (!evaluation_owed_ || !engine_.evaluates()) return std::nullopt;
-  fire(&Algorithm::before_evaluation);
+  events_.fire(clock_.step, &Algorithm::before_evaluation);
   const Evaluations results = spans_.time(Span::kEvaluation, [&] { return evaluate(engine_, stop_, unreadable_); });
   evaluation_owed_ = results.cut_short.has_value();
   if (const auto& votes = results.cut_short) {
@@ -218,7 +135,7 @@ std::optional<Loop::Ending> Loop::evaluate_if_owed() {
     return Ending{signal != 0 ? "signal" : votes->unreadable > 0 ? "error" : "stopped", signal};
   }
   if (!logged) results.report(clock_.step, config_, log_);
-  fire(&Algorithm::after_evaluation, results.sets, engine_.notebook);
+  events_.fire(clock_.step, &Algorithm::after_evaluation, results.sets, engine_.notebook);
   return std::nullopt;
 }
 
@@ -228,12 +145,12 @@ void Loop::save(const Votes& votes, bool is_last) {
   if (!saves && !can_publish) return;
   const auto span = spans_.open(Span::kCheckpoint);
   if (!saves) return checkpoints_.finish();
-  fire(&Algorithm::before_checkpoint, engine_.notebook);
+  events_.fire(clock_.step, &Algorithm::before_checkpoint, engine_.notebook);
   const Progress progress{clock_, engine_.optimizer->counters(), evaluation_owed_ && engine_.evaluates(),
                           engine_.notebook};
   is_last ? checkpoints_.save_and_wait(progress) : checkpoints_.start(progress);
   saved_step_ = clock_.step;
-  fire(&Algorithm::after_checkpoint);
+  events_.fire(clock_.step, &Algorithm::after_checkpoint);
 }
 
 int Loop::end(const Ending& ending) {
@@ -242,7 +159,7 @@ int Loop::end(const Ending& ending) {
     if (unreadable_) std::rethrow_exception(unreadable_);
     return kExitBadInput;
   }
-  fire(&Algorithm::fit_end);
+  events_.fire(clock_.step, &Algorithm::fit_end);
   settle_spans();
   log_.end(clock_.step, ending.reason, TimeSheet(job_.gather(TimeSheet::entry(spans_.total()))));
   return ending.signal != 0 ? 128 + ending.signal : 0;

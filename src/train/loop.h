@@ -1,11 +1,10 @@
-// The training loop.
+// The training loop: it takes steps, and between them reports, evaluates, saves and decides whether to go on.
 #pragma once
 
 #include <exception>
 
-#include "data/loader.h"
-#include "metrics/spans.h"
 #include "train/checkpoint_writer.h"
+#include "train/stepper.h"
 #include "train/stopping.h"
 
 namespace trainer {
@@ -26,14 +25,9 @@ class Loop {
   };
 
   Totals timed_step();
-  int64_t global_step();
-  void mini_batch(const MiniBatch& mini, int64_t index, const Pass& pass, int64_t frozen_layers);
-  void update(Lesson& lesson, int64_t index);
-  void fetch_step(int64_t steps_done);
-
+  int64_t queue_step();
   std::optional<Ending> conclude(const Totals& totals);
   void report(const Totals& totals);
-  bool an_algorithm_ends_the_run() const;
   void stop_if_not_finite(const Totals& totals);
   std::optional<Ending> decide_ending(const Votes& votes) const;
   std::optional<Ending> evaluate_if_owed();
@@ -41,16 +35,6 @@ class Loop {
   int end(const Ending& ending);
   void settle_spans();
   bool is_due(const std::optional<Length>& every) const;
-
-  Moment moment(int64_t steps_done) const { return {timeline_, config_.seed, steps_done}; }
-  template <class Event, class... Arguments>
-  void fire_at(int64_t steps_done, Event event, Arguments&&... arguments) const {
-    for (const auto& algorithm : engine_.algorithms) (*algorithm.*event)(moment(steps_done), arguments...);
-  }
-  template <class Event, class... Arguments>
-  void fire(Event event, Arguments&&... arguments) const {
-    fire_at(clock_.step, event, arguments...);
-  }
 
   Engine& engine_;
   const Config& config_;
@@ -60,7 +44,8 @@ class Loop {
   Spans& spans_;
   Log& log_;
   Job& job_;
-  Loader loader_;
+  Events events_;
+  Stepper stepper_;
 
   Clock clock_;
   int64_t saved_step_;
