@@ -111,6 +111,9 @@ void File::truncate(int64_t size) {
 void File::sync() {
   // Some file systems cannot sync a folder, and say so with EINVAL.
   if (::fsync(descriptor_) != 0 && errno != EINVAL) fail_to_write();
+  // Others, as some FUSE mounts, report a failed write only to `close`. Closing a copy asks them, where we can throw.
+  const int copy = ::fcntl(descriptor_, F_DUPFD_CLOEXEC, 0);
+  if (copy < 0 || ::close(copy) != 0) fail_to_write();
 }
 
 bool File::try_lock() {
