@@ -44,6 +44,8 @@ std::string progress_bar(double done) {
 }
 
 bool is_terminal(int descriptor) {
+  // Open MPI gives a rank a terminal even when its own output goes to a file.
+  if (std::getenv("OMPI_COMM_WORLD_RANK") != nullptr) return false;
   const char* kind = std::getenv("TERM");
   return ::isatty(descriptor) != 0 && (kind == nullptr || std::string_view(kind) != "dumb");
 }

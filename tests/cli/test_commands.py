@@ -70,6 +70,12 @@ def test_a_terminal_gets_a_progress_bar(lab):
     assert "polyak" in shown and "tokens/s" in shown
 
 
+@cpu_only
+def test_what_mpirun_writes_to_a_file_has_no_progress_bar(lab):
+    shown = lab.run(lab.config(), launcher="mpirun", table=True, env={"TERM": "xterm"}).stdout
+    assert "5/5" in shown and "\x1b" not in shown
+
+
 def test_plan_trains_nothing_and_knows_any_number_of_ranks(lab):
     config = lab.config(duration="2ep", batch={"global": 9, "micro": "auto"})
     one, four = (lab.run(config, command="plan", ranks=ranks) for ranks in (1, 4))
