@@ -26,6 +26,6 @@ find_sources(.)
 list(FILTER sources EXCLUDE REGEX "/gemm_[a-z]*.cpp$")
 add_library(trainer_kernels_cpu STATIC ${sources} gemm_${TRAINER_GEMM}.cpp)
 target_include_directories(trainer_kernels_cpu SYSTEM PRIVATE ${gemm_headers})
-target_link_libraries(trainer_kernels_cpu PUBLIC trainer_settings hwy::hwy PRIVATE OpenMP::OpenMP_CXX ${gemm_library})
+target_link_libraries(trainer_kernels_cpu PUBLIC trainer_settings hwy::hwy PRIVATE trainer_base OpenMP::OpenMP_CXX ${gemm_library})
 # A compiler that fuses multiplies and adds as it likes could round a loop's tail differently from its body.
 target_compile_options(trainer_kernels_cpu PRIVATE -ffp-contract=off -fno-math-errno)

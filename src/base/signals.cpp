@@ -3,14 +3,11 @@
 #include <unistd.h>
 
 #include <atomic>
-#include <csignal>
 
 #include "base/error.h"
 
 namespace trainer {
 namespace {
-
-constexpr int kStopSignals[] = {SIGTERM, SIGINT, SIGUSR1};
 
 std::atomic<int> first_signal{0};
 

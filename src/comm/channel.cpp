@@ -8,7 +8,7 @@
 #include <cstring>
 
 #include "base/error.h"
-#include "comm/signals.h"
+#include "base/signals.h"
 
 namespace trainer {
 namespace {

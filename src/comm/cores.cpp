@@ -7,6 +7,7 @@
 #include <fstream>
 #include <sstream>
 
+#include "base/control_groups.h"
 #include "comm/socket.h"
 #include "comm/wire.h"
 
@@ -68,19 +69,9 @@ int share_of_cores(const std::vector<Seat>& seats, int rank, std::optional<doubl
 
 std::optional<double> cpu_quota(const std::filesystem::path& root) {
   std::optional<double> least;
-  std::ifstream memberships(root / "proc/self/cgroup");
-  // A line is "number:controllers:path", and version 2 lists no controllers.
-  for (std::string number, controllers, path; std::getline(memberships, number, ':') &&
-                                              std::getline(memberships, controllers, ':') &&
-                                              std::getline(memberships, path);) {
-    if (!controllers.empty() && ("," + controllers + ",").find(",cpu,") == std::string::npos) continue;
-    const std::filesystem::path mount = root / "sys/fs/cgroup" / (controllers.empty() ? "" : "cpu");
-    // The limits of all ancestors apply. In a container, the mount itself may be the only one of them that exists.
-    for (auto group = std::filesystem::path(path).relative_path();; group = group.parent_path()) {
-      const std::optional<double> quota = quota_of_group(mount / group);
-      if (quota && (!least || *quota < *least)) least = quota;
-      if (group.empty()) break;
-    }
+  for (const ControlGroup& group : control_groups("cpu", root)) {
+    const std::optional<double> quota = quota_of_group(group.folder);
+    if (quota && (!least || *quota < *least)) least = quota;
   }
   return least;
 }

@@ -11,9 +11,9 @@
 #include <mutex>
 
 #include "base/error.h"
+#include "base/signals.h"
 #include "comm/channel.h"
 #include "comm/ring.h"
-#include "comm/signals.h"
 #include "comm/transports.h"
 
 namespace trainer {

@@ -8,7 +8,7 @@
 #include <cstdio>
 #include <future>
 
-#include "comm/signals.h"
+#include "base/signals.h"
 #include "comm/socket.h"
 #include "comm/wire.h"
 

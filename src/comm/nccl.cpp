@@ -7,8 +7,8 @@
 #include <mutex>
 
 #include "base/error.h"
+#include "base/signals.h"
 #include "comm/channel.h"
-#include "comm/signals.h"
 #include "comm/transports.h"
 #include "kernels/backend.h"
 

@@ -9,8 +9,8 @@
 
 #include "base/error.h"
 #include "base/shared_library.h"
+#include "base/signals.h"
 #include "comm/directory.h"
-#include "comm/signals.h"
 
 namespace trainer {
 namespace {

@@ -4,8 +4,8 @@
 #include <mutex>
 
 #include "base/error.h"
+#include "base/signals.h"
 #include "comm/channel.h"
-#include "comm/signals.h"
 #include "comm/transports.h"
 
 namespace trainer {

@@ -13,9 +13,9 @@
 #include <map>
 
 #include "base/error.h"
+#include "base/signals.h"
 #include "comm/placement.h"
 #include "comm/rendezvous.h"
-#include "comm/signals.h"
 #include "comm/socket.h"
 
 namespace trainer {
