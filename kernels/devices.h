@@ -10,10 +10,17 @@ namespace trainer {
 
 struct GpuCensus {
   int count = 0;
-  std::string why_none;  // when the count is 0: no CUDA in this build, no driver, an old driver, no device
+  std::string driver;  // the newest version of CUDA that it supports
+  // When the count is 0:
+  std::string why_none;  // no CUDA in this build, no driver, an old driver, no device
+  std::string remedy;
+  bool is_faulty = false;  // there is a driver, but it cannot be used
 };
 
 GpuCensus find_gpus();
+
+// How many GPUs a `device` of "auto", "cpu" or "cuda" leaves to use. Throws InputError if it is "cuda" and that is 0.
+int gpus_to_use(const std::string& device);
 
 // The CPU back end computes in fp32 only.
 std::unique_ptr<Backend> open_cpu(int threads);

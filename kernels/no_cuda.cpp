@@ -4,7 +4,9 @@
 
 namespace trainer {
 
-GpuCensus find_gpus() { return {0, "this trainer was built without CUDA"}; }
+GpuCensus find_gpus() {
+  return {.why_none = "this trainer was built without CUDA", .remedy = "install the CUDA toolkit and build again"};
+}
 
 std::unique_ptr<Backend> open_gpu(int /*local_rank*/) { throw InputError("device: {}", find_gpus().why_none); }
 

@@ -53,19 +53,26 @@ DeviceInfo describe(const cudaDeviceProp& properties) {
 
 std::string version_text(int version) { return fmt::format("{}.{}", version / 1000, version % 1000 / 10); }
 
-std::string why_no_gpu(cudaError_t status) {
-  if (status == cudaSuccess || status == cudaErrorNoDevice) return "the NVIDIA driver shows no GPU to this process";
+GpuCensus without_gpus(cudaError_t status, int driver) {
+  if (status == cudaSuccess || status == cudaErrorNoDevice) {
+    return {.why_none = "the NVIDIA driver shows no GPU to this process",
+            .remedy = "look at CUDA_VISIBLE_DEVICES, and ask the scheduler or the container for GPUs"};
+  }
   // A missing driver and an old one have the same status; only the version tells them apart.
-  int driver = 0;
-  cudaDriverGetVersion(&driver);
   if (status == cudaErrorStubLibrary || (status == cudaErrorInsufficientDriver && driver == 0)) {
-    return "no NVIDIA driver is installed";
+    return {.why_none = "no NVIDIA driver is installed",
+            .remedy = "install the driver, or start the container with the host's GPUs"};
   }
   if (status == cudaErrorInsufficientDriver) {
-    return fmt::format("the NVIDIA driver is too old: it supports CUDA {}, and this trainer was built with CUDA {}",
-                       version_text(driver), version_text(CUDART_VERSION));
+    return {.why_none = fmt::format(
+                "the NVIDIA driver is too old: it supports CUDA {}, and this trainer was built with CUDA {}",
+                version_text(driver), version_text(CUDART_VERSION)),
+            .remedy = "update the driver, or build with an older toolkit",
+            .is_faulty = true};
   }
-  return fmt::format("CUDA does not start: cudaGetDeviceCount: {}", cudaGetErrorString(status));
+  return {.why_none = fmt::format("CUDA does not start: cudaGetDeviceCount: {}", cudaGetErrorString(status)),
+          .remedy = "see whether nvidia-smi works; a driver that was just updated needs a reboot",
+          .is_faulty = true};
 }
 
 }  // namespace
@@ -73,8 +80,9 @@ std::string why_no_gpu(cudaError_t status) {
 GpuCensus find_gpus() {
   int count = 0;
   const cudaError_t status = cudaGetDeviceCount(&count);
-  if (status == cudaSuccess && count > 0) return {count};
-  return {0, why_no_gpu(status)};
+  int driver = 0;
+  cudaDriverGetVersion(&driver);
+  return status == cudaSuccess && count > 0 ? GpuCensus{count, version_text(driver)} : without_gpus(status, driver);
 }
 
 std::unique_ptr<Backend> open_gpu(int local_rank) {

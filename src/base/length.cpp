@@ -8,13 +8,28 @@
 #include "base/text.h"
 
 namespace trainer {
+namespace {
+
+using enum Length::Unit;
+
+constexpr std::pair<std::string_view, Length::Unit> kUnits[] = {
+    {"", kSteps},       {"step", kSteps},    {"steps", kSteps},   {"ba", kSteps},       {"ep", kEpochs},
+    {"epoch", kEpochs}, {"epochs", kEpochs}, {"sp", kSamples},    {"sample", kSamples}, {"samples", kSamples},
+    {"tok", kTokens},   {"token", kTokens},  {"tokens", kTokens}, {"dur", kDuration}};
+
+}  // namespace
+
+std::string Length::pattern() {
+  std::vector<std::string> words;
+  for (const auto& [name, unit] : kUnits) {
+    std::string& word = words.emplace_back();
+    // JSON Schema has no flag that ignores the case.
+    for (const char letter : name) word += {'[', letter, static_cast<char>(letter - 'a' + 'A'), ']'};
+  }
+  return R"(^\s*[0-9.]+([eE][-+]?[0-9]+)?\s*()" + joined(words, "|") + R"()\s*$)";
+}
 
 std::optional<Length> Length::parse(std::string_view text) {
-  using enum Unit;
-  static constexpr std::pair<std::string_view, Unit> kUnits[] = {
-      {"", kSteps},       {"step", kSteps},    {"steps", kSteps},   {"ba", kSteps},       {"ep", kEpochs},
-      {"epoch", kEpochs}, {"epochs", kEpochs}, {"sp", kSamples},    {"sample", kSamples}, {"samples", kSamples},
-      {"tok", kTokens},   {"token", kTokens},  {"tokens", kTokens}, {"dur", kDuration}};
   constexpr double kLargest = 0x1p53;  // up to here a double holds every whole number
 
   text = trimmed(text);

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <string_view>
 
 namespace trainer {
@@ -15,6 +16,8 @@ struct Length {
 
   // "500", "3ep", "1e9 tokens", "0.05dur". Only epochs and fractions of the duration may be fractional.
   static std::optional<Length> parse(std::string_view text);
+  // A regular expression that all such texts match.
+  static std::string pattern();
 };
 
 }  // namespace trainer

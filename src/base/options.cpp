@@ -23,6 +23,35 @@ Json to_value(const Length& length) {
   return fmt::format("{}{}", length.amount, kUnits[static_cast<int>(length.unit)]);
 }
 
+template <class T>
+Json forms_of(const Range& range) {
+  if constexpr (std::is_same_v<T, bool>) {
+    return {{"type", "boolean"}};
+  } else if constexpr (std::is_same_v<T, std::string>) {
+    return {{"type", "string"}, {"minLength", 1}};
+  } else if constexpr (std::is_same_v<T, std::vector<double>>) {
+    return {{"type", "array"}, {"items", forms_of<double>(range)}};
+  } else if constexpr (std::is_same_v<T, Length>) {
+    return {{"type", Json::array({"integer", "string"})},
+            {"minimum", range.contains(0) ? 0 : 1},
+            {"pattern", Length::pattern()}};
+  } else {
+    Json forms = {{"type", std::is_integral_v<T> ? "integer" : "number"}};
+    if (std::isfinite(range.low))
+      forms[range.includes_low ? "minimum" : "exclusiveMinimum"] = static_cast<T>(range.low);
+    if (std::isfinite(range.high))
+      forms[range.includes_high ? "maximum" : "exclusiveMaximum"] = static_cast<T>(range.high);
+    return forms;
+  }
+}
+
+Json or_null(Json forms) {
+  Json& types = forms["type"];
+  if (!types.is_array()) types = Json::array({types});
+  types.push_back("null");
+  return forms;
+}
+
 // 1e3 is a fine way to write a whole number.
 bool is_whole(const Json& value) {
   if (value.is_number_unsigned()) return value.get<uint64_t>() <= INT64_MAX;
@@ -63,6 +92,8 @@ std::string Section::path_of(std::string_view key) const {
   return fmt::format("{}{}{}", path_, path_.empty() ? "" : ".", key);
 }
 
+std::string Section::pointer_to(std::string_view key) const { return fmt::format("{}/{}", pointer_, key); }
+
 bool Section::has(std::string_view key) const {
   const auto found = given_->find(std::string(key));
   return found != given_->end() && !found->is_null();
@@ -72,15 +103,25 @@ void Section::refuse(std::string_view key, std::string_view why) const {
   throw InputError("{}: {}", path_of(key), why);
 }
 
-std::optional<Json> Section::take(std::string_view key, const std::optional<Json>& fallback, std::string_view meaning) {
-  reader_->declarations_.push_back({path_of(key), fallback ? to_text(*fallback) : "", std::string(meaning)});
+void Section::declare(Declaration::Kind kind, std::string_view key, const std::optional<Json>& fallback,
+                      std::string_view meaning, const Json& forms) {
+  reader_->declarations_.push_back(
+      {kind, path_of(key), pointer_to(key), fallback ? to_text(*fallback) : "", std::string(meaning), to_text(forms)});
+}
+
+std::optional<Json> Section::resolve(std::string_view key, const std::optional<Json>& fallback) {
   const auto found = given_->find(std::string(key));
   std::optional<Json> value = fallback;
   if (found != given_->end()) value.emplace(*found);
   // A missing value is marked as "discarded", which no parsed value is.
-  (*reader_->resolved_)[Json::json_pointer(pointer_)][std::string(key)] =
-      value ? *value : Json(Json::value_t::discarded);
+  (*reader_->resolved_)[Json::json_pointer(pointer_to(key))] = value ? *value : Json(Json::value_t::discarded);
   return value;
+}
+
+std::optional<Json> Section::take(std::string_view key, const std::optional<Json>& fallback, std::string_view meaning,
+                                  const Json& forms) {
+  declare(Declaration::Kind::kValue, key, fallback, meaning, forms);
+  return resolve(key, fallback);
 }
 
 template <class T>
@@ -98,6 +139,8 @@ T Section::convert(std::string_view key, const Json& value, Range range) const {
     const auto length = Length::parse(value.is_string() ? value.get<std::string>() : to_text(value));
     expect(length.has_value(), R"(a number of steps, or a length such as "3ep", "20000sp", "1e9tok" or "0.05dur")");
     expect(range.contains(length->amount), range.describe());
+    // One spelling, so that 500 and "500 steps" are the same run.
+    (*reader_->resolved_)[Json::json_pointer(pointer_to(key))] = to_value(*length);
     return *length;
   } else if constexpr (std::is_same_v<T, std::vector<double>>) {
     expect(value.is_array(), "a list of numbers");
@@ -114,20 +157,20 @@ T Section::convert(std::string_view key, const Json& value, Range range) const {
 
 template <class T>
 T Section::get(std::string_view key, const T& fallback, std::string_view meaning, Range range) {
-  return convert<T>(key, *take(key, to_value(fallback), meaning), range);
+  return convert<T>(key, *take(key, to_value(fallback), meaning, forms_of<T>(range)), range);
 }
 
 template <class T>
 std::optional<T> Section::nullable(std::string_view key, std::string_view meaning, Range range,
                                    const std::optional<T>& fallback) {
-  const Json value = *take(key, fallback ? to_value(*fallback) : Json(), meaning);
+  const Json value = *take(key, fallback ? to_value(*fallback) : Json(), meaning, or_null(forms_of<T>(range)));
   if (value.is_null()) return std::nullopt;
   return convert<T>(key, value, range);
 }
 
 template <class T>
 T Section::required(std::string_view key, std::string_view meaning, Range range) {
-  const std::optional<Json> value = take(key, std::nullopt, meaning);
+  const std::optional<Json> value = take(key, std::nullopt, meaning, forms_of<T>(range));
   return value ? convert<T>(key, *value, range) : T{};
 }
 
@@ -145,19 +188,21 @@ TRAINER_OPTION_TYPE(std::vector<double>);
 
 std::string Section::choice(std::string_view key, std::string_view fallback, const std::vector<std::string>& choices,
                             std::string_view meaning) {
-  const std::string described = fmt::format("{} One of `{}`.", meaning, joined(choices, "`, `"));
-  std::string value =
-      fallback.empty() ? required<std::string>(key, described) : get(key, std::string(fallback), described);
-  if (value.empty() || std::ranges::count(choices, value) > 0) return value;
+  const std::optional<Json> given =
+      take(key, fallback.empty() ? std::nullopt : std::optional<Json>(std::in_place, fallback),
+           fmt::format("{} One of `{}`.", meaning, joined(choices, "`, `")), {{"enum", choices}});
+  if (!given) return "";
+  auto value = convert<std::string>(key, *given, {});
+  if (std::ranges::count(choices, value) > 0) return value;
   const auto nearest = nearest_word(value, choices);
   refuse(key, fmt::format("must be one of {}, not {}{}", joined(choices), quote(value),
                           nearest ? fmt::format("; did you mean \"{}\"?", *nearest) : ""));
 }
 
-Json Section::any(std::string_view key, std::string_view fallback, std::string_view meaning) {
+Json Section::any(std::string_view key, std::string_view fallback, std::string_view forms, std::string_view meaning) {
   std::optional<Json> parsed;
   if (!fallback.empty()) parsed.emplace(Json::parse(fallback));
-  return take(key, parsed, meaning).value_or(Json());
+  return take(key, parsed, meaning, Json::parse(forms)).value_or(Json());
 }
 
 Section Section::child(const Json& given, std::string path, std::string pointer) {
@@ -168,21 +213,24 @@ Section Section::child(const Json& given, std::string path, std::string pointer)
 
 Section Section::section(std::string_view key) {
   static const Json kEmpty = Json::object();
-  return child(has(key) ? given_->at(std::string(key)) : kEmpty, path_of(key), fmt::format("{}/{}", pointer_, key));
+  declare(Declaration::Kind::kSection, key, kEmpty, "", {{"type", "object"}});
+  return child(has(key) ? given_->at(std::string(key)) : kEmpty, path_of(key), pointer_to(key));
 }
 
 std::optional<Section> Section::nullable_section(std::string_view key, std::string_view meaning) {
-  if (take(key, Json(), meaning)->is_null()) return std::nullopt;
-  return section(key);
+  declare(Declaration::Kind::kSection, key, Json(), meaning, or_null({{"type", "object"}}));
+  if (resolve(key, Json())->is_null()) return std::nullopt;
+  return child(given_->at(std::string(key)), path_of(key), pointer_to(key));
 }
 
 std::vector<Section> Section::list(std::string_view key, std::string_view meaning) {
-  const Json entries = *take(key, Json::array(), meaning);
+  declare(Declaration::Kind::kList, key, Json::array(), meaning, {{"type", "array"}});
+  const Json entries = *resolve(key, Json::array());
   if (!entries.is_array()) refuse(key, fmt::format("must be a list, [...], not {}", quote(entries)));
   std::vector<Section> sections;
   for (size_t i = 0; i < entries.size(); ++i) {
     sections.push_back(child(given_->at(std::string(key))[i], fmt::format("{}[{}]", path_of(key), i),
-                             fmt::format("{}/{}/{}", pointer_, key, i)));
+                             fmt::format("{}/{}", pointer_to(key), i)));
   }
   return sections;
 }
@@ -197,11 +245,7 @@ Section ConfigReader::root() { return {*this, *given_, "", ""}; }
 Json ConfigReader::finish() const {
   refuse_unknown_keys(*given_, *resolved_, "");
   for (const Declaration& declaration : declarations_) {
-    std::string pointer = "/" + declaration.key;
-    std::erase(pointer, ']');
-    std::ranges::replace_if(
-        pointer, [](char c) { return c == '.' || c == '['; }, '/');
-    if (resolved_->at(Json::json_pointer(pointer)).is_discarded()) {
+    if (resolved_->at(Json::json_pointer(declaration.pointer)).is_discarded()) {
       throw InputError("{} is missing. {}", declaration.key, declaration.meaning);
     }
   }

@@ -1,5 +1,5 @@
 // Options are declared by reading them: one call gives a key's name, default, meaning and range. The full config,
-// the error messages and the reference page all follow from those calls.
+// the error messages, the schema and the reference page all follow from those calls.
 #pragma once
 
 #include <cstdint>
@@ -34,9 +34,14 @@ inline constexpr Range kZeroToBelowOne{.low = 0, .high = 1, .includes_high = fal
 inline constexpr Range kSize{.low = 1, .high = 1 << 24};
 
 struct Declaration {
-  std::string key;       // the whole path, such as "optimizer.lr"
+  enum class Kind : uint8_t { kValue, kSection, kList };
+
+  Kind kind = Kind::kValue;
+  std::string key;       // the whole path, such as "algorithms[0].min"
+  std::string pointer;   // the same for programs: "/algorithms/0/min"
   std::string fallback;  // the default as JSON; empty if the key is required
-  std::string meaning;
+  std::string meaning;   // empty for a section that is always there
+  std::string forms;     // what the value may be, as the text of a JSON Schema
 };
 
 class ConfigReader;
@@ -67,8 +72,9 @@ class Section {
     }
     return *std::begin(table);  // the type is missing, which `finish` reports
   }
-  // For a key that takes several forms. The fallback is JSON text, or empty if the key is required.
-  Json any(std::string_view key, std::string_view fallback, std::string_view meaning);
+  // For a key that takes several forms, which the caller checks; `forms` is their JSON Schema, for editors. The
+  // fallback is JSON text too, or empty if the key is required.
+  Json any(std::string_view key, std::string_view fallback, std::string_view forms, std::string_view meaning);
 
   Section section(std::string_view key);
   std::optional<Section> nullable_section(std::string_view key, std::string_view meaning);
@@ -82,8 +88,13 @@ class Section {
   Section(ConfigReader& reader, const Json& given, std::string path, std::string pointer);
 
   std::string path_of(std::string_view key) const;
-  // Declares the key, and returns its value: the given one, else the fallback, else nothing.
-  std::optional<Json> take(std::string_view key, const std::optional<Json>& fallback, std::string_view meaning);
+  std::string pointer_to(std::string_view key) const;
+  void declare(Declaration::Kind kind, std::string_view key, const std::optional<Json>& fallback,
+               std::string_view meaning, const Json& forms);
+  // Returns the key's value: the given one, else the fallback, else nothing.
+  std::optional<Json> resolve(std::string_view key, const std::optional<Json>& fallback);
+  std::optional<Json> take(std::string_view key, const std::optional<Json>& fallback, std::string_view meaning,
+                           const Json& forms);
   Section child(const Json& given, std::string path, std::string pointer);
   template <class T>
   T convert(std::string_view key, const Json& value, Range range) const;

@@ -8,7 +8,22 @@
 namespace trainer {
 namespace {
 
-const std::vector<std::string> kCommands = {"train", "plan", "eval", "prepare", "sample", "report"};
+const std::vector<std::string> kCommands = {"train", "plan", "eval", "prepare", "sample", "report", "doctor", "schema"};
+
+void add_rank_options(CLI::App& command, std::optional<int>& nproc, bool& json) {
+  command
+      .add_option("--nproc", nproc, "Ranks on this machine; by default one per GPU, else one. Ignored under a launcher")
+      ->type_name("N")
+      ->check(CLI::Range(1, 1 << 20).description(""));
+  command.add_flag("--json", json, "Print one JSON record a line instead of the table");
+}
+
+void add_device_option(CLI::App& command, std::string& device) {
+  command.add_option("--device", device, "auto, cpu or cuda")
+      ->type_name("D")
+      ->capture_default_str()
+      ->check(CLI::IsMember({"auto", "cpu", "cuda"}).description(""));
+}
 
 CLI::App* add_command(CLI::App& app, const std::string& name, const std::string& purpose, Arguments& arguments) {
   CLI::App* command = app.add_subcommand(name, purpose);
@@ -16,12 +31,7 @@ CLI::App* add_command(CLI::App& app, const std::string& name, const std::string&
   command->add_option("--set", arguments.overrides, "Override a key; VALUE is JSON, else a string. Repeatable")
       ->type_name("KEY=VALUE")
       ->allow_extra_args(false);
-  command
-      ->add_option("--nproc", arguments.nproc,
-                   "Ranks on this machine; by default one per GPU, else one. Ignored under a launcher")
-      ->type_name("N")
-      ->check(CLI::Range(1, 1 << 20).description(""));
-  command->add_flag("--json", arguments.json, "Print one JSON record a line instead of the table");
+  add_rank_options(*command, arguments.nproc, arguments.json);
   return command;
 }
 
@@ -61,8 +71,7 @@ CLI::App* add_sample_command(CLI::App& app, SampleArguments& arguments) {
   add("--top-p", arguments.top_p, "P", "Draw from the likeliest tokens that add up to P")
       ->check(CLI::Range(0.0, 1.0).description(""));
   add("--seed", arguments.seed, "N", "The same seed gives the same text");
-  add("--device", arguments.device, "D", "auto, cpu or cuda")
-      ->check(CLI::IsMember({"auto", "cpu", "cuda"}).description(""));
+  add_device_option(*command, arguments.device);
   add("--precision", arguments.precision, "P", "fp32, or on a GPU bf16")
       ->check(CLI::IsMember({"fp32", "bf16"}).description(""));
   return command;
@@ -74,6 +83,17 @@ CLI::App* add_report_command(CLI::App& app, ReportArguments& arguments) {
   command->add_option("--out", arguments.out, "By default report.html, in the run's folder if there is just one")
       ->type_name("FILE");
   return command;
+}
+
+CLI::App* add_doctor_command(CLI::App& app, DoctorArguments& arguments) {
+  CLI::App* command = app.add_subcommand("doctor", "Check this build, the devices, the kernels and the collectives");
+  add_device_option(*command, arguments.device);
+  add_rank_options(*command, arguments.nproc, arguments.json);
+  return command;
+}
+
+LoneCommand printing(const std::string& text) {
+  return [text] { fmt::print("{}", text); };
 }
 
 // CLI11 wants them last first. A config on its own means `train`.
@@ -123,22 +143,28 @@ CommandLine parse_command_line(int argc, char** argv) {
   const CLI::App* sample = add_sample_command(app, sampling);
   ReportArguments reporting;
   const CLI::App* report = add_report_command(app, reporting);
+  DoctorArguments checking;
+  const CLI::App* doctor = add_doctor_command(app, checking);
+  const CLI::App* schema = app.add_subcommand("schema", "Print the JSON Schema of configs, for editors");
 
   try {
     app.parse(reversed_words(argc, argv));
   } catch (const CLI::CallForVersion& version) {
-    return std::string(version.what()) + "\n";
+    return printing(std::string(version.what()) + "\n");
   } catch (const CLI::CallForHelp&) {
     const bool general = app.get_subcommands().empty();
-    return app.help() +
-           (general ? "`trainer CONFIG` is short for `trainer train CONFIG`. Each command has its own --help.\n" : "");
+    return printing(
+        app.help() +
+        (general ? "`trainer CONFIG` is short for `trainer train CONFIG`. Each command has its own --help.\n" : ""));
   } catch (const CLI::ParseError& error) {
     throw InputError("{}; see trainer --help", error.what());
   }
 
-  if (prepare->parsed()) return preparing;
-  if (sample->parsed()) return sampling;
-  if (report->parsed()) return reporting;
+  if (prepare->parsed()) return [=] { prepare_command(preparing); };
+  if (sample->parsed()) return [=] { sample_command(sampling); };
+  if (report->parsed()) return [=] { report_command(reporting); };
+  if (schema->parsed()) return schema_command;
+  if (doctor->parsed()) return checking;
   if (time_limit) {
     constexpr double kTenYears = 3.2e8;
     const std::optional<double> seconds = parse_seconds(*time_limit);

@@ -1,11 +1,13 @@
 #pragma once
 
+#include <functional>
 #include <variant>
 
 #include "cli/commands.h"
 
 namespace trainer {
 
+// A command that takes a config.
 struct Invocation {
   enum class Command : uint8_t { kTrain, kPlan, kEval };
 
@@ -13,8 +15,10 @@ struct Invocation {
   Arguments arguments;
 };
 
-// A command for ranks, one for a single process, or the text that --help or --version asked for.
-using CommandLine = std::variant<Invocation, PrepareArguments, SampleArguments, ReportArguments, std::string>;
+// One that a single process does, ready to be run. --help and --version are among them.
+using LoneCommand = std::function<void()>;
+
+using CommandLine = std::variant<Invocation, DoctorArguments, LoneCommand>;
 
 // Throws InputError.
 CommandLine parse_command_line(int argc, char** argv);

@@ -52,15 +52,23 @@ struct ReportArguments {
   std::optional<std::string> out;
 };
 
+struct DoctorArguments {
+  std::string device = "auto";
+  std::optional<int> nproc;
+  bool json = false;
+};
+
 // One process does it all.
 void prepare_command(const PrepareArguments& arguments);
 void sample_command(const SampleArguments& arguments);
 void report_command(const ReportArguments& arguments);
+void schema_command();
 
 // Each is one rank's part, and returns the exit status.
 int train_command(Config config, const Arguments& arguments, Job& job);
 int eval_command(Config config, const Arguments& arguments, Job& job);
 int plan_command(Config config, const Arguments& arguments, Job& job);
+int doctor_command(const DoctorArguments& arguments, Job& job);
 
 // Ends the whole job if `work` throws. It does so before unwinding the caller, whose destructors might wait for ranks
 // that will never come.

@@ -1,3 +1,4 @@
+#include <array>
 #include <cstdio>
 
 #include "base/signals.h"
@@ -5,7 +6,6 @@
 #include "comm/spawn.h"
 #include "kernels/devices.h"
 #include "train/config.h"
-#include "train/fitting.h"
 
 namespace trainer {
 namespace {
@@ -15,11 +15,12 @@ int run_command(const Invocation& invocation, Config config, Job& job) {
   return kCommands.at(static_cast<size_t>(invocation.command))(std::move(config), invocation.arguments, job);
 }
 
-void run_alone(const CommandLine& parsed) {
-  if (const auto* text = std::get_if<std::string>(&parsed)) fmt::print("{}", *text);
-  if (const auto* arguments = std::get_if<PrepareArguments>(&parsed)) prepare_command(*arguments);
-  if (const auto* arguments = std::get_if<SampleArguments>(&parsed)) sample_command(*arguments);
-  if (const auto* arguments = std::get_if<ReportArguments>(&parsed)) report_command(*arguments);
+// How many ranks to start where no launcher has.
+int ranks_to_start(std::optional<int> nproc, int gpus) {
+  const int ranks = nproc.value_or(std::max(1, gpus));
+  if (gpus > 0 && ranks > gpus)
+    throw InputError("--nproc {}: each rank needs a GPU of its own, and there are {}", ranks, gpus);
+  return ranks;
 }
 
 // The ranks meet before they read anything, so that even a typing error is reported once.
@@ -27,36 +28,45 @@ int run_as_rank(const Placement& placement, int argc, char** argv) {
   catch_stop_signals();
   Job job(placement);
   return or_fail(job, [&] {
-    const auto parsed = parse_command_line(argc, argv);
-    if (!std::holds_alternative<Invocation>(parsed)) {
-      if (job.rank() == 0) run_alone(parsed);
-      job.finish();
-      return 0;
+    const CommandLine parsed = parse_command_line(argc, argv);
+    if (const auto* doctor = std::get_if<DoctorArguments>(&parsed)) return doctor_command(*doctor, job);
+    if (const auto* invocation = std::get_if<Invocation>(&parsed)) {
+      return run_command(*invocation, load_config(invocation->arguments.config, invocation->arguments.overrides), job);
     }
-    const auto& invocation = std::get<Invocation>(parsed);
-    return run_command(invocation, load_config(invocation.arguments.config, invocation.arguments.overrides), job);
+    if (job.rank() == 0) std::get<LoneCommand>(parsed)();
+    job.finish();
+    return 0;
   });
 }
 
-int run_without_launcher(int argc, char** argv) {
-  const auto parsed = parse_command_line(argc, argv);
-  if (!std::holds_alternative<Invocation>(parsed)) {
-    run_alone(parsed);
-    return 0;
-  }
-  const auto& invocation = std::get<Invocation>(parsed);
-  if (invocation.command != Invocation::Command::kPlan) hold_stop_signals();
+int start(const Invocation& invocation, char** argv) {
+  const bool only_plans = invocation.command == Invocation::Command::kPlan;
+  if (!only_plans) hold_stop_signals();
   Config config = load_config(invocation.arguments.config, invocation.arguments.overrides);
-  if (invocation.command != Invocation::Command::kPlan) {
-    const int gpus = runs_on_gpu(config) ? find_gpus().count : 0;
-    const int ranks = invocation.arguments.nproc.value_or(std::max(1, gpus));
-    if (gpus > 0 && ranks > gpus)
-      throw InputError("--nproc {}: each rank needs a GPU of its own, and there are {}", ranks, gpus);
+  if (!only_plans) {
+    const int ranks = ranks_to_start(invocation.arguments.nproc, gpus_to_use(config.device));
     if (ranks > 1) return spawn_ranks(ranks, argv);
     catch_stop_signals();
   }
   Job job(Placement{});
   return or_fail(job, [&] { return run_command(invocation, std::move(config), job); });
+}
+
+int start(const DoctorArguments& arguments, char** argv) {
+  // A missing GPU is for the doctor to report.
+  const int ranks = ranks_to_start(arguments.nproc, arguments.device == "cpu" ? 0 : find_gpus().count);
+  if (ranks > 1) return spawn_ranks(ranks, argv);
+  Job job(Placement{});
+  return or_fail(job, [&] { return doctor_command(arguments, job); });
+}
+
+int start(const LoneCommand& command, char** /*argv*/) {
+  command();
+  return 0;
+}
+
+int run_without_launcher(int argc, char** argv) {
+  return std::visit([&](const auto& command) { return start(command, argv); }, parse_command_line(argc, argv));
 }
 
 }  // namespace

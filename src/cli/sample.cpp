@@ -43,11 +43,7 @@ std::vector<int32_t> encode_prompt(const SampleArguments& arguments, const Token
 }
 
 std::unique_ptr<Backend> open_device(const std::string& device) {
-  if (device != "cpu") {
-    const GpuCensus gpus = find_gpus();
-    if (gpus.count > 0) return open_gpu(0);
-    if (device == "cuda") throw InputError("--device: cuda needs a GPU, but {}", gpus.why_none);
-  }
+  if (gpus_to_use(device) > 0) return open_gpu(0);
   const int cores = share_of_cores({Seat::of_this_process()}, 0, cpu_quota());
   return open_cpu(requested_threads(current_environment()).value_or(cores));
 }

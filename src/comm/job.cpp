@@ -55,7 +55,8 @@ Job::Job(const Placement& placement)
   std::vector<Seat> seats;
   for (const std::string& bytes : all_gather(Seat::of_this_process().packed())) seats.push_back(Seat::unpack(bytes));
   if (placement_.local_size == 0) placement_.local_size = count_on_host(seats, rank());
-  threads_ = requested_threads(current_environment()).value_or(share_of_cores(seats, rank(), cpu_quota()));
+  share_of_cores_ = trainer::share_of_cores(seats, rank(), cpu_quota());
+  threads_ = requested_threads(current_environment()).value_or(share_of_cores_);
 }
 
 Job::~Job() = default;

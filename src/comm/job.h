@@ -35,6 +35,7 @@ class Job {
   const std::string& launcher() const { return placement_.launcher; }
   // For computing: OMP_NUM_THREADS if it is set, and else this rank's share of the cores.
   int threads() const { return threads_; }
+  int share_of_cores() const { return share_of_cores_; }
 
   // Collective. Returns every rank's bytes, by rank, and waits for as long as the others are alive.
   std::vector<std::string> all_gather(const std::string& mine);
@@ -60,6 +61,7 @@ class Job {
   Channel& channel();
 
   Placement placement_;
+  int share_of_cores_ = 1;
   int threads_ = 1;
   std::unique_ptr<LastWords> last_words_;
   std::unique_ptr<Channel> channel_;  // null for a single rank

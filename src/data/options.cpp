@@ -39,6 +39,20 @@ DataOptions::Entry read_entry(const Section& data, std::string_view key, const J
   return entry;
 }
 
+// The JSON Schema of what `read_entries` takes, or of a fraction in its place.
+std::string entry_forms(std::string_view key) {
+  const Json text = {{"type", "string"}, {"minLength", 1}};
+  Json entry = {{"type", Json::array({"string", "object"})},
+                {"properties", {{"path", text}, {"labels", text}}},
+                {"required", Json::array({"path"})},
+                {"additionalProperties", false}};
+  if (key == "train") entry["properties"]["weight"] = {{"type", "number"}, {"exclusiveMinimum", 0}};
+  if (key == "eval") entry["properties"]["name"] = text;
+  Json forms = Json::array({entry, {{"type", Json::array({"array", "null"})}, {"items", entry}}});
+  if (key == "eval") forms.push_back({{"type", "number"}, {"exclusiveMinimum", 0}, {"exclusiveMaximum", 1}});
+  return to_text({{"anyOf", forms}});
+}
+
 std::vector<DataOptions::Entry> read_entries(const Section& data, std::string_view key, const Json& value,
                                              SampleKind kind) {
   if (value.is_null()) return {};
@@ -66,7 +80,9 @@ TokenizerOptions read_tokenizer_options(Section& data) {
 
 // One value stands for a list of one.
 Json read_list(Section& data, std::string_view key, std::string_view meaning) {
-  const Json value = data.any(key, "null", meaning);
+  const Json value =
+      data.any(key, "null",
+               R"({"type": ["string", "number", "array", "null"], "items": {"type": ["string", "number"]}})", meaning);
   return value.is_array() ? value : value.is_null() ? Json::array() : Json::array({value});
 }
 
@@ -120,11 +136,11 @@ fs::path default_cache() {
 DataOptions read_data_options(Section data, SampleKind kind) {
   DataOptions options;
   options.train = read_entries(data, "train",
-                               data.any("train", "null",
+                               data.any("train", "null", entry_forms("train"),
                                         "A file, folder, pattern or URL, or a list of them, where an entry may be "
                                         "`{\"path\", \"weight\"}`. Training needs it."),
                                kind);
-  const Json eval = data.any("eval", "null",
+  const Json eval = data.any("eval", "null", entry_forms("eval"),
                              "The same forms, where an entry may be `{\"path\", \"name\"}`; or a fraction, which holds "
                              "out that last part of each training source.");
   if (eval.is_number()) {

@@ -15,6 +15,12 @@ const std::map<std::string, std::optional<Activation>> kActivations = {{"gelu", 
                                                                        {"sigmoid", Activation::kSigmoid},
                                                                        {"tanh", Activation::kTanh}};
 
+std::string activation_forms() {
+  Json one;
+  for (const auto& entry : kActivations) one["enum"].push_back(entry.first);
+  return to_text({{"anyOf", Json::array({one, {{"type", "array"}, {"items", one}}})}});
+}
+
 }  // namespace
 
 MlpShape MlpShape::read(Section& model) {
@@ -24,7 +30,7 @@ MlpShape MlpShape::read(Section& model) {
     if (width != std::floor(width)) model.refuse("widths", fmt::format("{} is not a whole number", width));
     shape.widths.push_back(static_cast<int64_t>(width));
   }
-  const Json names = model.any("activations", R"("relu")",
+  const Json names = model.any("activations", R"("relu")", activation_forms(),
                                "MLP: `relu`, `tanh`, `sigmoid`, `gelu` or `linear`; or a list, of one for each hidden "
                                "layer.");
   if (!model.has("widths")) return {{1, 1}};  // which is reported later

@@ -107,7 +107,8 @@ class ProgramReward final : public Reward {
 };
 
 std::vector<std::string> read_command(Section& options) {
-  const Json command = options.any("command", "", "The program and its arguments, as a list. No shell reads them.");
+  const Json command = options.any("command", "", R"({"type": "array", "items": {"type": "string"}, "minItems": 1})",
+                                   "The program and its arguments, as a list. No shell reads them.");
   if (command.is_null()) return {};  // if it is missing, the config's reader says so later
   const auto is_argument = [](const Json& part) {
     return part.is_string() && part.get_ref<const std::string&>().find('\0') == std::string::npos;

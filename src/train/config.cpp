@@ -12,9 +12,10 @@ BatchOptions read_batch_options(Section batch) {
   options.global = batch.required<int64_t>("global", "Samples in a step, over all ranks.", kSize);
   options.mini = batch.nullable<int64_t>("mini", "Samples in an update; by default the whole step.", kSize)
                      .value_or(options.global);
-  const Json micro = batch.any("micro", R"("auto")",
-                               "The most samples in one forward and backward pass. `auto` fits memory and leaves no "
-                               "replica idle.");
+  const Json micro =
+      batch.any("micro", R"("auto")", R"({"anyOf": [{"const": "auto"}, {"type": "integer", "minimum": 1}]})",
+                "The most samples in one forward and backward pass. `auto` fits memory and leaves no "
+                "replica idle.");
   if (micro == "auto") return options;
   if (!micro.is_number() || micro != micro.get<int64_t>() || !kSize.contains(micro.get<double>())) {
     batch.refuse("micro",
@@ -93,6 +94,7 @@ void check_across_sections(const Config& config) {
 Config read_config(ConfigReader& reader, const std::string& name) {
   Section root = reader.root();
   Config config;
+  root.nullable<std::string>("$schema", "Where an editor finds the schema. It means nothing to the run.");
   config.output = root.get("output", "runs/" + name, "The run's folder. `NAME` is the config file's stem.");
   config.duration = root.get("duration", Length{1, Length::Unit::kEpochs}, "The length of the run.", kPositive);
   config.seed = root.get<int64_t>("seed", 0, "For initial weights, sample order and dropout.", kNotNegative);
@@ -113,7 +115,9 @@ Config read_config(ConfigReader& reader, const std::string& name) {
   read_parallel_options(root.section("parallel"), config);
   config.algorithms = read_algorithms(root.list("algorithms", "Objects with a `type`, applied in order."));
   read_reporting_options(root, config);
-  config.resolved = std::make_shared<Json>(reader.finish());
+  Json resolved = reader.finish();
+  resolved.erase("$schema");
+  config.resolved = std::make_shared<Json>(std::move(resolved));
   check_across_sections(config);
   refuse_combinations(config);
   return config;
@@ -125,6 +129,12 @@ Config load_config(const fs::path& path, const std::vector<std::string>& overrid
   for (const std::string& assignment : overrides) apply_override(given, assignment);
   ConfigReader reader(std::move(given));
   return read_config(reader, path.stem().string());
+}
+
+OptionSurvey survey_config() {
+  // Only keys that depend on something other than a `type` need a start of their own. No model lies in /dev/null.
+  return {[](ConfigReader& reader) { read_config(reader, "NAME"); },
+          {"{}", R"({"model": {"from": "/dev/null"}})", R"({"eval": {"prompt": "Once"}})"}};
 }
 
 }  // namespace trainer

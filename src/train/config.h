@@ -1,6 +1,7 @@
 // A whole config: each part's own options, and those of the loop.
 #pragma once
 
+#include "base/schema.h"
 #include "data/options.h"
 #include "model/options.h"
 #include "optim/methods.h"
@@ -63,5 +64,7 @@ struct Config {
 Config read_config(ConfigReader& reader, const std::string& name);
 // `overrides` are the values of --set.
 Config load_config(const fs::path& path, const std::vector<std::string>& overrides);
+// Every key that a config may have.
+OptionSurvey survey_config();
 
 }  // namespace trainer

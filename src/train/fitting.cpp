@@ -36,14 +36,6 @@ int64_t largest_that_fits(const Recipe& recipe, Layout layout, const Device& dev
 
 }  // namespace
 
-bool runs_on_gpu(const Config& config) {
-  if (config.device == "cpu") return false;
-  const GpuCensus gpus = find_gpus();
-  if (gpus.count == 0 && config.device == "cuda")
-    throw InputError("device: \"cuda\" needs a GPU, but {}", gpus.why_none);
-  return gpus.count > 0;
-}
-
 DType choose_precision(const Recipe& recipe, const DeviceInfo& device) {
   if (!recipe.transformer) return DType::kF32;
   if (const auto misfit = find_misfit(*recipe.transformer, device)) {

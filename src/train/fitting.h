@@ -1,12 +1,9 @@
-// Fits a recipe to the machine: device, precision and micro-batch size.
+// Fits a recipe to the machine: precision, split and micro-batch size.
 #pragma once
 
 #include "train/engine.h"
 
 namespace trainer {
-
-// Whether the config asks for GPUs, or leaves it open and there are some. Throws if it asks and there are none.
-bool runs_on_gpu(const Config& config);
 
 // Throws InputError, naming the key, if the back end cannot run the model at that precision.
 DType choose_precision(const Recipe& recipe, const DeviceInfo& device);

@@ -14,7 +14,7 @@ namespace trainer {
 
 std::unique_ptr<Backend> open_backend(const Config& config, int local_rank, int threads) {
   omp_set_num_threads(threads);  // for drawing initial weights, on either back end
-  return runs_on_gpu(config) ? open_gpu(local_rank) : open_cpu(threads);
+  return gpus_to_use(config.device) > 0 ? open_gpu(local_rank) : open_cpu(threads);
 }
 
 int64_t free_bytes_per_rank(const DeviceInfo& device, int ranks_on_host) {

@@ -12,4 +12,8 @@ if(TRAINER_HAS_CUDA)
   # Hopper has its own attention and launches kernels early, so the simulator plays one whatever GPU is here.
   add_test(NAME kernels_hopper COMMAND ${PROJECT_BINARY_DIR}/tests/gpusim/gpusim-run $<TARGET_FILE:kernel_tests> ~[cpu])
   set_tests_properties(kernels_hopper PROPERTIES LABELS gpu ENVIRONMENT "TEST_DEVICE=cuda;GPUSIM_COMPUTE_CAPABILITY=9.0")
+  # The newest cards have the least shared memory, and run what the driver makes of the PTX.
+  add_test(NAME kernels_blackwell
+    COMMAND ${PROJECT_BINARY_DIR}/tests/gpusim/gpusim-run $<TARGET_FILE:trainer> doctor --device cuda --nproc 1)
+  set_tests_properties(kernels_blackwell PROPERTIES LABELS gpu ENVIRONMENT GPUSIM_COMPUTE_CAPABILITY=12.0)
 endif()

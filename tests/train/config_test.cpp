@@ -62,32 +62,11 @@ TEST_CASE("a wrong key, type or value is named, with a suggestion") {
 }
 
 TEST_CASE("the reference page lists exactly the declared options") {
-  // Between them, these configs reach every declaration.
-  const std::vector<std::string> variants[] = {
-      {"polyak={}", "schedule.type=cosine", R"(algorithms=[{"type": "seq_length_warmup"}])"},
-      {R"(algorithms=[{"type": "label_smoothing"}])"},
-      {R"(algorithms=[{"type": "z_loss"}])"},
-      {R"(algorithms=[{"type": "layer_freezing"}])"},
-      {R"(algorithms=[{"type": "swa"}])"},
-      {R"(algorithms=[{"type": "early_stopping"}])"},
-      {R"(algorithms=[{"type": "mixup"}])"},
-      {"optimizer.type=muon", "eval.prompt=a"},
-      {"optimizer.type=kfac", R"(model={"type": "mlp", "widths": [2, 2]})", "data={}"},
-      {"objective.type=grpo", "objective.reward.type=numeric"},
-      {"objective.type=grpo", "objective.reward.type=regex", "objective.reward.pattern=a"},
-      {"objective.type=grpo", "objective.reward.type=program", R"(objective.reward.command=["a"])"},
-      {"optimizer.type=sgd", "schedule.type=polynomial"},
-      {"schedule.type=piecewise_constant", "schedule.rules=\"1\""},
-      {"schedule.type=warmup_stable_decay", "schedule.decay=1"}};
   std::set<std::string> keys, declared, documented;
-  for (const auto& overrides : variants) {
-    ConfigReader reader(with(overrides));
-    read_config(reader, "NAME");
-    for (const auto& [key, fallback, meaning] : reader.declarations()) {
-      if (!keys.insert(key + meaning).second) continue;
-      declared.insert(
-          fmt::format("| `{}` | {} | {} |", key, fallback.empty() ? "required" : "`" + fallback + "`", meaning));
-    }
+  for (const Declaration& option : survey_config().declarations()) {
+    if (option.meaning.empty() || !keys.insert(option.key + option.meaning).second) continue;
+    declared.insert(fmt::format("| `{}` | {} | {} |", option.key,
+                                option.fallback.empty() ? "required" : "`" + option.fallback + "`", option.meaning));
   }
   const std::string page = read_file(TRAINER_SOURCE_DIR "/docs/config.md");
   const size_t first = page.find("\n## Keys");
@@ -98,12 +77,6 @@ TEST_CASE("the reference page lists exactly the declared options") {
     if (!documented.contains(row)) FAIL_CHECK("missing from docs/config.md: " << row);
   }
   CHECK(documented.size() == declared.size());
-}
-
-TEST_CASE("every shipped config is valid") {
-  for (const auto& entry : fs::directory_iterator(TRAINER_SOURCE_DIR "/configs")) {
-    CHECK(load_config(entry.path(), {}).output == "runs" / entry.path().stem());
-  }
 }
 
 TEST_CASE("lengths become steps") {

@@ -1,0 +1,15 @@
+find_sources(.)
+add_library(trainer_doctor STATIC ${sources})
+target_link_libraries(trainer_doctor PUBLIC trainer_base trainer_comm trainer_kernels)
+
+set(facts
+  TRAINER_VERSION="${PROJECT_VERSION}"
+  "TRAINER_COMPILER=\"${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}\""
+  TRAINER_GEMM_LIBRARY="$<IF:$<STREQUAL:${TRAINER_GEMM},dnnl>,oneDNN,CBLAS>"
+  TRAINER_HAS_GLOO=$<IF:$<BOOL:${TRAINER_HAS_Gloo}>,true,false>
+  TRAINER_HAS_NCCL=$<IF:$<BOOL:${TRAINER_HAS_NCCL}>,true,false>)
+if(TRAINER_HAS_CUDA)
+  list(JOIN CMAKE_CUDA_ARCHITECTURES ", " architectures)
+  list(APPEND facts TRAINER_CUDA_TOOLKIT="${CUDAToolkit_VERSION}" TRAINER_CUDA_ARCHITECTURES="${architectures}")
+endif()
+set_source_files_properties(build.cpp PROPERTIES COMPILE_DEFINITIONS "${facts}")

@@ -1,0 +1,26 @@
+// What this binary was built with. CMake defines the macros.
+#include "comm/directory.h"
+#include "doctor/checks.h"
+
+namespace trainer {
+
+Findings check_build() {
+  const auto optional = [](const char* subject, bool present, const char* use, const char* package) {
+    if (present) return Finding{subject, std::string("for ") + use};
+    return Finding::warning(subject, std::string("missing; it is for ") + use,
+                            std::string("if you need that, install ") + package + " and build again");
+  };
+  Findings findings = {{"version", "trainer " TRAINER_VERSION ", built by " TRAINER_COMPILER},
+                       {"CPU", "matrix products by " TRAINER_GEMM_LIBRARY}};
+#ifdef TRAINER_CUDA_TOOLKIT
+  findings.push_back({"CUDA", "toolkit " TRAINER_CUDA_TOOLKIT ", for architectures " TRAINER_CUDA_ARCHITECTURES});
+  findings.push_back(optional("NCCL", TRAINER_HAS_NCCL, "several GPUs", "libnccl-dev"));
+#else
+  findings.push_back(optional("CUDA", false, "GPUs", "the CUDA toolkit, 12 or 13,"));
+#endif
+  findings.push_back(optional("Gloo", TRAINER_HAS_GLOO, "the CPUs of several machines", "libgloo-dev"));
+  findings.push_back(optional("PMIx", pmix_is_installed(), "meeting under mpirun without MASTER_ADDR", "libpmix-dev"));
+  return findings;
+}
+
+}  // namespace trainer

@@ -1,0 +1,369 @@
+// A small case for each operation, with its optional parts present and sizes that fill no tile evenly.
+#include <cmath>
+
+#include "doctor/trial.h"
+#include "kernels/algebra.h"
+#include "kernels/decoding.h"
+#include "kernels/objectives.h"
+
+namespace trainer {
+namespace {
+
+constexpr int32_t kFirstRow = 70;
+constexpr int32_t kTokens = kFirstRow + 13;
+constexpr int64_t kWidth = 72;
+constexpr int64_t kFfnWidth = 136;
+constexpr int32_t kVocab = 75;
+constexpr int64_t kColumns = 80;  // of the logits
+constexpr int64_t kElements = kNormBlock + 1000;
+constexpr int64_t kOutputs = 11;  // of an MLP, which pads them to 16
+constexpr NormKind kNorms[] = {NormKind::kLayer, NormKind::kRms};
+constexpr Activation kActivations[] = {Activation::kGelu, Activation::kSwiGlu, Activation::kRelu, Activation::kTanh,
+                                       Activation::kSigmoid};
+constexpr Likelihood kLikelihoods[] = {Likelihood::kSoftmax, Likelihood::kSigmoid, Likelihood::kGaussian};
+
+Heads heads_of(int64_t size) { return {.query = 2, .key_value = 1, .size = size}; }
+float scale_of(const Heads& heads) { return 4 / std::sqrt(static_cast<float>(heads.size)); }
+
+template <class Index>
+Tensor for_each_token(Trial& t, const Index& index) {
+  std::vector<int32_t> values(kTokens);
+  for (int32_t token = 0; token < kTokens; ++token) values[token] = index(token);
+  return t.indices(values);
+}
+
+Tensor places(Trial& t) {
+  return for_each_token(t, [](int32_t token) { return token; });
+}
+Tensor positions(Trial& t) {
+  return for_each_token(t, [](int32_t token) { return token % kFirstRow; });
+}
+Tensor row_numbers(Trial& t) {
+  return for_each_token(t, [](int32_t token) { return token / kFirstRow; });
+}
+Tensor ids(Trial& t) {
+  return for_each_token(t, [](int32_t token) { return token / 2; });
+}
+Tensor targets(Trial& t) {
+  return for_each_token(t, [](int32_t token) { return token % 9 == 0 ? kNoTarget : token * 7 % kVocab; });
+}
+Rows rows(Trial& t) { return {t.indices({0, kFirstRow, kTokens}), positions(t), kFirstRow}; }
+
+void embed(Trial& t) {
+  t->embed({t.output(kTokens, kWidth), ids(t), t.random(kColumns, kWidth), t.random(kFirstRow, kWidth), rows(t)});
+}
+
+void embed_backward(Trial& t) {
+  std::vector<int32_t> starts;
+  for (int32_t token = 0; token < kTokens; token += 2) starts.push_back(token);
+  starts.push_back(kTokens);
+  t->embed_backward({.d_out = t.random(kTokens, kWidth),
+                     .ids = ids(t),
+                     .groups = {places(t), t.indices(starts)},
+                     .rows = rows(t),
+                     .d_table = t.output_f32(kColumns, kWidth),
+                     .d_position_table = t.output_f32(kFirstRow, kWidth)});
+}
+
+void linear(Trial& t) {
+  t->linear(
+      {t.output(kTokens, kFfnWidth), t.random(kTokens, kWidth), t.random(kFfnWidth, kWidth), t.random(kFfnWidth, 1)});
+}
+
+void linear_backward(Trial& t) {
+  t->linear_backward({t.output(kTokens, kWidth), t.random(kTokens, kFfnWidth), t.random(kTokens, kWidth),
+                      t.random(kFfnWidth, kWidth), t.result(t.random_f32(kFfnWidth, kWidth)), t.output_f32(kFfnWidth),
+                      /*accumulate=*/true});
+}
+
+AddNorm normalise(Trial& t, NormKind kind) {
+  const AddNorm op{.kind = kind,
+                   .eps = 1e-5F,
+                   .out = t.output(kTokens, kWidth),
+                   .sum = t.output(kTokens, kWidth),
+                   .moments = t.output_f32(kTokens, 2),
+                   .stream = t.random(kTokens, kWidth),
+                   .branch = t.random(kTokens, kWidth),
+                   .dropout = {0.25F, 1, places(t)},
+                   .weight = t.random(kWidth, 1),
+                   .bias = kind == NormKind::kLayer ? t.random(kWidth, 1) : Tensor()};
+  t->add_norm(op);
+  return op;
+}
+
+void add_norm(Trial& t) {
+  for (const NormKind kind : kNorms) normalise(t, kind);
+}
+
+void add_norm_backward(Trial& t) {
+  for (const NormKind kind : kNorms) {
+    const AddNorm forward = normalise(t, kind);
+    t->add_norm_backward({.kind = kind,
+                          .d_stream = t.result(t.random(kTokens, kWidth)),
+                          .d_branch = t.output(kTokens, kWidth),
+                          .d_out = t.random(kTokens, kWidth),
+                          .sum = forward.sum,
+                          .moments = forward.moments,
+                          .dropout = forward.dropout,
+                          .weight = forward.weight,
+                          .d_weight = t.output_f32(kWidth),
+                          .d_bias = forward.bias ? t.output_f32(kWidth) : Tensor(),
+                          .d_branch_bias = t.output_f32(kWidth)});
+  }
+}
+
+int64_t inputs_of(Activation kind) { return kind == Activation::kSwiGlu ? 2 * kFfnWidth : kFfnWidth; }
+
+void activate(Trial& t) {
+  for (const Activation kind : kActivations)
+    t->activate({kind, t.output(kTokens, kFfnWidth), t.random(kTokens, inputs_of(kind), -4, 4)});
+}
+
+void activate_backward(Trial& t) {
+  for (const Activation kind : kActivations) {
+    const int64_t inputs = inputs_of(kind);
+    t->activate_backward({kind, t.output(kTokens, inputs), t.random(kTokens, kFfnWidth),
+                          t.random(kTokens, inputs, -4, 4), t.output_f32(inputs)});
+  }
+}
+
+Rotate rotate_heads(Trial& t, int64_t size) {
+  const Heads heads = heads_of(size);
+  const Rotate op{t.result(t.random(kTokens, heads.qkv_width())),
+                  heads,
+                  rows(t),
+                  t.random_f32(kFirstRow, size),
+                  t.random(size, 1),
+                  t.random(size, 1),
+                  1e-5F,
+                  t.output(kTokens, heads.rotated_width())};
+  t->rotate(op);
+  return op;
+}
+
+void rotate(Trial& t) {
+  for (const int64_t size : t.head_sizes()) rotate_heads(t, size);
+}
+
+void rotate_backward(Trial& t) {
+  for (const int64_t size : t.head_sizes()) {
+    const Rotate op = rotate_heads(t, size);
+    t->rotate_backward({t.result(t.random(kTokens, op.qkv.cols)), op.heads, op.rows, op.angles, op.q_weight,
+                        op.k_weight, op.eps, op.unnormed, t.output_f32(size), t.output_f32(size)});
+  }
+}
+
+Attention attend(Trial& t, int64_t size) {
+  const Heads heads = heads_of(size);
+  const Attention op{t.output(kTokens, heads.out_width()),
+                     t.zeros(DType::kF32, kTokens, heads.query),
+                     t.random(kTokens, heads.qkv_width()),
+                     heads,
+                     rows(t),
+                     scale_of(heads)};
+  t->attention(op);
+  return op;
+}
+
+void attention(Trial& t) {
+  for (const int64_t size : t.head_sizes()) attend(t, size);
+}
+
+void attention_backward(Trial& t) {
+  for (const int64_t size : t.head_sizes()) {
+    const Attention op = attend(t, size);
+    t->attention_backward({t.output(kTokens, op.qkv.cols), t.random(kTokens, op.out.cols), op.out, op.log_sum_exp,
+                           op.qkv, op.heads, op.rows, op.scale});
+  }
+}
+
+CrossEntropy loss_of_logits(Trial& t, const Tensor& loss) {
+  return {.loss = loss,
+          .logits = t.result(t.random(kTokens, kColumns, -4, 4)),
+          .targets = targets(t),
+          .vocab = kVocab,
+          .smoothing = 0.1F,
+          .z_loss = 0.01F,
+          .gradient_scale = 1};
+}
+
+void cross_entropy(Trial& t) { t->cross_entropy(loss_of_logits(t, t.output_sum())); }
+
+SplitCrossEntropy tally(Trial& t, const Tensor& loss) {
+  const SplitCrossEntropy op{.part = loss_of_logits(t, loss), .tallies = t.output_f32(1, int64_t{4} * kTokens)};
+  t->tally_logits(op);
+  return op;
+}
+
+void tally_logits(Trial& t) { tally(t, {}); }
+void split_cross_entropy(Trial& t) { t->split_cross_entropy(tally(t, t.output_sum())); }
+void add_parts(Trial& t) { t->add_parts(t.output(kTokens, kWidth), t.random(3, kTokens * kWidth)); }
+void add_squares(Trial& t) { t->add_squares(t.output_sum(), t.random_f32(kElements, 1)); }
+
+void update(Trial& t) {
+  for (const UpdateRule rule : {UpdateRule::kAdamW, UpdateRule::kSgd, UpdateRule::kMomentum}) {
+    const auto state = [&](float low) { return t.result(t.random_f32(kElements, 1, low)); };
+    const bool steps = rule != UpdateRule::kMomentum;
+    const Update op{.rule = rule,
+                    .weights = state(-1),
+                    .rounded = steps && t.dtype() == DType::kBf16 ? t.zeros(DType::kBf16, kElements) : Tensor(),
+                    .gradient = state(-1),
+                    .first_moment = state(-1),
+                    .second_moment = rule == UpdateRule::kAdamW ? state(0.5F) : Tensor(),
+                    .average = steps ? state(-1) : Tensor(),
+                    .squared_norm = t.new_sum(),
+                    .clip_norm = 20,
+                    .lr = 0.5F,
+                    .weight_decay = 0.25F,
+                    .beta1 = 0.5F,
+                    .beta2 = 0.75F,
+                    .eps = 1e-8F,
+                    .correction1 = 0.5F,
+                    .correction2 = 0.25F,
+                    .average_rate = 0.5F};
+    t.result(op.rounded ? op.rounded : op.weights);
+    t->add_squares(op.squared_norm, op.gradient);
+    t->update(op);
+  }
+}
+
+void add_fixed_point(Trial& t) {
+  t->add_fixed_point({t.result(t.zeros(DType::kI64, kElements)), t.random_f32(kElements, 1), /*limit=*/2, t.new_sum()});
+}
+
+void add_hash(Trial& t) { t->add_hash({t.result(t.zeros(DType::kI64, 1)), t.random_f32(kElements, 1), /*first=*/8}); }
+
+void convert(Trial& t) {
+  const Tensor values = t.random_f32(kElements, 1);
+  t->convert(t.result(t.zeros(DType::kBf16, kElements)), values);
+  const Tensor fixed = t.zeros(DType::kI64, kElements);
+  t->add_fixed_point({fixed, values, /*limit=*/2, t.new_sum()});
+  t->convert(t.output_f32(kElements), fixed);
+}
+
+AppendToCache fill_cache(Trial& t, int64_t size) {
+  const Heads heads = heads_of(size);
+  const auto half = [&] { return t.output(2 * heads.key_value * kFirstRow, size); };
+  const AppendToCache op{
+      {half(), half(), kFirstRow}, t.random(kTokens, heads.qkv_width()), heads, row_numbers(t), positions(t)};
+  t->decoding().append_to_cache(op);
+  return op;
+}
+
+void append_to_cache(Trial& t) { fill_cache(t, t.head_sizes().front()); }
+
+void cached_attention(Trial& t) {
+  for (const int64_t size : t.head_sizes()) {
+    const auto [cache, qkv, heads, slots, positions, copies] = fill_cache(t, size);
+    t->decoding().cached_attention(
+        {t.output(kTokens, heads.out_width()), qkv, heads, cache, slots, positions, kFirstRow, scale_of(heads)});
+  }
+}
+
+void draw_tokens(Trial& t) {
+  constexpr int64_t kDraws = 8;
+  t->decoding().draw_tokens({.ids = t.result(t.zeros(DType::kI32, kDraws)),
+                             .logits = t.random(kDraws, kColumns, -4, 4),
+                             .vocab = kVocab,
+                             .sampling = {.temperature = 0.75F, .top_k = 20, .top_p = 0.9F},
+                             .key = 1,
+                             .places = places(t).head(kDraws)});
+}
+
+void multiply(Trial& t) {
+  t->algebra().multiply({.out = t.output(kWidth, kColumns),
+                         .left = t.random(kFfnWidth, kWidth),
+                         .transpose_left = true,
+                         .right = t.random(kFfnWidth, kColumns)});
+}
+
+void combine(Trial& t) {
+  t->algebra().combine({t.output(kElements, 1), 2, t.random(kElements, 1), -3, t.random(kElements, 1)});
+}
+
+void copy_block(Trial& t) {
+  t->algebra().copy_block(
+      {Block(t.output(kWidth, kTokens)), Block(t.random_f32(kTokens, kWidth)).transposed(), /*factor=*/3});
+}
+
+void add_products(Trial& t) {
+  t->algebra().add_products(t.output_sum(), t.random(kElements, 1, 0), t.random(kElements, 1, 0));
+}
+
+void example_loss(Trial& t) {
+  for (const Likelihood kind : kLikelihoods) {
+    t->objectives().example_loss({.kind = kind,
+                                  .loss = t.output_sum(),
+                                  .outputs = t.result(t.random_f32(kTokens, 16, -4, 4)),
+                                  .answers = t.random_f32(kTokens, kOutputs, 0),
+                                  .gradient_scale = 1});
+  }
+}
+
+void hessian_product(Trial& t) {
+  for (const Likelihood kind : kLikelihoods) {
+    t->objectives().hessian_product(
+        {kind, t.output_f32(kTokens, 16), t.random_f32(kTokens, 16), t.random_f32(kTokens, 16), kOutputs});
+  }
+}
+
+void keep_gaps(Trial& t) { t->objectives().keep_gaps({t.result(ids(t)), targets(t)}); }
+void log_probabilities(Trial& t) { t->objectives().log_probabilities({t.output_f32(kTokens), tally(t, {}).tallies}); }
+
+void policy_loss(Trial& t) {
+  t->objectives().policy_loss({.token_weights = t.output_f32(kTokens),
+                               .tallies = tally(t, {}).tallies,
+                               .credits = t.random_f32(kTokens, 2, 0.5F),
+                               .old = t.random_f32(kTokens, 1, -8, -4),
+                               .reference = t.random_f32(kTokens, 1, -8, -4),
+                               .clip_low = 0.2F,
+                               .clip_high = 0.2F,
+                               .beta = 1e-3F,
+                               .loss = t.output_sum(),
+                               .divergence = t.output_sum(),
+                               .clipped = t.output_sum()});
+}
+
+constexpr KernelCase kCases[] = {{"embed", embed},
+                                 {"embed_backward", embed_backward},
+                                 {"linear", linear},
+                                 {"linear_backward", linear_backward},
+                                 {"add_norm", add_norm},
+                                 {"add_norm_backward", add_norm_backward},
+                                 {"activate", activate},
+                                 {"activate_backward", activate_backward},
+                                 {"rotate", rotate},
+                                 {"rotate_backward", rotate_backward},
+                                 {"attention", attention},
+                                 {"attention_backward", attention_backward},
+                                 {"cross_entropy", cross_entropy},
+                                 {"tally_logits", tally_logits},
+                                 {"split_cross_entropy", split_cross_entropy},
+                                 {"add_parts", add_parts},
+                                 {"add_squares", add_squares},
+                                 {"update", update},
+                                 {"add_fixed_point", add_fixed_point},
+                                 {"add_hash", add_hash},
+                                 {"convert", convert},
+                                 {"append_to_cache", append_to_cache},
+                                 {"cached_attention", cached_attention},
+                                 {"draw_tokens", draw_tokens},
+                                 {"multiply", multiply},
+                                 {"combine", combine},
+                                 {"copy_block", copy_block},
+                                 {"add_products", add_products},
+                                 {"example_loss", example_loss},
+                                 {"hessian_product", hessian_product},
+                                 {"keep_gaps", keep_gaps},
+                                 {"log_probabilities", log_probabilities},
+                                 {"policy_loss", policy_loss}};
+
+}  // namespace
+
+std::span<const KernelCase> kernel_cases() { return kCases; }
+
+Workload workload_of_cases(DType dtype, int64_t head_size) {
+  return {dtype, kTokens, kWidth, kFfnWidth, kColumns, heads_of(head_size)};
+}
+
+}  // namespace trainer

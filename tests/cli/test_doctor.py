@@ -1,0 +1,98 @@
+"""`trainer doctor`."""
+
+import json
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+from runs import DEVICE, PATIENCE_S, TRAINER, Lab, cpu_only, gpu_only
+
+simulated = pytest.mark.skipif("TEST_GPUS" in os.environ, reason="sets the simulator's device")
+MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe"]
+NOT_KERNELS = {"reserve", "copy", "zero", "synchronize"}
+
+
+def doctor(*options, prefix=(), status=0, **variables):
+    result = subprocess.run(
+        [*prefix, TRAINER, "doctor", *map(str, options)],
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE_S,
+        check=False,
+    )
+    assert result.returncode == status, result.stdout + result.stderr
+    return result
+
+
+def findings(*options, **how):
+    records = [json.loads(line) for line in doctor("--json", *options, **how).stdout.splitlines()]
+    assert all(bool(record.get("advice")) == (record["verdict"] != "ok") for record in records)
+    return records
+
+
+def about(records, **fields):
+    return [record for record in records if fields.items() <= record.items()]
+
+
+def test_each_kernel_and_each_collective_is_checked_on_each_rank():
+    kernels = Path(__file__).parents[2] / "kernels"
+    seam = "".join((kernels / f"{name}.h").read_text() for name in ("backend", "decoding", "algebra", "objectives"))
+    operations = set(re.findall(r"virtual void (\w+)\(", seam)) - NOT_KERNELS
+    ranks = Lab.at_most(3 if DEVICE == "cpu" else 2)
+    records = findings("--device", DEVICE, "--nproc", ranks)
+
+    checked = about(records, topic="kernels", verdict="ok", ranks=list(range(ranks)))
+    assert {record["subject"] for record in checked} == operations
+    assert all(("bf16" in record["text"]) == (DEVICE == "cuda") for record in checked)
+    collectives = about(records, topic="collectives", verdict="ok")
+    expected = ["all_reduce", "reduce_scatter", "all_gather"] if ranks > 1 else []
+    assert [record["subject"] for record in collectives] == expected
+    assert all(float(record["text"].partition(" GB/s")[0]) > 0 for record in collectives)
+
+
+@cpu_only
+def test_the_table_has_each_topic_and_a_last_line():
+    table = doctor("--device", "cpu").stdout
+    assert re.findall(r"^\w+$", table, re.MULTILINE) == ["build", "launch", "devices", "kernels"]
+    assert re.search(r"^  ok +launcher +none, with 1 rank$", table, re.MULTILINE)
+    assert re.search(r"^0 failures, \d warnings?\n\Z", table, re.MULTILINE)
+
+
+@cpu_only
+def test_a_missing_gpu_fails_only_where_one_is_asked_for():
+    [driver] = about(findings(CUDA_VISIBLE_DEVICES=""), subject="driver")
+    assert driver["verdict"] == "warning" and "so runs use the CPU" in driver["text"]
+    records = findings("--device", "cuda", "--nproc", 2, status=1, CUDA_VISIBLE_DEVICES="")
+    assert [record["subject"] for record in about(records, verdict="failure")] == ["driver"]
+    assert not about(records, topic="collectives")
+
+
+@cpu_only
+def test_under_mpirun_a_rank_that_differs_is_named():
+    cores = len(os.sched_getaffinity(0))
+    first = [*MPIRUN, "--bind-to", "none", "-np", "1", "env", "-u", "OMP_NUM_THREADS", TRAINER, "doctor"]
+    second = [":", "-np", "1", "env", f"OMP_NUM_THREADS={cores + 1}"]
+    records = findings("--device", "cpu", prefix=[*first, "--json", "--device", "cpu", *second])
+    assert about(records, subject="launcher")[0]["text"] == "mpirun, with 2 ranks"
+    [crowded] = about(records, subject="threads", verdict="warning")
+    assert crowded["ranks"] == [1] and "unset OMP_NUM_THREADS" in crowded["advice"]
+
+
+@gpu_only
+@simulated
+def test_an_old_card_fails():
+    [failure] = about(findings("--nproc", 1, status=1, GPUSIM_COMPUTE_CAPABILITY="7.5"), verdict="failure")
+    assert "Ampere" in failure["text"]
+
+
+@gpu_only
+@simulated
+def test_a_rank_without_a_gpu_among_ranks_with_one_fails():
+    blind = [*MPIRUN, "-np", "1", "env", "CUDA_VISIBLE_DEVICES=", TRAINER, "doctor", "--json", ":", "-np", "1"]
+    records = findings(prefix=blind, status=1, GPUSIM_COMPUTE_CAPABILITY="9.0")
+    [failure] = about(records, verdict="failure")
+    assert (failure["ranks"], failure["text"]) == ([1], "it takes a GPU, and rank 0 the CPU")
+    assert about(records, subject="attention_backward", ranks=[1], verdict="ok")  # by Hopper's own kernels
