@@ -2,10 +2,12 @@
 
 import importlib.util
 import json
+import os
+import re
 import shutil
 
 import pytest
-from runs import assert_close, cpu_only, merged, untimed
+from runs import SEQ_LEN, assert_close, cpu_only, gpu_only, merged, untimed
 
 
 @pytest.mark.parametrize(
@@ -20,6 +22,43 @@ def test_records_do_not_follow_the_layout(lab, ranks, micro, shard):
     for event in "step", "eval":
         assert_close(shared.records(event), alone.records(event))
     assert [record["samples"] for record in shared.records("step")] == [7, 14, 17, 24, 31]
+
+
+@cpu_only
+@pytest.mark.parametrize("tail, samples", [("keep", [6, 12, 13, 19, 25, 26]), ("drop", [6, 12, 18, 24])])
+def test_files_of_unequal_sizes_end_in_the_same_tail_on_any_ranks(lab, tail, samples):
+    (folder := lab.path("shards")).mkdir()
+    for name, windows in ("a", 7), ("b", 1), ("c", 5):
+        shutil.move(lab.stream(windows), folder / f"{name}.npy")
+    config = lab.config(str(folder), duration="2ep", data={"tail": tail}, batch={"global": 6, "micro": 1})
+    steps = lab.run(config, "--stop-after", 99, ranks=4, launcher="script").records("step")
+    assert [record["samples"] for record in steps] == samples
+    assert_close(steps, lab.run(config).records("step"))
+
+
+@cpu_only
+def test_the_speed_is_that_of_the_whole_job(lab):
+    [record] = lab.run(lab.config(duration=1, parallel={"tensor": 2}), ranks=4).records("step")
+    assert record["tokens_per_s"] * record["step_s"] == pytest.approx(5 * SEQ_LEN)
+
+
+@cpu_only
+def test_the_table_has_each_step_once_and_no_loss_where_there_is_no_target(lab):
+    rows = lab.rows(9, without_targets=(3, 5))
+    config = lab.config(rows, duration=3, data={"shuffle": False}, batch={"global": 3, "micro": 1}, polyak=None)
+    first, _, last = (record["loss"] for record in lab.run(config).records("step"))
+    shown = re.findall(r"^ *(\d)/3 +(\S+)", lab.run(config, ranks=3, table=True).stdout, re.MULTILINE)
+    assert [step for step, _ in shown] == ["1", "2", "3"] and shown[1][1] == "-"
+    assert [float(shown[0][1]), float(shown[2][1])] == pytest.approx([first, last], abs=1e-4)
+
+
+@gpu_only
+@pytest.mark.skipif("TEST_GPUS" in os.environ, reason="sets the simulator's devices")
+def test_a_rank_takes_its_only_visible_gpu_or_that_of_its_local_rank(lab):
+    config, how = lab.config(duration=1, model={"layers": 1}), {"launcher": "script", "ranks": 3}
+    one_each = ["sh", "-c", 'CUDA_VISIBLE_DEVICES=$((3 - RANK)) exec "$@"', "-"]
+    lab.run(config, prefix=one_each, **how)
+    assert "local rank 2 has no GPU" in lab.refusal(config, env={"CUDA_VISIBLE_DEVICES": "0,1"}, **how)
 
 
 @pytest.mark.parametrize("family, dropout", [("gpt2", 0.1), ("qwen3", 0)])
@@ -72,6 +111,19 @@ def test_identical_samples_get_different_dropout_masks(lab):
     )
     assert one[0]["loss"] != pytest.approx(two[0]["loss"], rel=1e-5)
     assert two[0]["loss"] != pytest.approx(two[1]["loss"], rel=1e-5)
+
+
+@cpu_only
+def test_the_seed_decides_the_weights_the_order_and_the_masks(lab):
+    config = lab.config(duration=1, data={"shuffle": False}, optimizer={"lr": 0})
+    loaded = config | {"model": {"from": str(lab.run(config).output / "latest")}}
+
+    def losses(config):
+        return {lab.run(config | {"seed": seed}).records("step")[0]["loss"] for seed in (1, 2)}
+
+    assert len(losses(loaded)) == 1
+    for random in config, merged(loaded, {"data": {"shuffle": True}}), merged(loaded, {"model": {"dropout": 0.3}}):
+        assert len(losses(random)) == 2
 
 
 @cpu_only

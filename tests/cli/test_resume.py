@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from runs import VOCAB, assert_close, cpu_only, merged, untimed
+from runs import SEQ_LEN, VOCAB, assert_close, cpu_only, merged, untimed
 
 ENDLESS = 10**6
 
@@ -28,6 +28,39 @@ def test_any_stop_resumes_on_another_layout(lab):
     for event in "step", "eval":
         assert_close(run.history(event), whole.history(event))
     assert sorted(path.name for path in output.glob("[!.]*")) == ["latest", "metrics.jsonl", "step-5", "step-6"]
+
+
+@cpu_only
+@pytest.mark.parametrize("data", [{"tail": "drop"}, {"shuffle": False}, {"pack": True}], ids=str)
+def test_each_order_of_samples_resumes_within_and_between_epochs(lab, data):
+    (text := lab.path("text.txt")).write_bytes(lab.random.integers(65, 91, 3 * SEQ_LEN, np.uint8).tobytes())
+    config = lab.config([lab.rows(8), str(text)], duration="2ep", model={"vocab": 257}, data=data, batch={"global": 4})
+    whole, output = lab.run(config).records("step"), lab.path("run")
+    for step in steps_of(whole):
+        run = lab.run(config, "--stop-after", step, ranks=1 + step % 2, output=output)
+    assert_close(run.history("step"), whole)
+
+
+@cpu_only
+def test_a_run_goes_on_from_beyond_32_bits_without_passing_through_its_past(lab):
+    """Nobody can wait for such a checkpoint, so the clock of an early one is put forward."""
+    xxhash = pytest.importorskip("xxhash", reason="is not installed; see scripts/test --with-pytorch")
+    far, total = 3 * 2**32 + 1, 2**34
+    config = lab.config(lab.stream(15), duration=total)
+    output = lab.run(config, "--stop-after", 1).output
+    path = (output / "step-1").rename(output / f"step-{far}") / "run.json"
+    counts = {"step": 1, "updates": 1, "samples": 5, "tokens": 5 * SEQ_LEN, "targets": 5 * SEQ_LEN}
+    fields = json.loads(path.read_text()) | {key: far * each for key, each in counts.items()} | {"optimizer_steps": far}
+    del fields["checksum"]
+    checksum = xxhash.xxh3_64_hexdigest(json.dumps(fields, separators=(",", ":")).encode())
+    path.write_text(json.dumps(fields | {"checksum": checksum}))
+
+    for step, ranks in (far + 1, 2), (far + 2, 1):
+        [record] = lab.run(config, "--stop-after", step, ranks=ranks, output=output).records("step")
+        assert {key: record[key] for key in counts} == {key: step * each for key, each in counts.items()}
+        assert record["epoch"] == pytest.approx(step / 3, rel=1e-14)
+        assert record["lr"] == pytest.approx(2e-3 * (total - step + 1) / (total - 1), rel=1e-12, abs=0)
+        assert record["loss"] < np.log(VOCAB) + 0.5
 
 
 @pytest.mark.parametrize("family", ["gpt2", "qwen3"])
@@ -70,6 +103,9 @@ def test_another_run_is_refused_by_key_unless_allowed(lab):
     for change, named in [
         ({"seed": 1}, "seed was 0 and is now 1"),
         ({"duration": 7}, "--allow-change duration"),
+        ({"batch": {"global": 6}}, "batch.global was 5 and is now 6"),
+        ({"schedule": {"warmup": 3}}, "schedule.warmup"),
+        ({"data": {"shuffle": False}}, "data.shuffle"),
         ({"polyak": None}, "polyak"),
         ({"data": {"train": lab.stream(23)}}, "data.train"),
         ({"data": {"eval": 0.2}}, "data.train"),
@@ -88,23 +124,46 @@ def test_another_run_is_refused_by_key_unless_allowed(lab):
 
 
 @cpu_only
-@pytest.mark.parametrize("name", ["model.safetensors", "optimizer/exp_avg_sq.safetensors", "run.json"])
-def test_a_damaged_checkpoint_is_passed_over_and_kept(lab, name):
+def test_an_allowed_change_takes_effect_and_allows_no_other(lab):
+    config = lab.config(duration=3)
+    output = lab.run(config, "--stop-after", 1).output
+    changed = merged(config, {"batch": {"global": 7, "mini": 7}, "optimizer": {"lr": 5e-3}})
+    assert "optimizer.lr was" in lab.refusal(changed, "--allow-change", "batch", output=output)
+    run = lab.run(changed, "--allow-change", "batch", "--allow-change", "optimizer.lr", output=output)
+    assert [(record["samples"], record["lr"]) for record in run.records("step")] == [(12, 5e-3), (19, 2.5e-3)]
+
+
+def flip_a_bit(path):
+    content = path.read_bytes()
+    path.write_bytes(content[:-30] + bytes([content[-30] ^ 1]) + content[-29:])
+
+
+def cut_short(path):
+    os.truncate(path, path.stat().st_size - 4)
+
+
+@cpu_only
+@pytest.mark.parametrize(
+    "name, harm",
+    [
+        ("model.safetensors", flip_a_bit),
+        ("optimizer/exp_avg_sq.safetensors", flip_a_bit),
+        ("run.json", flip_a_bit),
+        ("polyak/model.safetensors", cut_short),
+        ("optimizer/exp_avg.safetensors", Path.unlink),
+    ],
+)
+def test_a_damaged_checkpoint_is_passed_over_and_kept(lab, name, harm):
     config = lab.config(checkpoint={"every": 3})
     whole = lab.run(config, ranks=2)
     output, expected, saved = whole.output, whole.history("step"), whole.saved()
 
-    def damage(step):
-        path = output / f"step-{step}" / name
-        content = path.read_bytes()
-        path.write_bytes(content[:-30] + bytes([content[-30] ^ 1]) + content[-29:])
-
-    damage(5)
+    harm(output / "step-5" / name)
     run = lab.run(config, ranks=2, output=output)
     assert f"step-5: its {name} is missing or damaged" in run.stderr and (output / "step-5.damaged").is_dir()
     assert untimed(run.history("step")) == untimed(expected) and run.saved() == saved
-    damage(3)
-    damage(5)
+    for step in 3, 5:
+        harm(output / f"step-{step}" / name)
     assert "no checkpoint is whole" in lab.refusal(config, output=output)
 
 
@@ -144,9 +203,23 @@ def test_a_signal_to_one_process_saves_and_stops_all(lab, number, launcher):
 
 
 @cpu_only
+def test_a_preempted_run_ends_as_an_undisturbed_one(lab):
+    config = lab.config(duration=ENDLESS, exact=True, model={"dropout": 0.1})
+    run = lab.start(config, ranks=3, launcher="script").reaches(3)
+    run.processes[1].terminate()
+    last = run.exits(128 + signal.SIGTERM).records("end")[0]["step"] + 2
+    resumed = lab.run(config, "--stop-after", last, ranks=2, output=run.output)
+    undisturbed = lab.run(config, "--stop-after", last)
+    assert steps_of(resumed.records("step")) == [last - 1, last]
+    assert untimed(resumed.history("step")) == untimed(undisturbed.history("step"))
+    assert resumed.saved() == undisturbed.saved()
+
+
+@cpu_only
 def test_an_evaluation_that_a_signal_cut_short_is_made_up(lab):
     config = lab.config(duration=1, data={"eval": lab.stream(5000)})
     run = lab.start(config).reaches(1)
+    run.wait_until(lambda: run.history("step"))  # which shows that neither waits in a buffer
     run.processes[0].terminate()
     assert not run.exits(128 + signal.SIGTERM).records("eval")
     for _ in range(2):

@@ -25,6 +25,14 @@ def test_a_lost_rank_is_named_once(job: Job, victim: int, how: signal.Signals) -
     assert len(job.errors) == 1 and job.errors[0].startswith(f"rank {victim} ")
 
 
+@pytest.mark.parametrize("victim, how", [(0, signal.SIGKILL), (0, signal.SIGSTOP), (2, signal.SIGSTOP)])
+def test_a_rank_that_is_lost_while_the_others_shut_down_is_named(job: Job, victim: int, how: signal.Signals) -> None:
+    job.script(3, "collectives=9", "report", f"{victim}:sleep=600000", TRAINER_TIMEOUT=SHORT_TIMEOUT_S)
+    os.kill(job.reach("report", 3)[victim], how)
+    assert job.statuses(but=victim) == [1, 1]
+    assert len(job.errors) == 1 and job.errors[0].startswith(f"rank {victim} ")
+
+
 @pytest.mark.parametrize("absent", [0, 1])
 def test_a_rank_that_never_arrives_is_named(job: Job, absent: int) -> None:
     job.script(3, only={0, 1, 2} - {absent}, TRAINER_TIMEOUT=1)

@@ -29,6 +29,14 @@ def test_a_rank_that_waits_for_the_device_leaves_when_its_peer_is_lost(
     assert len(job.errors) == 1 and job.errors[0].startswith(f"rank {victim} ")
 
 
+def test_shutting_down_does_not_wait_for_a_lost_peer(new_job: NewJob) -> None:
+    require_gpus(new_job(), 2)
+    job = new_job().script(2, "--gpu", "collectives=9", "report", "1:sleep=600000")
+    os.kill(job.reach("report", 2)[1], signal.SIGKILL)
+    assert job.statuses(but=1) == [1]
+    assert job.errors == ["rank 1 died or lost its connection"]
+
+
 def test_an_exception_ends_a_job_whose_other_rank_is_in_a_collective(new_job: NewJob) -> None:
     require_gpus(new_job(), 2)
     job = new_job().script(2, "--gpu", "connect", "1:sleep=300", "1:throw", "train")
