@@ -3,6 +3,7 @@
 #include <nccl.h>
 
 #include <condition_variable>
+#include <cstdlib>
 #include <cstring>
 #include <mutex>
 
@@ -21,10 +22,14 @@ void check(cudaError_t status, const char* action) {
   if (status != cudaSuccess) throw Error("CUDA cannot {}: {}", action, cudaGetErrorString(status));
 }
 
+// A status says only "invalid usage" or "unhandled system error". The warning names the GPU, address or file.
+std::string explain(ncclResult_t status) {
+  const std::string_view warning = ncclGetLastError(nullptr);
+  return fmt::format("{}{}{}", ncclGetErrorString(status), warning.empty() ? "" : "; its last warning: ", warning);
+}
+
 void check(ncclResult_t status, const char* action) {
-  if (status != ncclSuccess) {
-    throw Error("NCCL cannot {}: {}; NCCL_DEBUG=WARN shows more", action, ncclGetErrorString(status));
-  }
+  if (status != ncclSuccess) throw Error("NCCL cannot {}: {}", action, explain(status));
 }
 
 using Event = std::unique_ptr<CUevent_st, cudaError_t (*)(cudaEvent_t)>;
@@ -62,6 +67,8 @@ class Connection {
  public:
   Connection(Channel& channel, const Grouping& grouping) {
     const StopSignalsBlocked blocked;
+    // It overrides the program's choice, and at 0 a call may return before its work is on the stream.
+    unsetenv("NCCL_COMM_BLOCKING");
     const int rank = channel.placement().rank;
     const int index = grouping.index_of(rank);
     ncclUniqueId id{};
@@ -95,8 +102,7 @@ class Connection {
       ncclResult_t state = ncclSuccess;
       if (ncclCommGetAsyncError(comm_, &state) != ncclSuccess || state == ncclSuccess || state == ncclInProgress)
         continue;
-      channel.fail(Blame::kSymptom, kExitFailure,
-                   fmt::format("a collective failed in NCCL: {}", ncclGetErrorString(state)));
+      channel.fail(Blame::kSymptom, kExitFailure, "a collective failed in NCCL: " + explain(state));
     }
   }
 

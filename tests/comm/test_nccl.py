@@ -18,6 +18,19 @@ def test_collectives(new_job: NewJob, size: int) -> None:
     new_job().nproc(size, "--gpu", "collectives=1", "collectives=70001").succeed(size)
 
 
+def test_an_environment_that_asks_nccl_not_to_block_changes_nothing(new_job: NewJob) -> None:
+    require_gpus(new_job(), 2)
+    new_job().nproc(2, "--gpu", "collectives=9", NCCL_COMM_BLOCKING=0).succeed(2)
+
+
+def test_two_ranks_on_one_gpu_are_told_so(new_job: NewJob) -> None:
+    require_gpus(new_job(), 1)
+    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    job = new_job().script(2, "--gpu", "connect", CUDA_VISIBLE_DEVICES=first)
+    assert job.statuses() == [1, 1]
+    assert len(job.errors) == 1 and "duplicate gpu" in job.errors[0].lower()
+
+
 @pytest.mark.parametrize("victim, how", [(0, signal.SIGKILL), (1, signal.SIGKILL), (1, signal.SIGSTOP)])
 def test_a_rank_that_waits_for_the_device_leaves_when_its_peer_is_lost(
     new_job: NewJob, victim: int, how: signal.Signals

@@ -33,6 +33,19 @@ struct Id {
 using Group = std::vector<std::pair<ncclComm_t, Collective>>;
 thread_local int group_depth = 0;
 thread_local Group open_group;
+thread_local std::string last_reason;
+
+template <class Body>
+ncclResult_t nccl_call(const char* function, const Body& body) {
+  return answer<ncclResult_t>(function, [&] {
+    try {
+      body();
+    } catch (const Refusal& refusal) {
+      if (!refusal.reason.empty()) last_reason = refusal.reason;
+      throw;
+    }
+  });
+}
 
 template <class Condition>
 void sleep_until(const Condition& condition) {
@@ -90,7 +103,7 @@ void launch(Group group) {
 
 ncclResult_t submit(const char* function, const CallSignature& call, const void* send, void* receive, ncclComm_t comm,
                     cudaStream_t stream) {
-  return answer<ncclResult_t>(function, [&] {
+  return nccl_call(function, [&] {
     const Collective collective{call, send, receive, &stream_on(ready(comm).device(), stream, ncclUnhandledCudaError)};
     comm->check(collective);
     if (group_depth == 0) return launch({{comm, collective}});
@@ -112,11 +125,10 @@ const char* ncclGetErrorString(ncclResult_t result) {
   return static_cast<size_t>(result) < std::size(texts) ? texts[result] : "unknown result";
 }
 
-// The reason for a refusal has gone to the standard error stream.
-const char* ncclGetLastError(ncclComm_t) { return ""; }
+const char* ncclGetLastError(ncclComm_t) { return last_reason.c_str(); }
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* unique) {
-  return answer<ncclResult_t>(__func__, [&] {
+  return nccl_call(__func__, [&] {
     start_runtime_or(ncclUnhandledCudaError);
     const Id id{kIdMagic, random_id()};
     *unique = {};
@@ -125,7 +137,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* unique) {
 }
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* result, int size, ncclUniqueId unique, int rank, ncclConfig_t* config) {
-  return answer<ncclResult_t>("ncclCommInitRank", [&] {
+  return nccl_call("ncclCommInitRank", [&] {
     start_runtime_or(ncclUnhandledCudaError);
     require(rank >= 0 && rank < size, ncclInvalidArgument, "rank ", rank, " of ", size);
     if (size > kMaxRanks || group_depth > 0) unsupported("more than ", kMaxRanks, " ranks, or joining within a group");
@@ -143,7 +155,7 @@ ncclResult_t ncclCommInitRank(ncclComm_t* result, int size, ncclUniqueId unique,
 }
 
 ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t* result, ncclConfig_t* config) {
-  return answer<ncclResult_t>(__func__, [&] {
+  return nccl_call(__func__, [&] {
     if (group_depth > 0) unsupported("a split within a group");
     const bool blocking = wants_blocking(config, ready(parent).blocking);
     parent->begin_split(color, key);
@@ -163,11 +175,11 @@ ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t* re
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
-  return answer<ncclResult_t>(__func__, [&] {
+  return nccl_call(__func__, [&] {
     std::unique_lock lock(live(comm).mutex);
     if (comm->unfinished) {
       bool done = true;
-      comm->error = answer<ncclResult_t>("a non-blocking call", [&] { done = comm->unfinished(); });
+      comm->error = nccl_call("a non-blocking call", [&] { done = comm->unfinished(); });
       if (done) comm->unfinished = nullptr;
     }
     if (comm->error == ncclSuccess && comm->has_aborted_peer()) comm->error = ncclRemoteError;
@@ -178,12 +190,11 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
 }
 
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
-  return answer<ncclResult_t>(__func__,
-                              [&] { complete(ready(comm), [comm] { return scheduler().poll(comm->end()); }); });
+  return nccl_call(__func__, [&] { complete(ready(comm), [comm] { return scheduler().poll(comm->end()); }); });
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
-  return answer<ncclResult_t>(__func__, [&] {
+  return nccl_call(__func__, [&] {
     if (!comm) return;
     scheduler().flush(ready(comm).end());
     if (comm->ended.exchange(true)) return;  // another thread aborted it meanwhile
@@ -194,7 +205,7 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
 
 // Queued collectives end without a result.
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
-  return answer<ncclResult_t>(__func__, [&] {
+  return nccl_call(__func__, [&] {
     if (!comm) return;
     const std::lock_guard lock(live(comm).mutex);
     comm->ended = true;
@@ -203,15 +214,15 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
 }
 
 ncclResult_t ncclCommCount(ncclComm_t comm, int* count) {
-  return answer<ncclResult_t>(__func__, [&] { *count = ready(comm).size(); });
+  return nccl_call(__func__, [&] { *count = ready(comm).size(); });
 }
 
 ncclResult_t ncclCommUserRank(ncclComm_t comm, int* rank) {
-  return answer<ncclResult_t>(__func__, [&] { *rank = ready(comm).rank(); });
+  return nccl_call(__func__, [&] { *rank = ready(comm).rank(); });
 }
 
 ncclResult_t ncclCommCuDevice(ncclComm_t comm, int* device) {
-  return answer<ncclResult_t>(__func__, [&] { *device = ready(comm).device(); });
+  return nccl_call(__func__, [&] { *device = ready(comm).device(); });
 }
 
 ncclResult_t ncclGroupStart() {
@@ -220,7 +231,7 @@ ncclResult_t ncclGroupStart() {
 }
 
 ncclResult_t ncclGroupEnd() {
-  return answer<ncclResult_t>(__func__, [&] {
+  return nccl_call(__func__, [&] {
     require(group_depth > 0, ncclInvalidUsage, "no group is open");
     if (--group_depth == 0) launch(std::exchange(open_group, {}));
   });
