@@ -27,6 +27,12 @@ int attribute_of(int device, cudaDeviceAttr attribute) {
 }  // namespace
 
 void check(cudaError_t status, const char* call) {
+  // A driver runs the machine code of a somewhat newer toolkit, but cannot compile its PTX.
+  if (status == cudaErrorUnsupportedPtxVersion) {
+    throw Error(
+        "this trainer has no machine code for this GPU, and the NVIDIA driver is too old to make it; update the "
+        "driver, or add the GPU's architecture, such as 120, to CMAKE_CUDA_ARCHITECTURES and build again");
+  }
   if (status != cudaSuccess) throw Error("{}: {} ({})", call, cudaGetErrorString(status), cudaGetErrorName(status));
 }
 
