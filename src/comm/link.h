@@ -42,7 +42,6 @@ class Link {
   explicit Link(Descriptor socket) : socket_(std::move(socket)) {}
   void trust() { longest_body_ = std::numeric_limits<uint64_t>::max(); }
 
-  const Descriptor& socket() const { return socket_; }
   pollfd interest() const;
   bool ended() const { return !socket_; }
 

@@ -7,12 +7,12 @@
 #include <atomic>
 #include <cstring>
 #include <filesystem>
-#include <random>
 
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "comm/channel.h"
 #include "comm/cores.h"
+#include "comm/rendezvous.h"
 #include "comm/ring.h"
 #include "comm/socket.h"
 #include "comm/transports.h"
@@ -102,8 +102,7 @@ std::optional<Transport> connect_shared_memory(Channel& channel, const Grouping&
   Descriptor file;
   std::string name;
   if (index == 0) {
-    std::random_device random;
-    name = fmt::format("trainer-{:08x}{:08x}", random(), random());
+    name = "trainer-" + random_job_name();
     file = Descriptor(memfd_create(name.c_str(), MFD_CLOEXEC));
     if (ftruncate(file.number(), static_cast<off_t>(ranks * sizeof(Inbox))) != 0) file = Descriptor();
   }

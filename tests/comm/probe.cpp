@@ -63,7 +63,6 @@ class Probe {
         {"connect", [&] { connect(); }},
         {"queue", [&] { communicator_->all_reduce(busywork_.tensor()); }},
         {"train", [&] { train(); }},
-        {"time", [&] { time(number); }},
         {"report", [&] { report(job_, "report"); }},
         {"sleep", [&] { std::this_thread::sleep_for(std::chrono::milliseconds(number)); }},
         {"fail", [&] { job_.fail(static_cast<int>(number), "asked to fail"); }},
@@ -152,27 +151,6 @@ class Probe {
       std::this_thread::sleep_for(std::chrono::milliseconds(2));
     }
     report(job_, "stopped", fmt::format(", \"signal\": {}", stop_signal_));
-  }
-
-  void time(int64_t part) {
-    constexpr int kRepeats = 10;
-    connect();
-    const Buffer buffer = backend_->allocate(DType::kF32, part * job_.size(), 1);
-    backend_->zero(buffer.tensor());
-    for (const auto& [name, collective] : {std::pair{"all_reduce", &Communicator::all_reduce},
-                                           std::pair{"reduce_scatter", &Communicator::reduce_scatter},
-                                           std::pair{"all_gather", &Communicator::all_gather}}) {
-      job_.all_gather("");
-      const auto start = std::chrono::steady_clock::now();
-      const std::clock_t cpu_start = std::clock();
-      for (int i = 0; i < kRepeats; ++i) std::invoke(collective, *communicator_, buffer.tensor());
-      communicator_->join();
-      backend_->synchronize();
-      report(job_, name,
-             fmt::format(", \"wall_s\": {:.4f}, \"cpu_s\": {:.4f}",
-                         Seconds(std::chrono::steady_clock::now() - start).count() / kRepeats,
-                         static_cast<double>(std::clock() - cpu_start) / CLOCKS_PER_SEC / kRepeats));
-    }
   }
 
   Job& job_;
