@@ -1,12 +1,11 @@
-// The forward pass of every family over a key-value cache, from ids on the host to the ids that are drawn after them.
+// Runs the forward pass over a key-value cache, from ids on the host to the ids that are drawn after them.
 #pragma once
 
 #include <span>
 #include <vector>
 
 #include "kernels/decoding.h"
-#include "kernels/memory.h"
-#include "model/layout.h"
+#include "model/trunk.h"
 
 namespace trainer {
 
@@ -46,29 +45,25 @@ class CachedTransformer {
   CachedTransformer(const Architecture& model, const TransformerLayout& layout, const Capacity& capacity,
                     Backend& backend, Memory& memory);
 
-  void prepare();
+  void prepare() { trunk_.prepare(); }
 
   // In one pass. It is enough for any one prompt, and for a token of each row.
-  int64_t most_tokens() const { return most_tokens_; }
+  int64_t most_tokens() const { return trunk_.capacity.tokens; }
 
   // Reads the tokens into the cache, and waits for each sequence's next id. The result lasts until the next call.
   std::span<const int32_t> advance(const Tensor& weights, const Tokens& tokens, const Sampling& sampling);
 
  private:
   struct Input;
-  class Walk;
 
   Input upload(const Tokens& tokens);
+  void attend(int64_t layer, const Attention& op, const Input& input) const;
+  Tensor last_tokens(const Tensor& normed, const Input& input) const;
 
-  Architecture model_;
-  const TransformerLayout& layout_;
   Backend& backend_;
-  int64_t most_tokens_;
+  Trunk trunk_;
   std::vector<KeyValueCache> caches_;  // by layer
-  Tensor stream_, branch_, normed_, moments_;
-  Tensor qkv_, unnormed_, attended_, log_sum_exp_, hidden_, activated_;
   Tensor logits_;
-  Tensor angles_;
   Tensor input_, input_on_host_;
   Tensor drawn_, drawn_on_host_;
 };
