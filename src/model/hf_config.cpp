@@ -143,7 +143,6 @@ void read_llama(const Settings& config, Architecture& model) {
   model.attention_out_bias = model.family != "qwen2" && config.flag("attention_bias", false);
   model.qkv_bias = model.family == "qwen2" || model.attention_out_bias;
   model.ffn_bias = !qwen && config.flag("mlp_bias", false);
-  if (qwen) refuse_sliding_windows(config, model.layers);
   if (config.has("pad_token_id")) {
     const Json& id = config.at("pad_token_id");
     if (!id.is_number_integer() || id >= model.vocab || id < -model.vocab) {
@@ -151,6 +150,13 @@ void read_llama(const Settings& config, Architecture& model) {
     }
     model.padding_id = (id.get<int64_t>() + model.vocab) % model.vocab;  // below 0 it counts from the end
   }
+}
+
+// Far beyond any real model, and low enough that no count of bytes can overflow.
+bool is_impossibly_large(const Architecture& model) {
+  const double parameters = static_cast<double>(model.layers) * static_cast<double>(model.width) *
+                            static_cast<double>(model.heads.qkv_width() + model.ffn_width);
+  return parameters > 1e14 || model.layers > 4096;
 }
 
 }  // namespace
@@ -164,6 +170,8 @@ Architecture parse_hf_config(const Json& config, const std::string& origin) {
   settings.require_off("pruned_heads", Json::object());
   settings.require_off("is_causal", true);
   model.family == "gpt2" ? read_gpt2(settings, model) : read_llama(settings, model);
+  if (is_impossibly_large(model)) settings.refuse("its sizes are impossibly large");
+  if (model.family.starts_with("qwen")) refuse_sliding_windows(settings, model.layers);
 
   Json saved = config;
   saved["dtype"] = saved["torch_dtype"] = "float32";

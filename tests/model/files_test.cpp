@@ -44,6 +44,13 @@ TEST_CASE("a setting that would change the result is refused by name") {
   CHECK(refusal(kLlama, R"({"model_type": "qwen2", "use_sliding_window": false, "sliding_window": 4096})").empty());
 }
 
+TEST_CASE("sizes that could not be counted are refused") {
+  for (const char* sizes : {R"({"num_hidden_layers": 16000000})",
+                            R"({"hidden_size": 16000000, "num_attention_heads": 16000000, "head_dim": 16000000})"}) {
+    CHECK_THAT(refusal_of([&] { parse(kLlama, sizes); }), ContainsSubstring("impossibly large"));
+  }
+}
+
 TEST_CASE("a large model is saved in shards whose index names every tensor") {
   const TransformerLayout layout(parse(kLlama));
   const std::vector<WeightFile> files = plan_weight_files(kModelStem, layout.table);
