@@ -63,7 +63,7 @@ Tensor Gradients::finish() {
   mesh.replicas.communicator->join();
   if (in_fixed_point_) {
     for (const Slice& slice : shards_.owned()) {
-      backend_.convert(flat_.elements(slice.first, slice.size), fixed_point_.elements(slice.first, slice.size));
+      backend_.convert(slice.in(flat_), slice.in(fixed_point_));
     }
   }
   if (mesh.world.count == 1) {
@@ -71,7 +71,7 @@ Tensor Gradients::finish() {
   } else {
     for (size_t bucket = 0; bucket < shards_.parts().size(); ++bucket) {
       const Slice& part = shards_.parts()[bucket];
-      if (shards_.counts(bucket)) backend_.add_squares(squared_norm_, flat_.elements(part.first, part.size));
+      if (shards_.counts(bucket)) backend_.add_squares(squared_norm_, part.in(flat_));
     }
     mesh.world.communicator->all_reduce(squared_norm_);
     mesh.world.communicator->join();

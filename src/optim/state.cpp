@@ -52,7 +52,7 @@ void State::add_to_hash(const Tensor& hash) const {
 
 void State::gather_into(const Tensor& flat) const {
   for (const Slice& slice : shards_.owned()) {
-    const Tensor place = flat.elements(slice.first, slice.size);
+    const Tensor place = slice.in(flat);
     if (flat.dtype != DType::kF32) {
       backend_.convert(place, (*this)[slice]);
     } else if (flat.address != values_.address) {

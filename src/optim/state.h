@@ -49,9 +49,7 @@ class Weights {
   const Tensor& flat() const { return flat_; }
   const State& master() const { return master_; }
   // Where an update must also write a slice, rounded. Absent in fp32.
-  Tensor rounded(const Slice& slice) const {
-    return dtype_ == DType::kF32 ? Tensor{} : flat_.elements(slice.first, slice.size);
-  }
+  Tensor rounded(const Slice& slice) const { return dtype_ == DType::kF32 ? Tensor{} : slice.in(flat_); }
 
   // Both are collective.
   void load(const PieceSource& source);
