@@ -195,6 +195,15 @@ def test_schedules(lab, ours, theirs):
     assert [record["lr"] for record in lab.run(config).records("step")] == pytest.approx(expected, rel=1e-9, abs=1e-15)
 
 
+@cpu_only
+def test_the_piecewise_schedule(lab):
+    """As in diffusers, a factor lasts until its length, counted from the start of the run."""
+    schedule = {"type": "piecewise_constant", "warmup": 2, "rules": "1:3,0.5:1ep,0.1"}
+    config = lab.config(lab.stream(5), duration=7, batch={"global": 1}, optimizer={"lr": 0.01}, schedule=schedule)
+    rates = [record["lr"] for record in lab.run(config).records("step")]
+    assert rates == pytest.approx([0, 0.005, 0.01, 0.005, 0.005, 0.001, 0.001])
+
+
 @pytest.mark.skipif(DEVICE != "cpu", reason="too large for the simulator")
 def test_the_pretrained_gpt2(lab):
     import huggingface_hub
