@@ -40,8 +40,9 @@ Finding judge(const KernelCase& kernel, Backend& backend, Backend& cpu) {
   for (const auto& [name, dtype, tolerance] : on_gpu ? kOfGpu : kOfCpu) {
     const double found = difference(kernel, backend, dtype, cpu);
     agrees &= found <= tolerance;
-    parts.push_back(fmt::format("{:.0e} in {}{}", found, name,
-                                found <= tolerance ? "" : fmt::format(" (at most {:.0e})", tolerance)));
+    parts.push_back(found == 0 ? fmt::format("0 in {}", name)
+                               : fmt::format("{:.0e} in {}{}", found, name,
+                                             found <= tolerance ? "" : fmt::format(" (at most {:.0e})", tolerance)));
   }
   const std::string text = "differs by " + joined(parts, " and ");
   if (agrees) return {kernel.name, on_gpu ? text : "the same bits on one thread and on several"};

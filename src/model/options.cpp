@@ -123,10 +123,6 @@ Architecture choose_architecture(const ModelOptions& options, const DataShape& d
   if (data.seq_len > model.context && (!model.rope || !options.from)) {
     throw InputError("data.seq_len: {} is more than the model's context of {} positions", data.seq_len, model.context);
   }
-  // Far beyond any real model, and low enough that no count of bytes can overflow.
-  const double parameters = static_cast<double>(model.layers) * static_cast<double>(model.width) *
-                            static_cast<double>(model.heads.qkv_width() + model.ffn_width);
-  if (parameters > 1e14 || model.layers > 4096) throw InputError("model: it is impossibly large");
   return model;
 }
 

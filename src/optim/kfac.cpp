@@ -146,7 +146,8 @@ class Kfac final : public MatrixMethod {
       const double predicted = plane.slope.dot(w) + (bend + options_.l2 * plane.lengths.at(w)) / 2;
       figures_.push_back({"predicted_change", predicted});
       const double l2_change = options_.l2 * (plane.weights.dot(w) + plane.lengths.at(w) / 2);
-      if (adapts_damping) adapt_damping((loss_of(lesson) - loss_before + l2_change) / predicted);
+      // An update that moves nothing, as the first of a warm-up, says nothing about the damping.
+      if (adapts_damping && predicted != 0) adapt_damping((loss_of(lesson) - loss_before + l2_change) / predicted);
     }
     ++notebook_["kfac.updates"];
   }

@@ -105,6 +105,12 @@ def test_kfac_on_sequences_in_uneven_shares(lab):
     oracle.assert_weights(run.output / "latest", model.float(), folder, 1e-3)
 
 
+def test_an_update_at_a_rate_of_zero_leaves_the_damping(lab):
+    first, second = lab.run(lab.mlp_config(optimizer=KFAC | {"damping_every": 1})).records("step")[:2]
+    assert first["lr"] == 0 and "rho" not in first
+    assert second["damping"] == KFAC["damping"] and second["rho"] > 0
+
+
 @pytest.mark.parametrize("objective", ["cross_entropy", "sigmoid_cross_entropy", "mse"])
 def test_the_sampled_fisher_is_the_hessian_and_the_adaptive_rate_its_minimum(lab, objective):
     """The model is one layer, so its Gauss-Newton matrix is the loss's own Hessian."""
