@@ -48,17 +48,15 @@ std::vector<int64_t> ArrayFile::read_idx_header() {
   if (std::ssize(elements_) < 4 + 4 * dimensions) throw InputError("the file ends inside its header");
   const StoredNumbers shape{NumberType::named("uint32"), elements_.data() + 4, dimensions, 1, /*is_big_endian=*/true};
   elements_.remove_prefix(4 + 4 * dimensions);
-  return shape.type->to_integers(shape);
+  return shape.integers();
 }
 
 std::vector<int64_t> ArrayFile::read_npy_header() {
   const NpyHeader header = NpyHeader::take(elements_);
-  const std::string_view type = header.type;
-  if (type.size() == 3 && std::string_view("<>|").find(type[0]) != std::string_view::npos) {
-    first_row_ = {.type = NumberType::of(type[1], type[2] - '0'), .is_big_endian = type[0] == '>'};
-  }
+  first_row_ = {.type = header.type(), .is_big_endian = header.is_big_endian()};
   if (first_row_.type == nullptr) {
-    throw InputError("its elements must be integers, reals of up to 64 bits or booleans, not '{}'", type.substr(0, 16));
+    throw InputError("its elements must be integers, reals of up to 64 bits or booleans, not '{}'",
+                     header.type_name.substr(0, 16));
   }
   if (header.is_fortran_order && header.shape.size() > 2) {
     throw InputError("it has more than two dimensions in Fortran order; save numpy.ascontiguousarray of it");

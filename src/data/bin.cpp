@@ -13,7 +13,7 @@ namespace {
 void read_megatron_index(const fs::path& path, IdArray& array) {
   constexpr std::string_view kMagic{"MMIDIDX\0\0\1\0\0\0\0\0\0\0", 17};  // with the version, 1
   constexpr size_t kHeaderBytes = kMagic.size() + 1 + 8 + 8;
-  constexpr std::string_view kTypesByCode[] = {"", "|u1", "|i1", "<i2", "<i4", "<i8", "", "", "<u2"};
+  constexpr std::string_view kTypesByCode[] = {"", "uint8", "int8", "int16", "int32", "int64", "", "", "uint16"};
 
   const MappedFile file(path);
   const std::string_view index = file.bytes();
@@ -21,7 +21,7 @@ void read_megatron_index(const fs::path& path, IdArray& array) {
     throw InputError("{}: not the index of a Megatron data set, version 1", path.string());
   }
   const auto code = load<uint8_t>(&index[kMagic.size()]);
-  array.type = IdType::named(code < std::size(kTypesByCode) ? kTypesByCode[code] : "");
+  array.type = NumberType::named(code < std::size(kTypesByCode) ? kTypesByCode[code] : "");
   if (array.type == nullptr) throw InputError("{}: its element type, {}, is no integer type", path.string(), code);
 
   const auto sequences = load<uint64_t>(&index[kMagic.size() + 1]);
@@ -47,7 +47,7 @@ bool read_llmc_header(IdArray& array) {
   if (const auto version = load<uint32_t>(&header[4]); version != (magic == kGpt2Magic ? 1 : 7)) {
     array.refuse(fmt::format("it is an llm.c file of the unknown version {}", version));
   }
-  array.type = IdType::named(magic == kGpt2Magic ? "<u2" : "<u4");
+  array.type = NumberType::named(magic == kGpt2Magic ? "uint16" : "uint32");
   array.bytes.remove_prefix(kHeaderBytes);
   array.require_count(load<uint32_t>(&header[8]), "its header");
   return true;
@@ -81,7 +81,7 @@ std::unique_ptr<Source> open_bin(const fs::path& path, const Reading& reading) {
   if (const fs::path index = sibling_with(path, ".idx"); !index.empty()) {
     read_megatron_index(index, array);
   } else if (!read_llmc_header(array)) {
-    array.type = IdType::named("<u2");
+    array.type = NumberType::named("uint16");
     if (array.bytes.size() % 2 != 0)
       array.refuse("truncated: without a header it must hold 16-bit ids, and its size is odd");
     if (looks_wider_than_16_bits(array.bytes)) {

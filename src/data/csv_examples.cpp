@@ -8,14 +8,10 @@
 #include "data/number_text.h"
 #include "data/spreadsheet_text.h"
 #include "storage/compression.h"
+#include "storage/numbers.h"
 
 namespace trainer {
 namespace {
-
-template <class T>
-std::string_view bytes_of(const std::vector<T>& values) {
-  return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T)};
-}
 
 class CsvExamples final : public ExampleSource {
  public:
@@ -133,10 +129,10 @@ class CsvExamples final : public ExampleSource {
   }
 
   void identify_values(Hasher& hasher) const override {
-    hasher.add(bytes_of(inputs_));
+    hasher.add(raw_bytes(inputs_));
     for (const Label& label : labels_) {
       const auto* name = std::get_if<std::string>(&label);
-      hasher.add(name != nullptr ? *name : bytes_of(std::get<std::vector<double>>(label))).add("\n");
+      hasher.add(name != nullptr ? *name : raw_bytes(std::get<std::vector<double>>(label))).add("\n");
     }
   }
 

@@ -8,15 +8,6 @@
 namespace trainer {
 namespace {
 
-template <class T>
-constexpr IdType id_type(std::string_view name) {
-  return {name, sizeof(T), [](const char* bytes) { return static_cast<int64_t>(load<T>(bytes)); }};
-}
-
-constexpr IdType kIdTypes[] = {id_type<uint8_t>("|u1"),  id_type<int8_t>("|i1"),   id_type<uint16_t>("<u2"),
-                               id_type<int16_t>("<i2"),  id_type<uint32_t>("<u4"), id_type<int32_t>("<i4"),
-                               id_type<uint64_t>("<u8"), id_type<int64_t>("<i8")};
-
 class IdSource final : public TokenSource {
  public:
   IdSource(IdArray array, const Reading& reading) : array_(std::move(array)), vocab_(reading.vocab) {
@@ -28,15 +19,16 @@ class IdSource final : public TokenSource {
       reading.notes.push_back(fmt::format("{}: data.seq_len cuts all {} from {} to {} ids", array_.origin,
                                           counted(rows_, "row"), stride_, length_));
     }
-    for (int64_t i = 0; i < std::min(ids, reading.ids_to_check); ++i) id_at(i);
+    constexpr int64_t kAtOnce = 1 << 12;
+    const int64_t checked = std::min(ids, reading.ids_to_check);
+    for (int64_t first = 0; first < checked; first += kAtOnce) ids_from(first, std::min(kAtOnce, checked - first));
   }
 
   int64_t size() const override { return rows_; }
   int64_t tokens_in(int64_t /*index*/) const override { return length_ - 1; }
 
   Row read(int64_t index) const override {
-    std::vector<int32_t> ids(length_);
-    for (int64_t i = 0; i < length_; ++i) ids[i] = id_at(index * stride_ + i);
+    const std::vector<int32_t> ids = ids_from(index * stride_, length_);
     return {ids, ids};
   }
 
@@ -45,12 +37,15 @@ class IdSource final : public TokenSource {
   }
 
  private:
-  int32_t id_at(int64_t index) const {
-    const int64_t id = array_.type->decode(array_.bytes.data() + index * array_.type->size);
-    if (id < 0 || id >= vocab_) {
-      array_.refuse(fmt::format("element {} is the id {}, outside the model's vocabulary of {}", index, id, vocab_));
+  std::vector<int32_t> ids_from(int64_t first, int64_t count) const {
+    const char* start = array_.bytes.data() + first * array_.type->size;
+    const std::vector<int64_t> ids = StoredNumbers{array_.type, start, count, 1, array_.is_big_endian}.integers();
+    const auto bad = std::ranges::find_if(ids, [&](int64_t id) { return id < 0 || id >= vocab_; });
+    if (bad != ids.end()) {
+      array_.refuse(fmt::format("element {} is the id {}, outside the model's vocabulary of {}",
+                                first + (bad - ids.begin()), *bad, vocab_));
     }
-    return static_cast<int32_t>(id);
+    return {ids.begin(), ids.end()};
   }
 
   IdArray array_;
@@ -61,11 +56,6 @@ class IdSource final : public TokenSource {
 };
 
 }  // namespace
-
-const IdType* IdType::named(std::string_view name) {
-  const IdType* found = std::ranges::find(kIdTypes, name, &IdType::name);
-  return found == std::end(kIdTypes) ? nullptr : found;
-}
 
 void IdArray::refuse(std::string_view why) const { throw InputError("{}: {}", origin, why); }
 

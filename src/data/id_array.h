@@ -1,35 +1,19 @@
 // Token ids as they lie in a file. Each binary format is a header in front of this.
 #pragma once
 
-#include <cstring>
 #include <optional>
 
 #include "data/source.h"
+#include "storage/numbers.h"
 
 namespace trainer {
-
-// The formats are little-endian, as every machine that trains is, and promise no alignment.
-template <class T>
-T load(const char* bytes) {
-  T value;
-  std::memcpy(&value, bytes, sizeof value);
-  return value;
-}
-
-struct IdType {
-  std::string_view name;  // NumPy's
-  int64_t size;
-  int64_t (*decode)(const char*);
-
-  // Null if no integer type has that name.
-  static const IdType* named(std::string_view name);
-};
 
 struct IdArray {
   std::string origin;
   MappedFile file;
-  std::string_view bytes;  // within the file
-  const IdType* type = nullptr;
+  std::string_view bytes;            // within the file
+  const NumberType* type = nullptr;  // of integers
+  bool is_big_endian = false;
   std::optional<int64_t> row_length;  // without it, the ids are one stream
   std::string digest;                 // of all the ids, if that is known without reading them
 

@@ -69,7 +69,7 @@ class MdsExamples final : public MdsSource<ExampleSource> {
   // An index without hashes is the same for all data sets of one shape.
   void identify_values(Hasher& hasher) const override {
     reader().identify(hasher);
-    hasher.add({reinterpret_cast<const char*>(first_inputs_.data()), first_inputs_.size() * sizeof(float)});
+    hasher.add(raw_bytes(first_inputs_));
   }
 
   ColumnRoles roles_;

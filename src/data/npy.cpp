@@ -45,20 +45,27 @@ NpyHeader NpyHeader::take(std::string_view& bytes) {
           field(text, "'fortran_order'", ':', ",}") != "False"};
 }
 
+const NumberType* NpyHeader::type() const {
+  const bool is_plain = type_name.size() == 3 && type_name.find_first_of("<>|") == 0;
+  return is_plain ? NumberType::of(type_name[1], type_name[2] - '0') : nullptr;
+}
+
 std::unique_ptr<Source> open_npy(const fs::path& path, const Reading& reading) {
   IdArray array{path.string(), MappedFile(path)};
   array.bytes = array.file.bytes();
-  const auto [type_name, shape, is_by_column] = at_place(array.origin, [&] { return NpyHeader::take(array.bytes); });
-  array.type = IdType::named(type_name);
-  if (array.type == nullptr) {
-    array.refuse(fmt::format("token ids must be little-endian integers, not '{}'; convert them with astype(\"int32\")",
-                             type_name.substr(0, 16)));
+  const NpyHeader header = at_place(array.origin, [&] { return NpyHeader::take(array.bytes); });
+  array.type = header.type();
+  array.is_big_endian = header.is_big_endian();
+  if (array.type == nullptr || array.type->to_integers == nullptr) {
+    array.refuse(fmt::format("token ids must be integers, not '{}'; convert them with astype(\"int32\")",
+                             header.type_name.substr(0, 16)));
   }
+  const std::vector<int64_t>& shape = header.shape;
   if (shape.empty() || shape.size() > 2) {
     array.refuse(fmt::format("it has {} dimensions; a stream of tokens has one, and rows have two", shape.size()));
   }
   if (shape.size() == 2) array.row_length = shape[1];
-  if (array.row_length && is_by_column) {
+  if (array.row_length && header.is_fortran_order) {
     array.refuse("its rows are stored column by column; save numpy.ascontiguousarray of it");
   }
   int64_t count = 0;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "data/source.h"
+#include "storage/numbers.h"
 
 namespace trainer {
 
@@ -10,7 +11,11 @@ struct NpyHeader {
   // Takes it off a file's bytes, and leaves the elements. Errors name no place.
   static NpyHeader take(std::string_view& bytes);
 
-  std::string_view type;  // such as "<f4"
+  // Null unless the elements are integers, reals or booleans.
+  const NumberType* type() const;
+  bool is_big_endian() const { return type_name.starts_with('>'); }
+
+  std::string_view type_name;  // such as "<f4"
   std::vector<int64_t> shape;
   bool is_fortran_order = false;
 };

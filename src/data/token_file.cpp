@@ -93,9 +93,8 @@ TokenFileWriter::TokenFileWriter(const fs::path& path, bool is_stream, int64_t v
 
 template <class T>
 void TokenFileWriter::write_all(const std::vector<T>& values) {
-  const std::string_view bytes(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T));
-  content_.add(bytes);
-  file_.write(bytes);
+  content_.add(raw_bytes(values));
+  file_.write(raw_bytes(values));
 }
 
 void TokenFileWriter::write(const Tokens& tokens) {
@@ -126,7 +125,7 @@ std::unique_ptr<Source> open_token_file(const fs::path& path, const std::string&
   if (view(trailer.stamp) != stamp || !trailer.fits(bytes.size())) return nullptr;
 
   values.bytes = bytes.substr(0, trailer.values * trailer.value_size);
-  values.type = IdType::named(trailer.value_size == 2 ? "<u2" : "<i4");
+  values.type = NumberType::named(trailer.value_size == 2 ? "uint16" : "int32");
   values.digest = view(trailer.content);
   if (trailer.is_stream != 0) return open_ids(std::move(values), {reading.seq_len, reading.vocab, reading.notes});
   const std::string_view index = bytes.substr(values.bytes.size(), trailer.rows * sizeof(RowEntry));

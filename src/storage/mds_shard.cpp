@@ -1,23 +1,17 @@
 #include "storage/mds_shard.h"
 
 #include <algorithm>
-#include <bit>
-#include <cstring>
 
 #include "base/error.h"
 #include "base/text.h"
+#include "storage/numbers.h"
 
 namespace trainer {
 namespace {
 
-static_assert(std::endian::native == std::endian::little);
 constexpr size_t kWordBytes = sizeof(uint32_t);
 
-size_t word_at(std::string_view bytes, size_t index) {
-  uint32_t word;
-  std::memcpy(&word, bytes.data() + index * kWordBytes, kWordBytes);
-  return word;
-}
+size_t word_at(std::string_view bytes, size_t index) { return load<uint32_t>(bytes.data() + index * kWordBytes); }
 
 MappedFile map_plain_file(const fs::path& path) {
   std::error_code reported_when_opened;

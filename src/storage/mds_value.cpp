@@ -21,7 +21,7 @@ class NumberParser {
   std::vector<int64_t> integers() {
     const StoredNumbers numbers = value_.encoding == "bytes" ? bytes_as_int64() : array();
     if (numbers.type->to_integers == nullptr) refuse_kind();
-    std::vector<int64_t> result = numbers.type->to_integers(numbers);
+    std::vector<int64_t> result = numbers.integers();
     if (numbers.type->name == "uint64" && std::ranges::any_of(result, [](int64_t element) { return element < 0; })) {
       refuse("has an element too large for int64");
     }

@@ -1,11 +1,27 @@
-// The element types of arrays in files.
+// Numbers as they lie in files.
 #pragma once
 
+#include <bit>
 #include <cstdint>
+#include <cstring>
 #include <string_view>
 #include <vector>
 
 namespace trainer {
+
+// Headers are little-endian, as every machine that trains is, and promise no alignment.
+template <class T>
+T load(const char* bytes) {
+  static_assert(std::endian::native == std::endian::little);
+  T value;
+  std::memcpy(&value, bytes, sizeof value);
+  return value;
+}
+
+template <class T>
+std::string_view raw_bytes(const std::vector<T>& values) {
+  return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T)};
+}
 
 struct StoredNumbers;
 
@@ -26,6 +42,7 @@ struct NumberType {
 // Evenly spaced in memory, and not aligned.
 struct StoredNumbers {
   std::vector<double> reals() const { return type->to_reals(*this); }
+  std::vector<int64_t> integers() const { return type->to_integers(*this); }
 
   const NumberType* type = nullptr;
   const char* first = nullptr;

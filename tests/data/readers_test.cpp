@@ -55,6 +55,7 @@ TEST_CASE("NumPy streams and rows") {
   CHECK(read(file(npy("<i8", "(6,)", ids)), 2) == Pairs{{{1, 2}, {2, 70000}}, {{70000, 4}, {4, 5}}});
   CHECK(read(file(npy("<i8", "(2, 3)", ids)), 1) == Pairs{{{1}, {2}}, {{4}, {5}}});
   CHECK(read(file(npy<uint16_t>("<u2", "(2,)", {50256, 0})), 1) == Pairs{{{50256}, {0}}});
+  CHECK(read(file(npy<uint16_t>(">u2", "(2,)", {0x0201, 0x0300})), 1) == Pairs{{{0x0102}, {3}}});
 
   const auto refusal = [&](const std::string& bytes) { return refusal_of([&] { read(file(bytes), 1); }); };
   CHECK_THAT(refusal(npy("<i8", "(7,)", ids)), ContainsSubstring("a.npy: truncated"));
