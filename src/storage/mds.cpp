@@ -71,7 +71,12 @@ class MdsReader::State {
     if (shards == wish_ && !shards.empty()) return;
     std::vector<uint64_t> keys(shards.size());
     std::ranges::transform(shards, keys.begin(), [this](int64_t i) { return files_.cache_key(files_.shards()[i]); });
-    wanted_.emplace(cache_->want(keys));
+    // Destructors wish for nothing, so that must not touch the cache's folder, which may be gone.
+    if (keys.empty()) {
+      wanted_.reset();
+    } else {
+      wanted_.emplace(cache_->want(keys));
+    }
     wish_ = std::move(shards);
     unmap_unwished(0);
     prefetcher_.replace_list(wish_);

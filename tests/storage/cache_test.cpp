@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "storage/mds.h"
 #include "tests/support/catch.h"
 #include "tests/support/folder.h"
 
@@ -95,6 +96,18 @@ TEST_CASE("an item that was cut short is fetched again") {
   SmallCache cache;
   fs::resize_file(cache.get('a').path, 1);
   CHECK(read_file(cache.get('a').path) == std::string(kItemBytes, 'a'));
+}
+
+TEST_CASE("a reader can wish for nothing after its cache was removed") {
+  const test::Folder folder;
+  folder.write("index.json", R"({"version": 2, "shards": [{"version": 2, "format": "mds", "samples": 1,
+      "column_names": [], "column_encodings": [], "column_sizes": [], "compression": "gz",
+      "raw_data": {"basename": "a", "bytes": 12, "hashes": {}},
+      "zip_data": {"basename": "a.gz", "bytes": 9, "hashes": {}}}]})");
+  const MdsReader reader(folder.path(), {folder.path() / "cache", 100});
+  fs::remove_all(folder.path() / "cache");
+  CHECK_THROWS_WITH(reader.prefetch({0}), ContainsSubstring("cannot lock"));
+  CHECK_NOTHROW(reader.prefetch({}));
 }
 
 }  // namespace
