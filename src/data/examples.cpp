@@ -54,18 +54,10 @@ class ExampleOpener {
  private:
   EntryFiles open_alone(const std::string& pattern) const {
     EntryFiles files;
-    const auto add_mds = [&](const std::string& location) {
+    const auto [mds_sets, paths] = list_data(pattern);
+    for (const std::string& location : mds_sets) {
       const auto mds = std::make_shared<const MdsReader>(location, downloads_);
       if (mds->size() > 0) files.push_back({without_secrets(location), open_mds_examples(mds, rules_, notes_)});
-    };
-    if (MdsReader::is_at(pattern)) {
-      add_mds(pattern);
-      return files;
-    }
-    std::vector<fs::path> paths = list_files(pattern);
-    for (const fs::path& folder : outermost_mds_folders(paths)) {
-      add_mds(folder);
-      std::erase_if(paths, [&](const fs::path& path) { return lies_in(path, folder); });
     }
     for (const fs::path& path : paths) files.push_back({path, open_file(path)});
     return files;

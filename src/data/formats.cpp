@@ -30,15 +30,19 @@ constexpr std::string_view kRefusedExtensions[] = {".bz2", ".xz", ".zip",   ".ta
                                                    ".npz", ".pt", ".arrow", ".parquet"};
 
 // Megatron's data is a pair of files, which people name by either, or by what their names share.
-std::vector<fs::path> list_data_files(const std::string& pattern) {
-  const bool is_prefix = !fs::exists(pattern) && fs::exists(pattern + ".idx");
+Listing list_with_megatron(const std::string& pattern) {
+  std::error_code reported_when_listed;
+  const bool is_prefix =
+      !fs::exists(pattern, reported_when_listed) && fs::exists(pattern + ".idx", reported_when_listed);
+  Listing listing = list_data(is_prefix ? pattern + ".idx" : pattern);
   std::set<std::string> files;
-  for (const fs::path& path : list_files(is_prefix ? pattern + ".idx" : pattern)) {
+  for (const fs::path& path : listing.files) {
     const fs::path data = extension_of(path) == ".idx" ? sibling_with(path, ".bin") : path;
     if (data.empty()) throw InputError("{} has no .bin beside it", path.string());
     files.insert(data);
   }
-  return {files.begin(), files.end()};
+  listing.files.assign(files.begin(), files.end());
+  return listing;
 }
 
 }  // namespace
@@ -46,9 +50,7 @@ std::vector<fs::path> list_data_files(const std::string& pattern) {
 SourceFiles::SourceFiles(const std::vector<std::string>& patterns, const CacheOptions& downloads,
                          std::vector<std::string>& notes)
     : name_(without_secrets(patterns.front()) + (patterns.size() > 1 ? " and the others" : "")) {
-  for (const std::string& pattern : patterns) {
-    MdsReader::is_at(pattern) ? add_mds(pattern, downloads) : add_files(pattern, downloads, notes);
-  }
+  for (const std::string& pattern : patterns) add_files(pattern, downloads, notes);
   if (text_.empty() && rows_.empty()) throw InputError("{} holds no record", name_);
   if (!text_.empty() && !rows_.empty()) {
     throw InputError("{} holds both {} ({}) and text ({}); choose between them with a pattern", name_,
@@ -71,11 +73,8 @@ SourceFiles::SourceFiles(const std::vector<std::string>& patterns, const CacheOp
 
 void SourceFiles::add_files(const std::string& pattern, const CacheOptions& downloads,
                             std::vector<std::string>& notes) {
-  std::vector<fs::path> files = list_data_files(pattern);
-  for (const fs::path& folder : outermost_mds_folders(files)) {
-    add_mds(folder, downloads);
-    std::erase_if(files, [&](const fs::path& path) { return lies_in(path, folder); });
-  }
+  const auto [mds_sets, files] = list_with_megatron(pattern);
+  for (const std::string& location : mds_sets) add_mds(location, downloads);
   std::vector<fs::path> binary;
   for (const fs::path& path : files) {
     if (!add_file(path, files.size() == 1)) binary.push_back(path);

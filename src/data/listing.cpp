@@ -8,6 +8,8 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "storage/mds.h"
+#include "storage/mds_index.h"
+#include "storage/remote.h"
 
 namespace trainer {
 namespace {
@@ -71,9 +73,36 @@ class Lister {
   std::set<fs::path> open_;
 };
 
+// By their spelling alone.
+bool lies_in(const fs::path& path, const fs::path& folder) {
+  return std::ranges::mismatch(folder, path).in1 == folder.end();
+}
+
+// An index that was merged from those below it covers them.
+std::vector<fs::path> outermost_mds_folders(const std::vector<fs::path>& files) {
+  std::set<fs::path> all;
+  for (const fs::path& path : files) {
+    if (path.filename() == kMdsIndexName && MdsReader::is_at(path)) all.insert(path.parent_path());
+  }
+  std::vector<fs::path> outermost;
+  for (const fs::path& folder : all) {
+    if (outermost.empty() || !lies_in(folder, outermost.back())) outermost.push_back(folder);
+  }
+  return outermost;
+}
+
+bool names_a_data_file(const std::string& url) {
+  constexpr std::string_view kExtensions[] = {".txt", ".jsonl", ".csv", ".npy", ".bin", ".parquet"};
+  return std::ranges::count(kExtensions, extension_of(without_secrets(url))) > 0;
+}
+
 }  // namespace
 
 std::vector<fs::path> list_files(const std::string& pattern) {
+  if (is_url(pattern)) {
+    throw InputError("{}: download it first; only MDS data sets of tokens, text or examples are read from a URL",
+                     without_secrets(pattern));
+  }
   const fs::path path = pattern;
   Lister lister;
   try {
@@ -92,20 +121,19 @@ std::vector<fs::path> list_files(const std::string& pattern) {
   return {lister.files.begin(), lister.files.end()};
 }
 
-bool lies_in(const fs::path& path, const fs::path& folder) {
-  return std::ranges::mismatch(folder, path).in1 == folder.end();
-}
-
-std::vector<fs::path> outermost_mds_folders(const std::vector<fs::path>& files) {
-  std::set<fs::path> all;
-  for (const fs::path& path : files) {
-    if (path.filename() == "index.json" && MdsReader::is_at(path)) all.insert(path.parent_path());
+Listing list_data(const std::string& pattern) {
+  if (is_url(pattern) && !names_a_data_file(pattern)) return {{pattern}};
+  const auto folder_of = [](const fs::path& index) { return index.has_parent_path() ? index.parent_path() : "."; };
+  // Without listing its shards, of which there may be many.
+  if (!is_url(pattern) && MdsReader::is_at(pattern)) {
+    return {{fs::is_directory(pattern) ? pattern : folder_of(pattern).string()}};
   }
-  std::vector<fs::path> outermost;
-  for (const fs::path& folder : all) {
-    if (outermost.empty() || !lies_in(folder, outermost.back())) outermost.push_back(folder);
+  Listing listing{.files = list_files(pattern)};
+  for (const fs::path& folder : outermost_mds_folders(listing.files)) {
+    listing.mds_sets.push_back(folder_of(folder / kMdsIndexName));
+    std::erase_if(listing.files, [&](const fs::path& path) { return lies_in(path, folder); });
   }
-  return outermost;
+  return listing;
 }
 
 std::string extension_of(const fs::path& path) {

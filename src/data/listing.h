@@ -12,11 +12,13 @@ namespace trainer {
 // never empty. Hidden files and folders are left out unless they are named.
 std::vector<fs::path> list_files(const std::string& pattern);
 
-// By their spelling alone.
-bool lies_in(const fs::path& path, const fs::path& folder);
+struct Listing {
+  std::vector<std::string> mds_sets;  // folders or URLs
+  std::vector<fs::path> files;        // outside those folders
+};
 
-// The MDS data sets among these files. An index that was merged from those below it covers them.
-std::vector<fs::path> outermost_mds_folders(const std::vector<fs::path>& files);
+// The same, but a URL is allowed too, and the files of an MDS data set stand as one.
+Listing list_data(const std::string& pattern);
 
 // In lower case, and without one that only says that the file is compressed: ".jsonl" for "A.JSONL.gz".
 std::string extension_of(const fs::path& path);

@@ -1,5 +1,6 @@
 #include "base/random.h"
 #include "data/listing.h"
+#include "storage/mds_writer.h"
 #include "tests/data/opening.h"
 #include "tests/support/catch.h"
 
@@ -37,6 +38,24 @@ TEST_CASE("a folder of text is one stream, in byte order of its paths") {
   CHECK_THAT(refusal_of([&] { read(folder.path() / "b.txt", 3); }), ContainsSubstring("no sample"));
   CHECK_THAT(refusal_of([&] { read(folder.write("wide.txt", "\xff\xfex"), 1); }), ContainsSubstring("UTF-16"));
   CHECK_THAT(refusal_of([&] { read(folder.write("x.txt.xz", "x"), 1); }), ContainsSubstring(".xz"));
+}
+
+TEST_CASE("an MDS data set is found by its folder, its index or a pattern") {
+  const Folder folder;
+  const fs::path index = folder.write("sets/a/index.json", R"({"shards": [], "version": 2})");
+  folder.write("sets/a/shard.00000.mds", "");
+  for (const char* name : {"sets", "sets/a", "sets/a/index.json", "sets/*/*"}) {
+    const auto [mds_sets, files] = list_data(folder.path() / name);
+    CHECK(mds_sets == std::vector{index.parent_path().string()});
+    CHECK(files.empty());
+  }
+}
+
+TEST_CASE("a file on a server is refused, without its secrets") {
+  CHECK_THAT(refusal_of([] { list_data("http://me:sesame@127.0.0.1/a.jsonl.gz?key=sesame"); }),
+             ContainsSubstring("http://127.0.0.1/a.jsonl.gz: download it first"));
+  CHECK_THAT(refusal_of([] { list_files("http://me:sesame@127.0.0.1/prompts"); }),
+             ContainsSubstring("http://127.0.0.1/prompts: download it first"));
 }
 
 TEST_CASE("a large text file reads as a small one does") {
