@@ -45,6 +45,21 @@ Listing list_with_megatron(const std::string& pattern) {
   return listing;
 }
 
+// Such files are part of a source tree, or else a data set in a form that is not read as records.
+void note_if_read_as_text(std::string_view extension, const std::vector<Input>& inputs, const std::string& source,
+                          std::vector<std::string>& notes) {
+  const auto is_one = [&](const Input& input) {
+    return input.form == Input::Form::kDocument && extension_of(input.name) == extension;
+  };
+  const auto first = std::ranges::find_if(inputs, is_one);
+  if (first == inputs.end()) return;
+  const auto count = std::ranges::count_if(inputs, is_one);
+  // Where most files are .json, they are meant as records, and this says what is wrong with the first.
+  if (bool is_binary = false; 2 * count > std::ssize(inputs)) Input::examine(first->name, /*is_alone=*/true, is_binary);
+  notes.push_back(fmt::format("{}: read {} as plain text, not as records, such as {}", source,
+                              counted(count, fmt::format("{} file", extension)), first->name));
+}
+
 }  // namespace
 
 SourceFiles::SourceFiles(const std::vector<std::string>& patterns, const CacheOptions& downloads,
@@ -57,18 +72,8 @@ SourceFiles::SourceFiles(const std::vector<std::string>& patterns, const CacheOp
                      content_ == Content::kConversations ? "conversations" : "token ids", rows_[0].first,
                      text_[0].name);
   }
-  const auto is_json_as_text = [](const Input& input) {
-    return input.form == Input::Form::kDocument && extension_of(input.name) == ".json";
-  };
-  if (const auto found = std::ranges::find_if(text_, is_json_as_text); found != text_.end()) {
-    const auto count = std::ranges::count_if(text_, is_json_as_text);
-    // Among many other files they are part of a source tree. Otherwise they are a data set, and this says what is
-    // wrong.
-    if (bool is_binary = false; 2 * count > std::ssize(text_))
-      Input::examine(found->name, /*is_alone=*/true, is_binary);
-    notes.push_back(fmt::format("{}: read {} as plain text, not as records, such as {}", name_,
-                                counted(count, ".json file"), found->name));
-  }
+  for (const std::string_view extension : {".json", ".csv", ".tsv"})
+    note_if_read_as_text(extension, text_, name_, notes);
 }
 
 void SourceFiles::add_files(const std::string& pattern, const CacheOptions& downloads,

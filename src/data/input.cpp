@@ -20,18 +20,13 @@ constexpr size_t kContextBytes = 4 << 10;
 
 using Submit = std::function<void(TokenTask, int64_t)>;
 
-bool is_blank(std::string_view line) { return line.find_first_not_of(" \t\r\n") == std::string_view::npos; }
-
 std::string place_of(const std::string& name, int64_t line) { return fmt::format("{}: line {}", name, line); }
 
 // Nothing if the file has only blank lines.
 std::optional<Content> first_records_content(TextReader& reader, const std::string& name) {
-  while (!reader.ended() || !reader.text().empty()) {
-    const int64_t number = reader.line();
-    const std::string line = reader.take_lines(1);
-    if (!is_blank(line)) return at_place(place_of(name, number), [&] { return Record::parse(line).content(); });
-  }
-  return std::nullopt;
+  const std::optional<TextReader::Line> line = reader.take_line();
+  if (!line) return std::nullopt;
+  return at_place(place_of(name, line->number), [&] { return Record::parse(line->text).content(); });
 }
 
 // Runs on the tasks' threads.
@@ -55,7 +50,7 @@ struct Encoding {
     for (; !lines.empty(); ++number) {
       const std::string_view line = lines.substr(0, lines.find('\n'));
       lines.remove_prefix(std::min(lines.size(), line.size() + 1));
-      if (is_blank(line)) continue;
+      if (trimmed(line).empty()) continue;
       at_place([&] { return place_of(input.name, number); }, [&] { add(Record::parse(line), tokens); });
     }
     return tokens;
@@ -138,16 +133,16 @@ std::optional<Input> Input::examine(const fs::path& path, bool is_alone, bool& i
     const auto content = first_records_content(reader, name);
     return content ? std::optional(Input{name, Form::kJsonLines, *content}) : std::nullopt;
   };
+  const bool is_part = lower_case(path.filename().string()).find(".jsonl.") != std::string::npos;  // as `split` has it
   // Data sets are often saved as JSON lines under the name .json. On its own, such a file can be meant no other way.
-  const bool is_part =
-      lower_case(path.filename().string()).find(".jsonl.") != std::string::npos;  // as `split` names them
   if (extension == ".jsonl" || is_part || extension == ".ndjson" || (extension == ".json" && is_alone))
     return as_records();
   reader.fill(8192);
   is_binary = reader.text().find('\0') != std::string_view::npos;
   if (is_binary) return std::nullopt;
   try {
-    if (extension == ".json") return as_records();
+    // Whatever its name, a file that opens with a record is no prose.
+    if (extension == ".json" || trimmed(reader.text()).starts_with('{')) return as_records();
   } catch (const InputError&) {
     // Then it is a document, like the other files of a source tree.
   }

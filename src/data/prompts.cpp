@@ -56,11 +56,9 @@ std::vector<std::string> read_records(const fs::path& path, const Check& check) 
   std::vector<std::string> records;
   TextReader reader(path);
   ProgressReport progress("checking " + path.string(), static_cast<int64_t>(fs::file_size(path)));
-  while (!reader.ended() || !reader.text().empty()) {
-    const int64_t number = reader.line();
-    std::string line(trimmed(reader.take_lines(1)));
-    if (line.empty()) continue;
-    at_place([&] { return fmt::format("{}: line {}", path.string(), number); },
+  while (const std::optional<TextReader::Line> next = reader.take_line()) {
+    std::string line(trimmed(next->text));
+    at_place([&] { return fmt::format("{}: line {}", path.string(), next->number); },
              [&] {
                const Json record = parse_record(line);
                check_prompt(record);

@@ -121,7 +121,7 @@ std::string content_of(const Json& content) {
 void read_conversation(const Json& fields, Record& record) {
   const char* answer = has(fields, "completion") ? "completion" : "response";
   if (!has(fields, "messages") && !(has(fields, "prompt") && has(fields, answer))) return;
-  refuse_any(fields, "tools");
+  for (const char* key : {"tools", "functions"}) refuse_any(fields, key);
   std::vector<Message>& messages = record.messages.emplace();
   if (has_any(fields, "system")) messages.push_back({"system", content_of(fields["system"])});
   if (has(fields, "messages")) return add_messages(fields["messages"], messages);
@@ -157,12 +157,20 @@ void add_turns(const Json& turns, Record& record) {
   }
 }
 
+// The bytes of a number or of a pickle could pass for text.
+Json field_of(const MdsValue& value) {
+  if (value.encoding == "json") return parse_json(value.bytes, std::string(value.name));
+  if (value.encoding == "bytes" || value.encoding.starts_with("str")) return value.bytes;
+  throw InputError(R"(the column "{}" ({}) is neither text nor JSON)", value.name, value.encoding);
+}
+
 }  // namespace
 
 void add_messages(const Json& list, std::vector<Message>& messages) {
   if (!list.is_array()) throw InputError("expected a list of messages, not {}", quote(list));
   for (const Json& message : list) {
-    for (const char* key : {"tool_calls", "function_call", "reasoning_content", "thinking"}) refuse_any(message, key);
+    for (const char* key : {"tool_calls", "function_call", "reasoning", "reasoning_content", "thinking"})
+      refuse_any(message, key);
     if (has(message, "weight") && message["weight"] != 1) throw InputError(R"(a message's "weight" is not supported)");
     if (!has(message, "role") || !message["role"].is_string() || !has(message, "content")) {
       throw InputError(R"(a message needs a "role" and a "content", and this is {})", quote(message));
@@ -188,23 +196,27 @@ Record Record::of(const MdsSample& sample) {
     const auto value = sample.column(name);
     return value ? std::optional(value->integers()) : std::nullopt;
   };
+  const auto with_ids = [&](const MdsValue& ids) {
+    return Record{.input_ids = ids.integers(),
+                  .labels = integers("labels"),
+                  .attention_mask = integers("attention_mask"),
+                  .target_mask = integers(sample.column("completion_mask") ? "completion_mask" : "assistant_masks")};
+  };
   const auto tokens = sample.column("tokens");
   if (tokens && (tokens->encoding.starts_with("ndarray") || tokens->encoding == "bytes")) {  // else it is a count
-    record = {
-        .input_ids = tokens->integers(), .labels = integers("labels"), .attention_mask = integers("attention_mask")};
+    record = with_ids(*tokens);
   } else if (const auto turns = sample.column("turns")) {
     add_turns(parse_json(turns->bytes, "turns"), record);
   } else if (const auto ids = sample.column("input_ids")) {
-    if (const auto labels = integers("labels"); labels && ids->encoding == "bytes") {
-      add_turn(ids->integers(), *labels, record);  // as llm-foundry wrote it before there were turns
+    if (const auto labels = sample.column("labels"); labels && ids->encoding == "bytes") {
+      add_turn(ids->integers(), labels->integers(), record);  // as llm-foundry wrote it before there were turns
     } else {
-      record = {.input_ids = ids->integers(), .labels = labels, .attention_mask = integers("attention_mask")};
+      record = with_ids(*ids);
     }
   } else {
     Json fields = Json::object();
-    for (const char* name : {"text", "messages", "prompt", "completion", "response", "system", "tools"}) {
-      const auto value = sample.column(name);
-      if (value) fields[name] = value->encoding == "json" ? parse_json(value->bytes, name) : Json(value->bytes);
+    for (const char* name : {"text", "messages", "prompt", "completion", "response", "system", "tools", "functions"}) {
+      if (const auto value = sample.column(name)) fields[name] = field_of(*value);
     }
     if (fields["text"].is_string()) record.text = fields["text"];
     read_conversation(fields, record);

@@ -45,4 +45,13 @@ std::string TextReader::take_lines(size_t size) {
   return lines;
 }
 
+std::optional<TextReader::Line> TextReader::take_line() {
+  while (!ended_ || !text_.empty()) {
+    const int64_t number = line_;
+    std::string text = take_lines(1);
+    if (!trimmed(text).empty()) return Line{std::move(text), number};
+  }
+  return std::nullopt;
+}
+
 }  // namespace trainer

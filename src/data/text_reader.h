@@ -13,6 +13,11 @@ class TextReader {
   // The most that a window may hold: a line of JSONL, or text that a tokenizer cannot cut.
   static constexpr size_t kLongest = size_t{256} << 20;
 
+  struct Line {
+    std::string text;
+    int64_t number;
+  };
+
   explicit TextReader(const fs::path& path);
 
   std::string_view text() const { return text_; }
@@ -29,6 +34,8 @@ class TextReader {
   void advance(size_t bytes);
   // Takes whole lines, at least `size` bytes of them as far as the file goes.
   std::string take_lines(size_t size);
+  // Takes the next line that is not blank, if there is one.
+  std::optional<Line> take_line();
 
  private:
   std::string name_;

@@ -14,7 +14,7 @@ namespace trainer {
 namespace {
 
 // Raise it when the file's layout changes, or the ids that some input gives. Older files are then made again.
-constexpr int64_t kVersion = 1;
+constexpr int64_t kVersion = 2;
 
 // All of them, not this rank's share: the other ranks are waiting.
 int usable_cores() {

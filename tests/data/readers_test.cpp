@@ -141,6 +141,8 @@ TEST_CASE("a field that would change the text or the loss is obeyed or refused")
       {R"({"messages": [], "tools": [{}]})", "\"tools\" is not"},
       {R"({"messages": [{"role": "assistant", "content": "", "reasoning_content": "a"}]})",
        "\"reasoning_content\" is not"},
+      {R"({"messages": [{"role": "assistant", "content": "", "reasoning": "a"}]})", "\"reasoning\" is not"},
+      {R"({"messages": [], "functions": [{}]})", "\"functions\" is not"},
       {R"({"messages": [{"role": "assistant", "content": "", "weight": 0}]})", "\"weight\" is not"},
       {R"({"prompt": [{"role": "assistant", "content": ""}], "completion": []})", "would be trained on"},
       {R"({"prompt": "a", "completion": 4})", "\"completion\" must be text"},
@@ -149,8 +151,29 @@ TEST_CASE("a field that would change the text or the loss is obeyed or refused")
     CHECK_THAT(refusal_of([&] { read(file(entry.first), 9); }), ContainsSubstring(entry.second));
 }
 
+TEST_CASE("the columns of MDS mean what the fields of JSONL do") {
+  const Folder folder;
+  const auto data_set = [&](const std::string& first, const std::string& second) {
+    fs::path path = folder.path() / (first + second);
+    const Ids ids{1, 2, 3}, mask{0, 0, 1};
+    MdsWriter writer(path, {first, second});
+    writer.write(std::vector<std::span<const int32_t>>{ids, mask});
+    writer.finish();
+    return path;
+  };
+  CHECK(read(data_set("input_ids", "completion_mask"), 9) == Pairs{{{1, 2}, {-100, 3}}});
+  CHECK(read(data_set("tokens", "assistant_masks"), 9) == Pairs{{{1, 2}, {-100, 3}}});
+  CHECK_THAT(refusal_of([&] { read(data_set("prompt", "response"), 9); }),
+             ContainsSubstring(R"(sample 0: the column "prompt" (ndarray:int32) is neither text nor JSON)"));
+}
+
 TEST_CASE("records are not mistaken for prose") {
   const Folder folder;
+  CHECK(read(folder.write("a.txt", "\n{\"text\": \"a\"}\n"), 1) == Pairs{{{'a'}, {256}}});
+  CHECK(read(folder.write("b.txt", "{a}"), 3) == Pairs{{{'{', 'a', '}'}, {'a', '}', 256}}});
+  std::vector<std::string> notes;
+  const SourceFiles table({folder.write("a.csv", "prompt,completion\na,b\n")}, {}, notes);
+  CHECK_THAT(joined(notes), ContainsSubstring("read 1 .csv file as plain text"));
   CHECK(read(folder.write("set [2]/a.jsonl.00", R"({"text": "a"})").parent_path() / "*.0?", 1) ==
         Pairs{{{'a'}, {256}}});
   for (const char* name : {"lists/a.json", "lists/b.json"}) folder.write(name, R"([{"text": "a"}])");
