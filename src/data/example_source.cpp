@@ -12,6 +12,11 @@ void ExampleRules::add_inputs(std::span<const double> values, bool are_bytes, st
   for (const double value : values) {
     inputs.push_back(static_cast<float>(value / divisor));
     if (!std::isfinite(inputs.back())) throw InputError("an input is {}, which is no finite float32", value);
+    if (options.autoencode && shape.label_is_class && !is_probability(inputs.back())) {
+      throw InputError(
+          "an input is {}, and a cross-entropy needs 0 to 1; data.divide_by scales inputs, and mse takes any",
+          inputs.back());
+    }
   }
 }
 

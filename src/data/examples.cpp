@@ -97,24 +97,19 @@ class ExampleOpener {
   // Inputs count by their place, so columns in another order would be misread without a sign.
   void compare_columns(const ExampleFile& file) {
     const std::vector<std::string> names = file.source->column_names();
-    if (first_names_.empty()) {
-      first_names_ = names;
-      first_named_ = file.name;
-    }
     // An array in one column is not to be compared with many columns of numbers.
-    if (names.size() != first_names_.size()) return;
+    const auto& [first_file, first_names] =
+        first_with_columns_.try_emplace(names.size(), file.name, names).first->second;
     for (size_t i = 0; i < names.size(); ++i) {
-      if (lower_case(names[i]) == lower_case(first_names_[i])) continue;
-      throw InputError(R"({} has the column "{}" where {} has "{}")", file.name, names[i], first_named_,
-                       first_names_[i]);
+      if (lower_case(names[i]) == lower_case(first_names[i])) continue;
+      throw InputError(R"({} has the column "{}" where {} has "{}")", file.name, names[i], first_file, first_names[i]);
     }
   }
 
   CacheOptions downloads_;
   const ExampleRules& rules_;
   std::vector<std::string>& notes_;
-  std::string first_named_;
-  std::vector<std::string> first_names_;
+  std::map<size_t, std::pair<std::string, std::vector<std::string>>> first_with_columns_;  // by their number
 };
 
 std::vector<std::string> class_names_in(const std::vector<EntryFiles>& entries) {

@@ -1,5 +1,6 @@
 #include "data/labels.h"
 
+#include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
 
@@ -36,7 +37,13 @@ std::vector<float> LabelCoding::answers(const Label& label) const {
     for (size_t i = 0; i < answers.size(); ++i) {
       if (!std::isfinite(answers[i])) throw InputError("the label has {}, which is no finite float32", (*numbers)[i]);
     }
-    if (std::ssize(answers) == outputs_ && !lists_numbers_) return answers;
+    if (std::ssize(answers) == outputs_ && !lists_numbers_) {
+      const auto bad = std::ranges::find_if_not(answers, is_probability);
+      if (!label_is_class_ || bad == answers.end()) return answers;
+      throw InputError(
+          "the label has {}, and a cross-entropy needs 0 to 1; data.classes can list other labels, and mse takes any",
+          *bad);
+    }
     if (answers.size() != 1 || !label_is_class_) {
       throw InputError("the label has {}, and the model {}", counted(std::ssize(answers), "value"),
                        counted(outputs_, "output"));

@@ -16,6 +16,9 @@ using Label = std::variant<std::vector<double>, std::string>;
 // Text that is a number means that number, so that "1.0" and "1" are one class.
 Label label_of_text(std::string_view text);
 
+// A cross-entropy against any other answer has no minimum.
+inline bool is_probability(float answer) { return answer >= 0 && answer <= 1; }
+
 // Errors name no place: the caller adds it.
 class LabelCoding {
  public:

@@ -169,6 +169,18 @@ TEST_CASE("the keys say which columns are what") {
   CHECK_THAT(refusal_of([&] { with(R"(, "seq_len": 1)", {2, 2}); }), ContainsSubstring("seq_len: unknown key"));
 }
 
+TEST_CASE("the answers of a cross-entropy lie from 0 to 1") {
+  ExampleFolder folder;
+  constexpr ExampleShape kTwoToYesOrNo{2, 1, /*label_is_class=*/true}, kTwoToTwo{2, 2, /*label_is_class=*/true};
+  const std::string signs = "1,2,1\n3,4,-1\n", autoencode = R"(, "autoencode": true)";
+  CHECK_THAT(refusal_of([&] { folder.csv(signs, kTwoToYesOrNo); }),
+             ContainsSubstring("line 2, column 3: the label has -1"));
+  CHECK(folder.csv(signs, kTwoToYesOrNo, R"(, "classes": [-1, 1])") == Examples{{{1, 2}, {1}}, {{3, 4}, {0}}});
+  CHECK_THAT(refusal_of([&] { folder.csv("1,4\n", kTwoToTwo, autoencode); }),
+             ContainsSubstring("line 1, column 2: an input is 4"));
+  CHECK(folder.csv("1,4\n", kTwoToTwo, autoencode + R"(, "divide_by": 4)") == Examples{{{0.25, 1}, {0.25, 1}}});
+}
+
 TEST_CASE("a class has one number in all files") {
   ExampleFolder folder;
   folder.write("train/1.csv", "a,b,y\n1,1,\xc3\xa9lan\n2,2,\"a \"\"b\"\"\"\n");
