@@ -9,6 +9,7 @@
 #include "base/progress.h"
 #include "base/text.h"
 #include "base/workers.h"
+#include "storage/remove_at_exit.h"
 
 namespace trainer {
 namespace {
@@ -81,14 +82,10 @@ std::unique_ptr<Source> TokenCache::open(std::span<const Input> inputs, const Re
   if (auto source = open_if_whole()) return source;
 
   const fs::path partial = partial_path(path);
-  try {
-    TokenFileWriter out(partial, first.content == Content::kText, reading.vocab);
-    tokenize(inputs, tokenizer, reading.vocab, out, progress);
-    out.finish(stamp.digest());
-  } catch (const std::exception&) {
-    fs::remove(partial, error);
-    throw;
-  }
+  const RemoveAtExit unless_renamed(partial);
+  TokenFileWriter out(partial, first.content == Content::kText, reading.vocab);
+  tokenize(inputs, tokenizer, reading.vocab, out, progress);
+  out.finish(stamp.digest());
   // Opened before it is renamed, since a job with a newer version of the input may replace it at any time after that.
   auto source = open_token_file(partial, stamp.digest(), reading);
   if (!source) throw Error("{} changed while it was being written", partial.string());

@@ -118,10 +118,7 @@ void Tokenizer::choose_chat_template(const std::string& name, const std::string&
   if (!encoder_) throw InputError("the bytes tokenizer lacks the special tokens of {}", name);
   chat_ = std::make_shared<ChatTemplate>(ChatTemplate::named(name, *encoder_));
   // A base model's end token is not the one that ends a turn, and generation must stop at both.
-  const Row turn = encode_conversation({.messages = {{{"user", "a"}, {"assistant", "b"}}}});
-  const auto end_of_turn =
-      std::find_if(turn.labels.rbegin(), turn.labels.rend(), [](int32_t id) { return id != kNoTarget; });
-  state_chat_template(files_, chat_->jinja(), {*end_of_turn, *end_token_});
+  state_chat_template(files_, chat_->jinja(), {chat_->turn_end(), *end_token_});
 }
 
 std::string Tokenizer::definition_hash() const {

@@ -1,6 +1,5 @@
 #include "data/tokenizer_files.h"
 
-#include <limits>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
@@ -37,6 +36,19 @@ void set_key(Files& files, const char* name, const char* key, const Json& value)
   object[key] = value;
   if (value.is_null()) object.erase(key);
   files[name] = to_text(object, 2) + "\n";
+}
+
+std::vector<int32_t> end_tokens_in(const Json& settings) {
+  std::vector<int32_t> ids;
+  if (!settings.contains("eos_token_id")) return ids;
+  for (const Json& id : settings["eos_token_id"]) {  // a single number iterates as itself
+    if (id.is_number_unsigned() && id.get<uint64_t>() <= INT32_MAX) ids.push_back(id.get<int32_t>());
+  }
+  return ids;
+}
+
+std::vector<int32_t> models_end_tokens(const fs::path& folder) {
+  return end_tokens_in(fs::exists(folder / "config.json") ? read_json(folder / "config.json") : Json());
 }
 
 }  // namespace
@@ -83,25 +95,15 @@ std::optional<std::string> stated_end_token(const Files& files) {
 }
 
 std::optional<int64_t> models_end_token(const fs::path& folder) {
-  if (!fs::exists(folder / "config.json")) return std::nullopt;
-  const Json config = read_json(folder / "config.json");
-  if (!config.contains("eos_token_id")) return std::nullopt;
-  for (const Json& id : config["eos_token_id"]) {  // a single number iterates as itself
-    if (id.is_number_unsigned()) return id;
-  }
-  return std::nullopt;
+  const std::vector<int32_t> ids = models_end_tokens(folder);
+  return ids.empty() ? std::nullopt : std::optional<int64_t>(ids.front());
 }
 
 std::set<int32_t> stated_stop_tokens(const Files& files, const std::optional<fs::path>& model_folder) {
-  const bool has_config = model_folder && fs::exists(*model_folder / "config.json");
   std::set<int32_t> ids;
-  for (const Json& settings :
-       {object_in(files, kGenerationFile), has_config ? read_json(*model_folder / "config.json") : Json()}) {
-    if (!settings.contains("eos_token_id")) continue;
-    for (const Json& id : settings["eos_token_id"]) {
-      if (id.is_number_unsigned() && id <= std::numeric_limits<int32_t>::max()) ids.insert(id.get<int32_t>());
-    }
-  }
+  for (const int32_t id : end_tokens_in(object_in(files, kGenerationFile))) ids.insert(id);
+  if (!model_folder) return ids;
+  for (const int32_t id : models_end_tokens(*model_folder)) ids.insert(id);
   return ids;
 }
 

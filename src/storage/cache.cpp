@@ -11,6 +11,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "storage/remove_at_exit.h"
 #include "storage/waiting.h"
 
 namespace trainer {
@@ -67,20 +68,6 @@ std::vector<Entry> list_entries(const fs::path& folder) {
   std::ranges::sort(entries, {}, &Entry::last_use);
   return entries;
 }
-
-class RemoveAtExit {
- public:
-  explicit RemoveAtExit(fs::path path) : path_(std::move(path)) {}
-  RemoveAtExit(const RemoveAtExit&) = delete;
-  RemoveAtExit& operator=(const RemoveAtExit&) = delete;
-  ~RemoveAtExit() {
-    std::error_code ignored;
-    fs::remove(path_, ignored);
-  }
-
- private:
-  fs::path path_;
-};
 
 }  // namespace
 

@@ -92,11 +92,7 @@ ChatTemplate ChatTemplate::recognise(std::string_view jinja, const Encoder& enco
   std::optional<ChatFormat> format = outline ? format_of(*outline) : std::nullopt;
   if (!format)
     throw InputError("{}: this chat template is not one that can be reproduced exactly; {}", origin, kAdvice);
-  try {
-    return {std::move(*format), std::string(jinja), encoder};
-  } catch (const InputError& error) {
-    throw InputError("{}: {}", origin, error.what());
-  }
+  return at_place(origin, [&] { return ChatTemplate(std::move(*format), std::string(jinja), encoder); });
 }
 
 void ChatTemplate::encode(std::span<const Message> messages, std::vector<int32_t>& ids,

@@ -4,17 +4,16 @@
 
 namespace trainer {
 
-std::string Replacement::apply(std::string_view text) const {
-  const std::string old_bytes = to_utf8(from);
-  const std::string new_bytes = to_utf8(to);
+std::string replace_all(std::string_view text, std::string_view from, std::string_view to) {
   std::string result;
-  for (size_t at = 0; (at = text.find(old_bytes)) != std::string_view::npos;) {
-    result.append(text.substr(0, at)).append(new_bytes);
-    text.remove_prefix(at + old_bytes.size());
+  for (size_t at = text.find(from); at != std::string_view::npos; at = text.find(from)) {
+    result.append(text.substr(0, at)).append(to);
+    text.remove_prefix(at + from.size());
   }
-  result += text;
-  return result;
+  return result.append(text);
 }
+
+std::string Replacement::apply(std::string_view text) const { return replace_all(text, to_utf8(from), to_utf8(to)); }
 
 Normalizer::Normalizer(const Field& definition) {
   for (const Field& step : definition.steps("normalizers")) {

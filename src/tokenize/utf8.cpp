@@ -1,7 +1,9 @@
 #include "tokenize/utf8.h"
 
+#include <utf8proc.h>
+
 #include <algorithm>
-#include <bit>
+#include <array>
 #include <cstdint>
 #include <cstring>
 
@@ -9,8 +11,6 @@ namespace trainer {
 namespace {
 
 constexpr size_t kLongestCharacter = 4;
-// By size in bytes: the lowest code point that needs so many.
-constexpr char32_t kLowestCode[] = {0, 0, 0x80, 0x800, 0x10000};
 
 bool is_continuation(char byte) { return (byte & 0xc0) == 0x80; }
 
@@ -64,16 +64,9 @@ Character first_character(std::string_view text) {
   if (text.empty()) return {};
   const auto lead = static_cast<uint8_t>(text[0]);
   if (lead < 0x80) return {lead, 1};
-  const size_t size = std::countl_one(lead);
-  if (size == 1 || size > std::min(kLongestCharacter, text.size())) return {};
-  char32_t code = lead & (0x7f >> size);
-  for (size_t i = 1; i < size; ++i) {
-    if (!is_continuation(text[i])) return {};
-    code = code << 6 | (text[i] & 0x3f);
-  }
-  const bool surrogate = code >= 0xd800 && code <= 0xdfff;
-  if (code < kLowestCode[size] || code > 0x10ffff || surrogate) return {};
-  return {code, size};
+  utf8proc_int32_t code = 0;
+  const auto size = utf8proc_iterate(reinterpret_cast<const uint8_t*>(text.data()), std::ssize(text), &code);
+  return size > 0 ? Character{static_cast<char32_t>(code), static_cast<size_t>(size)} : Character{};
 }
 
 Character last_character(std::string_view text) {
@@ -87,12 +80,8 @@ Character last_character(std::string_view text) {
 }
 
 std::string to_utf8(char32_t code) {
-  if (code < kLowestCode[2]) return {static_cast<char>(code)};
-  const size_t size = code < kLowestCode[3] ? 2 : code < kLowestCode[4] ? 3 : 4;
-  std::string bytes(size, '\0');
-  for (size_t i = size - 1; i > 0; --i, code >>= 6) bytes[i] = static_cast<char>(0x80 | (code & 0x3f));
-  bytes[0] = static_cast<char>(0xff00 >> size | code);
-  return bytes;
+  std::array<uint8_t, kLongestCharacter> bytes{};
+  return {bytes.data(), bytes.data() + utf8proc_encode_char(static_cast<utf8proc_int32_t>(code), bytes.data())};
 }
 
 }  // namespace trainer
