@@ -74,9 +74,8 @@ class MdsReader {
   // Waits for the sample's shard if need be.
   MdsSample read(int64_t index) const;
   // Names the shards that are needed now and next, the most urgent first, in place of the last wish, and returns at
-  // once. Once read, each stays in the cache until a wish leaves it out, so wish for nothing when done for a while.
-  // That wish cannot fail.
-  // A shard that cannot be fetched ahead is left to `read`, which tries again and reports the failure.
+  // once. Once read, each stays in the cache until a wish leaves it out, so wish for nothing when done for a while;
+  // that wish cannot fail. A shard that cannot be fetched ahead is left to `read`, which tries again and reports.
   void prefetch(std::vector<int64_t> shards) const;
   // From now on, a `read` that has to wait throws instead. Lets the threads that read be joined promptly.
   void cancel() const;
