@@ -73,7 +73,7 @@ class CsvExamples final : public ExampleSource {
 
   Label label_in(const CsvReader& row) const {
     const DataColumn& first = roles_.labels.front();
-    if (roles_.labels.size() == 1 && may_be_name(row.cell(first.index))) return row.text_of(first.index);
+    if (roles_.labels.size() == 1 && may_be_name(row.cell(first.index))) return class_name(row.text_of(first.index));
     std::vector<double> numbers;
     for (const DataColumn& column : roles_.labels) numbers.push_back(number_in(row, column));
     if (rules().options.classes.empty() && !labels_.empty() && std::holds_alternative<std::string>(labels_.front())) {
@@ -102,7 +102,7 @@ class CsvExamples final : public ExampleSource {
       advice = fmt::format("; this file's decimal mark is '{}', and thousands may not be grouped", decimal_mark_);
     } else if (lines_.empty() && roles_.names().empty()) {
       advice = "; if this line is a header, set data.header";
-    } else if (lines_.empty()) {
+    } else if (lines_.empty() && !is_missing_number(cell)) {
       advice = "; data.label_column or data.ignore_columns can name this column";
     }
     refuse(row, column, fmt::format("{} is not a finite number{}", quote(row.text_of(column.index)), advice));

@@ -8,12 +8,18 @@
 #include "base/json.h"
 #include "base/text.h"
 #include "data/number_text.h"
+#include "tokenize/normal_form.h"
+#include "tokenize/utf8.h"
 
 namespace trainer {
 
+std::string class_name(std::string_view text) {
+  return first_invalid_utf8(text) ? std::string(text) : NormalForm{.composed = true}.apply(text);
+}
+
 Label label_of_text(std::string_view text) {
   if (const auto number = parse_finite(text)) return std::vector{*number};
-  return std::string(text);
+  return class_name(text);
 }
 
 LabelCoding::LabelCoding(int64_t outputs, bool label_is_class, std::vector<std::string> classes)

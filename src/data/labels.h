@@ -13,6 +13,8 @@ namespace trainer {
 // Numbers, or the name of a class.
 using Label = std::variant<std::vector<double>, std::string>;
 
+// In Unicode's composed form, so that an accent is the same however it was typed.
+std::string class_name(std::string_view text);
 // Text that is a number means that number, so that "1.0" and "1" are one class.
 Label label_of_text(std::string_view text);
 

@@ -30,7 +30,8 @@ class Prompts final : public Source {
 Json parse_record(std::string_view line) {
   // The parser would take a zero byte for the end of the line, and so lose whatever follows it.
   if (line.find('\0') != std::string_view::npos) throw InputError("it holds a zero byte; save the file as UTF-8");
-  if (!line.starts_with('{')) throw InputError("each line must be one JSON object, {{...}}");
+  if (!line.starts_with('{'))
+    throw InputError("each line must be one JSON object, {{...}}; `jq -c '.[]'` turns a list into such lines");
   try {
     // The text goes to other programs as it is, so it may not have the comments that `parse_json` allows.
     std::ignore = Json::parse(line);

@@ -77,7 +77,8 @@ class RecordParser final : public nlohmann::json_sax<Json> {
  private:
   // A value that no field takes: fine inside a field that is passed over, and wrong anywhere else.
   bool other_value() {
-    if (depth_ == 0) return fail("each line must be one JSON object, {...}");
+    if (depth_ == 0)
+      return fail("each line must be one JSON object, {...}; `jq -c '.[]'` turns a list into such lines");
     if (list_ == nullptr) return true;
     problem_if_ids = fmt::format("\"{}\" must be a list of whole numbers", key_);
     return std::exchange(list_, nullptr) != &record.input_ids || fail(problem_if_ids);

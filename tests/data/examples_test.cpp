@@ -194,6 +194,8 @@ TEST_CASE("a class has one number in all files") {
   CHECK(evaluated(R"(, "train": "@train")", true) == expected);
   CHECK(evaluated(R"(, "train": "@train")", false) == expected);
   CHECK(evaluated(R"(, "train": "@train", "classes": ["cat", "a \"b\"", "\u00e9lan"])", true) == expected);
+  folder.write("decomposed.csv", "a,b,y\n1,1,e\xcc\x81lan\n2,2,fox\n3,3,goat\n");
+  CHECK(evaluated(R"(, "train": "@decomposed.csv")", true) == expected);
   CHECK_THAT(refusal_of([&] { evaluated("", false); }), ContainsSubstring("give data.classes or data.train"));
   CHECK_THAT(refusal_of([&] { evaluated(R"(, "train": "@train/2.csv")", true); }),
              ContainsSubstring("eval.csv: line 2"));
