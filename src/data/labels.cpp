@@ -1,5 +1,6 @@
 #include "data/labels.h"
 
+#include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
 
@@ -7,12 +8,18 @@
 #include "base/json.h"
 #include "base/text.h"
 #include "data/number_text.h"
+#include "tokenize/normal_form.h"
+#include "tokenize/utf8.h"
 
 namespace trainer {
 
+std::string class_name(std::string_view text) {
+  return first_invalid_utf8(text) ? std::string(text) : NormalForm{.composed = true}.apply(text);
+}
+
 Label label_of_text(std::string_view text) {
   if (const auto number = parse_finite(text)) return std::vector{*number};
-  return std::string(text);
+  return class_name(text);
 }
 
 LabelCoding::LabelCoding(int64_t outputs, bool label_is_class, std::vector<std::string> classes)
@@ -36,7 +43,13 @@ std::vector<float> LabelCoding::answers(const Label& label) const {
     for (size_t i = 0; i < answers.size(); ++i) {
       if (!std::isfinite(answers[i])) throw InputError("the label has {}, which is no finite float32", (*numbers)[i]);
     }
-    if (std::ssize(answers) == outputs_ && !lists_numbers_) return answers;
+    if (std::ssize(answers) == outputs_ && !lists_numbers_) {
+      const auto bad = std::ranges::find_if_not(answers, is_probability);
+      if (!label_is_class_ || bad == answers.end()) return answers;
+      throw InputError(
+          "the label has {}, and a cross-entropy needs 0 to 1; data.classes can list other labels, and mse takes any",
+          *bad);
+    }
     if (answers.size() != 1 || !label_is_class_) {
       throw InputError("the label has {}, and the model {}", counted(std::ssize(answers), "value"),
                        counted(outputs_, "output"));

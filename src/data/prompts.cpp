@@ -30,7 +30,8 @@ class Prompts final : public Source {
 Json parse_record(std::string_view line) {
   // The parser would take a zero byte for the end of the line, and so lose whatever follows it.
   if (line.find('\0') != std::string_view::npos) throw InputError("it holds a zero byte; save the file as UTF-8");
-  if (!line.starts_with('{')) throw InputError("each line must be one JSON object, {{...}}");
+  if (!line.starts_with('{'))
+    throw InputError("each line must be one JSON object, {{...}}; `jq -c '.[]'` turns a list into such lines");
   try {
     // The text goes to other programs as it is, so it may not have the comments that `parse_json` allows.
     std::ignore = Json::parse(line);
@@ -56,11 +57,9 @@ std::vector<std::string> read_records(const fs::path& path, const Check& check) 
   std::vector<std::string> records;
   TextReader reader(path);
   ProgressReport progress("checking " + path.string(), static_cast<int64_t>(fs::file_size(path)));
-  while (!reader.ended() || !reader.text().empty()) {
-    const int64_t number = reader.line();
-    std::string line(trimmed(reader.take_lines(1)));
-    if (line.empty()) continue;
-    at_place([&] { return fmt::format("{}: line {}", path.string(), number); },
+  while (const std::optional<TextReader::Line> next = reader.take_line()) {
+    std::string line(trimmed(next->text));
+    at_place([&] { return fmt::format("{}: line {}", path.string(), next->number); },
              [&] {
                const Json record = parse_record(line);
                check_prompt(record);

@@ -1,5 +1,6 @@
 #include "base/random.h"
 #include "data/listing.h"
+#include "storage/mds_writer.h"
 #include "tests/data/opening.h"
 #include "tests/support/catch.h"
 
@@ -39,6 +40,24 @@ TEST_CASE("a folder of text is one stream, in byte order of its paths") {
   CHECK_THAT(refusal_of([&] { read(folder.write("x.txt.xz", "x"), 1); }), ContainsSubstring(".xz"));
 }
 
+TEST_CASE("an MDS data set is found by its folder, its index or a pattern") {
+  const Folder folder;
+  const fs::path index = folder.write("sets/a/index.json", R"({"shards": [], "version": 2})");
+  folder.write("sets/a/shard.00000.mds", "");
+  for (const char* name : {"sets", "sets/a", "sets/a/index.json", "sets/*/*"}) {
+    const auto [mds_sets, files] = list_data(folder.path() / name);
+    CHECK(mds_sets == std::vector{index.parent_path().string()});
+    CHECK(files.empty());
+  }
+}
+
+TEST_CASE("a file on a server is refused, without its secrets") {
+  CHECK_THAT(refusal_of([] { list_data("http://me:sesame@127.0.0.1/a.jsonl.gz?key=sesame"); }),
+             ContainsSubstring("http://127.0.0.1/a.jsonl.gz: download it first"));
+  CHECK_THAT(refusal_of([] { list_files("http://me:sesame@127.0.0.1/prompts"); }),
+             ContainsSubstring("http://127.0.0.1/prompts: download it first"));
+}
+
 TEST_CASE("a large text file reads as a small one does") {
   const Folder folder;
   std::string text(3 << 20, 'a');
@@ -55,6 +74,7 @@ TEST_CASE("NumPy streams and rows") {
   CHECK(read(file(npy("<i8", "(6,)", ids)), 2) == Pairs{{{1, 2}, {2, 70000}}, {{70000, 4}, {4, 5}}});
   CHECK(read(file(npy("<i8", "(2, 3)", ids)), 1) == Pairs{{{1}, {2}}, {{4}, {5}}});
   CHECK(read(file(npy<uint16_t>("<u2", "(2,)", {50256, 0})), 1) == Pairs{{{50256}, {0}}});
+  CHECK(read(file(npy<uint16_t>(">u2", "(2,)", {0x0201, 0x0300})), 1) == Pairs{{{0x0102}, {3}}});
 
   const auto refusal = [&](const std::string& bytes) { return refusal_of([&] { read(file(bytes), 1); }); };
   CHECK_THAT(refusal(npy("<i8", "(7,)", ids)), ContainsSubstring("a.npy: truncated"));
@@ -121,6 +141,8 @@ TEST_CASE("a field that would change the text or the loss is obeyed or refused")
       {R"({"messages": [], "tools": [{}]})", "\"tools\" is not"},
       {R"({"messages": [{"role": "assistant", "content": "", "reasoning_content": "a"}]})",
        "\"reasoning_content\" is not"},
+      {R"({"messages": [{"role": "assistant", "content": "", "reasoning": "a"}]})", "\"reasoning\" is not"},
+      {R"({"messages": [], "functions": [{}]})", "\"functions\" is not"},
       {R"({"messages": [{"role": "assistant", "content": "", "weight": 0}]})", "\"weight\" is not"},
       {R"({"prompt": [{"role": "assistant", "content": ""}], "completion": []})", "would be trained on"},
       {R"({"prompt": "a", "completion": 4})", "\"completion\" must be text"},
@@ -129,8 +151,29 @@ TEST_CASE("a field that would change the text or the loss is obeyed or refused")
     CHECK_THAT(refusal_of([&] { read(file(entry.first), 9); }), ContainsSubstring(entry.second));
 }
 
+TEST_CASE("the columns of MDS mean what the fields of JSONL do") {
+  const Folder folder;
+  const auto data_set = [&](const std::string& first, const std::string& second) {
+    fs::path path = folder.path() / (first + second);
+    const Ids ids{1, 2, 3}, mask{0, 0, 1};
+    MdsWriter writer(path, {first, second});
+    writer.write(std::vector<std::span<const int32_t>>{ids, mask});
+    writer.finish();
+    return path;
+  };
+  CHECK(read(data_set("input_ids", "completion_mask"), 9) == Pairs{{{1, 2}, {-100, 3}}});
+  CHECK(read(data_set("tokens", "assistant_masks"), 9) == Pairs{{{1, 2}, {-100, 3}}});
+  CHECK_THAT(refusal_of([&] { read(data_set("prompt", "response"), 9); }),
+             ContainsSubstring(R"(sample 0: the column "prompt" (ndarray:int32) is neither text nor JSON)"));
+}
+
 TEST_CASE("records are not mistaken for prose") {
   const Folder folder;
+  CHECK(read(folder.write("a.txt", "\n{\"text\": \"a\"}\n"), 1) == Pairs{{{'a'}, {256}}});
+  CHECK(read(folder.write("b.txt", "{a}"), 3) == Pairs{{{'{', 'a', '}'}, {'a', '}', 256}}});
+  std::vector<std::string> notes;
+  const SourceFiles table({folder.write("a.csv", "prompt,completion\na,b\n")}, {}, notes);
+  CHECK_THAT(joined(notes), ContainsSubstring("read 1 .csv file as plain text"));
   CHECK(read(folder.write("set [2]/a.jsonl.00", R"({"text": "a"})").parent_path() / "*.0?", 1) ==
         Pairs{{{'a'}, {256}}});
   for (const char* name : {"lists/a.json", "lists/b.json"}) folder.write(name, R"([{"text": "a"}])");
