@@ -29,6 +29,9 @@ std::unique_ptr<Backend> open_cpu(int threads);
 // Throws InputError if there is none for this rank, or it is older than Ampere.
 std::unique_ptr<Backend> open_gpu(int local_rank);
 
+// What tells that GPU from all others.
+std::string gpu_uuid(int local_rank);
+
 // A GPU with that much memory, for plans on a machine that has none.
 std::unique_ptr<Device> imagine_gpu(int64_t bytes);
 

@@ -10,4 +10,6 @@ GpuCensus find_gpus() {
 
 std::unique_ptr<Backend> open_gpu(int /*local_rank*/) { throw InputError("device: {}", find_gpus().why_none); }
 
+std::string gpu_uuid(int /*local_rank*/) { throw InputError("device: {}", find_gpus().why_none); }
+
 }  // namespace trainer

@@ -1,11 +1,11 @@
 #include <oneapi/dnnl/dnnl.h>
 
 #include <algorithm>
-#include <array>
 
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "kernels/cpu/gemm.h"
+#include "kernels/cpu/memory.h"
 
 namespace trainer::cpu {
 namespace {
@@ -34,14 +34,16 @@ void sgemm_in_slices(const Gemm& whole) {
   constexpr int64_t kMostRows = 512;
   constexpr int64_t kMostDepth = 128;
   constexpr int64_t kLine = 16;
-  alignas(kLine * sizeof(float)) std::array<float, kMostDepth*(kMostRows + kLine)> copy;
+  // Too large for the stack that OMP_STACKSIZE may leave a thread.
+  thread_local const Buffer buffer = allocate(DType::kF32, kMostDepth, kMostRows + kLine);
+  auto* copy = buffer.tensor().data<float>();
   for (int64_t row = 0; row < whole.rows; row += kMostRows) {
     for (int64_t done = 0; done < whole.depth; done += kMostDepth) {
       Gemm slice = whole;
       slice.out += row * whole.out_stride;
       slice.rows = std::min(kMostRows, whole.rows - row);
       slice.depth = std::min(kMostDepth, whole.depth - done);
-      slice.left = {copy.data(), round_up(slice.rows, 2 * kLine) + kLine, /*transposed=*/true};
+      slice.left = {copy, round_up(slice.rows, 2 * kLine) + kLine, /*transposed=*/true};
       slice.right.data += done * whole.right.stride;
       slice.accumulate |= done > 0;
       for (int64_t k = 0; k < slice.depth; ++k) {

@@ -75,6 +75,23 @@ GpuCensus without_gpus(cudaError_t status, int driver) {
           .is_faulty = true};
 }
 
+int device_of(int local_rank) {
+  const GpuCensus gpus = find_gpus();
+  if (gpus.count == 0) throw InputError("device: {}", gpus.why_none);
+  const int device = gpus.count == 1 ? 0 : local_rank;
+  if (device < 0 || device >= gpus.count) {
+    throw InputError("device: local rank {} has no GPU, as only {} are visible; start at most one rank for each GPU",
+                     local_rank, gpus.count);
+  }
+  return device;
+}
+
+cudaDeviceProp properties_of(int device) {
+  cudaDeviceProp properties{};
+  cuda::check(cudaGetDeviceProperties(&properties, device), "cudaGetDeviceProperties");
+  return properties;
+}
+
 }  // namespace
 
 GpuCensus find_gpus() {
@@ -86,20 +103,18 @@ GpuCensus find_gpus() {
 }
 
 std::unique_ptr<Backend> open_gpu(int local_rank) {
-  const GpuCensus gpus = find_gpus();
-  if (gpus.count == 0) throw InputError("device: {}", gpus.why_none);
-  const int device = gpus.count == 1 ? 0 : local_rank;
-  if (device < 0 || device >= gpus.count) {
-    throw InputError("device: local rank {} has no GPU, as only {} are visible; start at most one rank for each GPU",
-                     local_rank, gpus.count);
-  }
-  cudaDeviceProp properties{};
-  cuda::check(cudaGetDeviceProperties(&properties, device), "cudaGetDeviceProperties");
+  const int device = device_of(local_rank);
+  const cudaDeviceProp properties = properties_of(device);
   if (properties.major < kAmpere) {
     throw InputError("device: GPU {} ({}) has compute capability {}.{}, and trainer needs Ampere ({}.0) or newer",
                      device, std::string_view(properties.name), properties.major, properties.minor, kAmpere);
   }
   return cuda::make_backend(device, describe(properties));
+}
+
+std::string gpu_uuid(int local_rank) {
+  const cudaUUID_t uuid = properties_of(device_of(local_rank)).uuid;
+  return {std::begin(uuid.bytes), std::end(uuid.bytes)};
 }
 
 }  // namespace trainer

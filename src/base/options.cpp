@@ -213,7 +213,7 @@ Section Section::child(const Json& given, std::string path, std::string pointer)
 
 Section Section::section(std::string_view key) {
   static const Json kEmpty = Json::object();
-  declare(Declaration::Kind::kSection, key, kEmpty, "", {{"type", "object"}});
+  declare(Declaration::Kind::kSection, key, kEmpty, "", or_null({{"type", "object"}}));
   return child(has(key) ? given_->at(std::string(key)) : kEmpty, path_of(key), pointer_to(key));
 }
 

@@ -1,7 +1,7 @@
 add_library(trainer_comm STATIC
   channel.cpp cores.cpp hub.cpp job.cpp last_words.cpp link.cpp placement.cpp rendezvous.cpp ring.cpp
   shared_memory.cpp socket.cpp spawn.cpp spoke.cpp torch_store.cpp)
-target_link_libraries(trainer_comm PUBLIC trainer_base)
+target_link_libraries(trainer_comm PUBLIC trainer_base PRIVATE OpenMP::OpenMP_CXX)
 
 # Each optional library has one source file, and another that takes its place.
 function(use_if_found name found)

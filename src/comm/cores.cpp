@@ -1,10 +1,12 @@
 #include "comm/cores.h"
 
+#include <omp.h>
 #include <sched.h>
 
 #include <algorithm>
 #include <array>
 #include <fstream>
+#include <set>
 #include <sstream>
 
 #include "base/control_groups.h"
@@ -25,20 +27,44 @@ std::optional<double> quota_of_group(const std::filesystem::path& group) {
   return time > 0 && period > 0 ? std::optional(time / period) : std::nullopt;
 }
 
+using CoreMask =
+    std::array<cpu_set_t, 8>;  // one set holds 1,024 cores, and the kernel refuses a mask that is too short
+
+// Under OMP_PROC_BIND or OMP_PLACES, OpenMP has tied the first thread to one of these before the program starts.
+std::vector<int> cores_that_openmp_binds_to() {
+  std::set<int> all;
+  for (int place = 0; omp_get_proc_bind() != omp_proc_bind_false && place < omp_get_num_places(); ++place) {
+    std::vector<int> cores(omp_get_place_num_procs(place));
+    omp_get_place_proc_ids(place, cores.data());
+    all.insert(cores.begin(), cores.end());
+  }
+  return {all.begin(), all.end()};
+}
+
 }  // namespace
 
 Seat Seat::of_this_process() {
   // Cloned machines may share a name, and the containers of one machine share its boot id.
   std::string boot_id;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot_id;
-  Seat seat{.host = host_name() + " " + boot_id};
+  Seat seat{host_name() + " " + boot_id, cores_that_openmp_binds_to()};
+  if (!seat.cores.empty()) return seat;
 
-  std::array<cpu_set_t, 8> mask{};  // one set holds 1,024 cores, and the kernel refuses a mask that is too short
+  CoreMask mask{};
   sched_getaffinity(0, sizeof mask, mask.data());
   for (size_t core = 0; core < mask.size() * CPU_SETSIZE; ++core) {
     if (CPU_ISSET_S(core, sizeof mask, mask.data())) seat.cores.push_back(static_cast<int>(core));
   }
   return seat;
+}
+
+void bind_for_child(int child, int children) {
+  const std::vector<int> cores = cores_that_openmp_binds_to();
+  if (cores.empty()) return;
+  const size_t each = std::max<size_t>(1, cores.size() / children);
+  CoreMask mask{};
+  for (size_t i = 0; i < each; ++i) CPU_SET_S(cores[(child * each + i) % cores.size()], sizeof mask, mask.data());
+  sched_setaffinity(0, sizeof mask, mask.data());
 }
 
 std::string Seat::packed() const {

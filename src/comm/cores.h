@@ -13,12 +13,16 @@ namespace trainer {
 // Where a rank runs.
 struct Seat {
   std::string host;
-  std::vector<int> cores;  // its affinity mask
+  std::vector<int> cores;  // that it may run on
 
   static Seat of_this_process();
   std::string packed() const;
   static Seat unpack(const std::string& bytes);
 };
+
+// If OpenMP binds threads, moves this one to the cores that the next child shall inherit. Otherwise all children would
+// inherit the first core.
+void bind_for_child(int child, int children);
 
 int count_on_host(const std::vector<Seat>& seats, int rank);
 

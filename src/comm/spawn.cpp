@@ -14,6 +14,7 @@
 
 #include "base/error.h"
 #include "base/signals.h"
+#include "comm/cores.h"
 #include "comm/placement.h"
 #include "comm/rendezvous.h"
 #include "comm/socket.h"
@@ -34,6 +35,7 @@ pid_t start_rank(int rank, int count, const MeetingPoint& meeting, char** argv) 
   // Executing the link itself would name the process "exe".
   const std::filesystem::path program = std::filesystem::read_symlink("/proc/self/exe");
 
+  bind_for_child(rank, count);
   const pid_t parent = getpid();
   const pid_t child = fork();
   if (child < 0) throw Error("cannot start rank {}: {}", rank, std::strerror(errno));

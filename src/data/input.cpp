@@ -141,8 +141,8 @@ std::optional<Input> Input::examine(const fs::path& path, bool is_alone, bool& i
   is_binary = reader.text().find('\0') != std::string_view::npos;
   if (is_binary) return std::nullopt;
   try {
-    // Whatever its name, a file that opens with a record is no prose.
-    if (extension == ".json" || trimmed(reader.text()).starts_with('{')) return as_records();
+    // Whatever its name, a file on its own that opens with a record is no prose. Among others it may be an example.
+    if (extension == ".json" || (is_alone && trimmed(reader.text()).starts_with('{'))) return as_records();
   } catch (const InputError&) {
     // Then it is a document, like the other files of a source tree.
   }

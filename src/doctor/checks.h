@@ -4,7 +4,7 @@
 #include <map>
 #include <memory>
 
-#include "doctor/finding.h"
+#include "doctor/diagnosis.h"
 #include "kernels/backend.h"
 
 namespace trainer {
@@ -26,18 +26,15 @@ struct Binding {
 };
 Finding judge_binding(const Binding& binding);
 
-struct OpenedDevice {
-  Findings findings;
-  std::unique_ptr<Backend> backend;  // null after a failure
-};
-// Takes what a run with that value of `device` would. Collective.
-OpenedDevice check_device(const std::string& device, Job& job);
+// Opens what a run with that value of `device` would. After a failure, `backend` is null. Collective.
+Findings check_device(const std::string& device, Job& job, std::unique_ptr<Backend>& backend);
 
 // A GPU's results beside the CPU's, in each precision; or a CPU's on several threads beside those on one.
 Findings check_kernels(Backend& backend);
 
-// Their results and their bandwidth, over all ranks. Ends the job if one throws or never finishes. Collective.
+// Their results and their bandwidth, over all ranks. Ends the job if one throws. Collective.
 Findings check_collectives(Backend& backend, Job& job);
+std::string advice_on_collectives(const Backend& backend);
 // How many elements each collective gets wrong on this rank, by its name. Collective.
 std::map<std::string, int64_t> wrong_elements(Backend& backend, const Group& group);
 

@@ -1,11 +1,9 @@
 // Checks the result of each collective, and measures its bandwidth.
 #include <algorithm>
 #include <cmath>
-#include <thread>
 
 #include "base/arithmetic.h"
 #include "base/error.h"
-#include "base/signals.h"
 #include "base/text.h"
 #include "comm/job.h"
 #include "doctor/checks.h"
@@ -24,33 +22,6 @@ struct Collective {
 constexpr Collective kCollectives[] = {{"all_reduce", &Communicator::all_reduce, true, true},
                                        {"reduce_scatter", &Communicator::reduce_scatter, true, false},
                                        {"all_gather", &Communicator::all_gather, false, true}};
-
-const char* advice_for(const Backend& backend) {
-  return backend.info().kind == DeviceKind::kCuda
-             ? "run again with NCCL_DEBUG=INFO. If NCCL_P2P_DISABLE=1 helps, turn the IOMMU or PCIe ACS off; between "
-               "hosts, try NCCL_SOCKET_IFNAME and NCCL_IB_DISABLE=1"
-             : "see that /dev/shm has room, and that the hosts can reach each other on any port";
-}
-
-// Ends the job on a signal, or unless it is destroyed in time. A collective that hangs has live ranks, so nothing
-// else would.
-class Alarm {
- public:
-  Alarm(Job& job, const std::string& advice)
-      : thread_([&job, advice, patience = read_timeout(current_environment())](const std::stop_token& stop) {
-          const auto deadline = std::chrono::steady_clock::now() + patience;
-          for (; !stop.stop_requested(); std::this_thread::sleep_for(std::chrono::milliseconds(50))) {
-            if (const int signal = stop_signal())
-              job.fail(128 + signal, "a signal came during the collectives; if they hung, " + advice);
-            if (std::chrono::steady_clock::now() < deadline) continue;
-            job.fail(kExitFailure,
-                     fmt::format("the collectives have not finished in {:g} s; {}", patience.count(), advice));
-          }
-        }) {}
-
- private:
-  std::jthread thread_;
-};
 
 // Small whole numbers, of which at most eight to an element are not zero, so that any sum is exact even in bf16.
 float term(int rank, int ranks, int64_t element) {
@@ -118,6 +89,13 @@ std::string bandwidth(const Collective& collective, Backend& backend, Communicat
 
 }  // namespace
 
+std::string advice_on_collectives(const Backend& backend) {
+  return backend.info().kind == DeviceKind::kCuda
+             ? "run again with NCCL_DEBUG=INFO. If NCCL_P2P_DISABLE=1 helps, turn the IOMMU or PCIe ACS off; between "
+               "hosts, try NCCL_SOCKET_IFNAME and NCCL_IB_DISABLE=1"
+             : "see that /dev/shm has room, and that the hosts can reach each other on any port";
+}
+
 std::map<std::string, int64_t> wrong_elements(Backend& backend, const Group& group) {
   std::vector<DType> dtypes = {DType::kF32, DType::kI64};
   if (backend.info().kind == DeviceKind::kCuda) dtypes.push_back(DType::kBf16);
@@ -129,7 +107,6 @@ std::map<std::string, int64_t> wrong_elements(Backend& backend, const Group& gro
 }
 
 Findings check_collectives(Backend& backend, Job& job) {
-  const Alarm alarm(job, advice_for(backend));
   std::unique_ptr<Communicator> communicator;  // outside the block, since ending it may wait for the other ranks
   try {
     communicator = job.communicator(backend, {job.size()});
@@ -138,15 +115,15 @@ Findings check_collectives(Backend& backend, Job& job) {
     for (const Collective& collective : kCollectives) {
       const std::string speed = bandwidth(collective, backend, *communicator, job);
       const int64_t count = wrong.at(collective.name);
-      findings.push_back(count == 0
-                             ? Finding{collective.name, speed}
-                             : Finding::failure(collective.name, counted(count, "wrong element"), advice_for(backend)));
+      findings.push_back(count == 0 ? Finding{collective.name, speed}
+                                    : Finding::failure(collective.name, counted(count, "wrong element"),
+                                                       advice_on_collectives(backend)));
     }
     return findings;
   } catch (const InputError& error) {
     job.fail(kExitFailure, error.what());
   } catch (const std::exception& error) {
-    job.fail(kExitFailure, fmt::format("{}; {}", error.what(), advice_for(backend)));
+    job.fail(kExitFailure, fmt::format("{}; {}", error.what(), advice_on_collectives(backend)));
   }
 }
 

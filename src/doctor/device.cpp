@@ -10,6 +10,8 @@
 namespace trainer {
 namespace {
 
+constexpr const char* kIfBusy = "see in nvidia-smi what is using the GPU; CUDA_VISIBLE_DEVICES picks another";
+
 Finding judge_driver(const GpuCensus& gpus, bool gpu_is_needed) {
   if (gpus.count > 0)
     return {"driver", fmt::format("supports CUDA {}, and shows {}", gpus.driver, counted(gpus.count, "GPU"))};
@@ -18,36 +20,53 @@ Finding judge_driver(const GpuCensus& gpus, bool gpu_is_needed) {
   return Finding::warning("driver", gpus.why_none + ", so runs use the CPU", "for a GPU, " + gpus.remedy);
 }
 
-Finding describe(const DeviceInfo& device) {
-  return {"device", fmt::format("{}{}; {} free", device.name,
-                                device.kind == DeviceKind::kCpu ? ", with " + device.instruction_set : "",
-                                format_bytes(device.free_bytes))};
+Finding judge_device(const DeviceInfo& device) {
+  constexpr int64_t kRoomForChecks = 512 << 20;
+  const bool is_gpu = device.kind == DeviceKind::kCuda;
+  const std::string text = fmt::format("{}{}; {} free", device.name, is_gpu ? "" : ", with " + device.instruction_set,
+                                       format_bytes(device.free_bytes));
+  if (is_gpu && device.free_bytes < kRoomForChecks) return Finding::failure("device", text, kIfBusy);
+  return {"device", text};
+}
+
+Finding open_device(bool on_gpu, const Job& job, std::unique_ptr<Backend>& backend) {
+  try {
+    backend = on_gpu ? open_gpu(job.local_rank()) : open_cpu(job.threads());
+    return judge_device(backend->info());
+  } catch (const InputError& error) {
+    return Finding::failure("device", error.what(),
+                            "start one rank for each GPU that is Ampere or newer; CUDA_VISIBLE_DEVICES picks them");
+  } catch (const Error& error) {
+    return Finding::failure("device", error.what(), kIfBusy);
+  }
+}
+
+// `gpu` is this rank's, where it has one. Collective.
+void compare_ranks(bool wants_gpu, const std::string& gpu, Job& job, Findings& findings) {
+  const std::vector<std::string> kinds = job.all_gather(wants_gpu ? "a GPU" : "the CPU");
+  if (kinds[job.rank()] != kinds.front()) {
+    findings.push_back(Finding::failure("agreement",
+                                        fmt::format("it takes {}, and rank 0 {}", kinds[job.rank()], kinds.front()),
+                                        "mend the driver where there is no GPU, or leave that host out"));
+  }
+  const std::vector<std::string> gpus = job.all_gather(gpu);
+  if (const auto first = std::ranges::find(gpus, gpu) - gpus.begin(); !gpu.empty() && first != job.rank()) {
+    findings.push_back(Finding::failure("sharing", fmt::format("it takes the GPU of rank {}", first),
+                                        "start one rank for each GPU, and let each see its own or all of them"));
+  }
 }
 
 }  // namespace
 
-OpenedDevice check_device(const std::string& device, Job& job) {
-  OpenedDevice opened;
+Findings check_device(const std::string& device, Job& job, std::unique_ptr<Backend>& backend) {
+  Findings findings;
   const GpuCensus gpus = device == "cpu" ? GpuCensus{} : find_gpus();
-  if (device != "cpu") opened.findings.push_back(judge_driver(gpus, device == "cuda"));
-  const bool on_gpu = gpus.count > 0 || device == "cuda";
-  try {
-    if (gpus.count > 0) opened.backend = open_gpu(job.local_rank());
-    if (!on_gpu) opened.backend = open_cpu(job.threads());
-    if (opened.backend) opened.findings.push_back(describe(opened.backend->info()));
-  } catch (const Error& error) {
-    opened.findings.push_back(Finding::failure("device", error.what(),
-                                               "see in nvidia-smi that the GPU is free; CUDA_VISIBLE_DEVICES picks "
-                                               "others, and \"device\": \"cpu\" does without"));
-  }
-
-  const std::vector<std::string> kinds = job.all_gather(on_gpu ? "a GPU" : "the CPU");
-  if (kinds[job.rank()] != kinds.front()) {
-    opened.findings.push_back(
-        Finding::failure("agreement", fmt::format("it takes {}, and rank 0 {}", kinds[job.rank()], kinds.front()),
-                         "mend the driver where there is no GPU, or leave that host out"));
-  }
-  return opened;
+  if (device != "cpu") findings.push_back(judge_driver(gpus, device == "cuda"));
+  const bool wants_gpu = gpus.count > 0 || device == "cuda";
+  if (gpus.count > 0 || !wants_gpu) findings.push_back(open_device(wants_gpu, job, backend));
+  if (findings.back().verdict == Finding::Verdict::kFailure) backend.reset();
+  compare_ranks(wants_gpu, wants_gpu && backend ? gpu_uuid(job.local_rank()) : "", job, findings);
+  return findings;
 }
 
 }  // namespace trainer

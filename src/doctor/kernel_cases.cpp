@@ -11,11 +11,11 @@ namespace {
 
 constexpr int32_t kFirstRow = 70;
 constexpr int32_t kTokens = kFirstRow + 13;
-constexpr int64_t kWidth = 72;
-constexpr int64_t kFfnWidth = 136;
+constexpr int64_t kWidth = 200;  // enough for a CPU to make more than one task of the tokens
+constexpr int64_t kFfnWidth = 264;
 constexpr int32_t kVocab = 75;
 constexpr int64_t kColumns = 80;  // of the logits
-constexpr int64_t kElements = kNormBlock + 1000;
+constexpr int64_t kElements = 4 * kNormBlock + 1000;
 constexpr int64_t kOutputs = 11;  // of an MLP, which pads them to 16
 constexpr NormKind kNorms[] = {NormKind::kLayer, NormKind::kRms};
 constexpr Activation kActivations[] = {Activation::kGelu, Activation::kSwiGlu, Activation::kRelu, Activation::kTanh,

@@ -45,7 +45,7 @@ Finding judge(const KernelCase& kernel, Backend& backend, Backend& cpu) {
                                              found <= tolerance ? "" : fmt::format(" (at most {:.0e})", tolerance)));
   }
   const std::string text = "differs by " + joined(parts, " and ");
-  if (agrees) return {kernel.name, on_gpu ? text : "the same bits on one thread and on several"};
+  if (agrees) return {kernel.name, on_gpu ? text : "the same bits with one thread as with three"};
   return Finding::failure(kernel.name, text,
                           on_gpu ? "do not train here. If another GPU passes, this one is faulty; if not, build with "
                                    "another CUDA toolkit, and report this output"

@@ -12,10 +12,10 @@ BatchOptions read_batch_options(Section batch) {
   options.global = batch.required<int64_t>("global", "Samples in a step, over all ranks.", kSize);
   options.mini = batch.nullable<int64_t>("mini", "Samples in an update; by default the whole step.", kSize)
                      .value_or(options.global);
-  const Json micro =
-      batch.any("micro", R"("auto")", R"({"anyOf": [{"const": "auto"}, {"type": "integer", "minimum": 1}]})",
-                "The most samples in one forward and backward pass. `auto` fits memory and leaves no "
-                "replica idle.");
+  const Json micro = batch.any(
+      "micro", R"("auto")", R"({"anyOf": [{"const": "auto"}, {"type": "integer", "minimum": 1, "maximum": 16777216}]})",
+      "The most samples in one forward and backward pass. `auto` fits memory and leaves no "
+      "replica idle.");
   if (micro == "auto") return options;
   if (!micro.is_number() || micro != micro.get<int64_t>() || !kSize.contains(micro.get<double>())) {
     batch.refuse("micro",

@@ -116,6 +116,8 @@ def test_the_schema_refuses_what_trainer_does(lab, change):
 def test_neither_the_schema_nor_the_spelling_of_a_length_makes_another_run(lab):
     config = lab.config(duration=4, schedule={"warmup": "0.50dur"})
     first = lab.run(config | {"$schema": "here.json"}, "--stop-after", 2)
-    respelt = merged(config, {"$schema": "there.json", "duration": "4 Steps", "schedule": {"warmup": ".5dur"}})
+    respelt = merged(
+        config, {"$schema": "there.json", "log": None, "duration": "4 Steps", "schedule": {"warmup": ".5dur"}}
+    )
     VALIDATOR.validate(respelt)
     assert lab.run(respelt, output=first.output).records("start")[0]["step"] == 2

@@ -3,11 +3,13 @@
 import json
 import os
 import re
+import signal
+import socket
 import subprocess
 from pathlib import Path
 
 import pytest
-from runs import DEVICE, PATIENCE_S, TRAINER, Lab, cpu_only, gpu_only
+from runs import DEVICE, PATIENCE_S, TRAINER, Lab, Launch, cpu_only, gpu_only
 
 simulated = pytest.mark.skipif("TEST_GPUS" in os.environ, reason="sets the simulator's device")
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe"]
@@ -79,6 +81,40 @@ def test_under_mpirun_a_rank_that_differs_is_named():
     assert about(records, subject="launcher")[0]["text"] == "mpirun, with 2 ranks"
     [crowded] = about(records, subject="threads", verdict="warning")
     assert crowded["ranks"] == [1] and "unset OMP_NUM_THREADS" in crowded["advice"]
+
+
+@cpu_only
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+@pytest.mark.parametrize("binding", [{"OMP_PROC_BIND": "true"}, {"OMP_PLACES": "threads"}])
+def test_openmps_own_binding_leaves_all_cores_in_use(binding):
+    def threads(ranks, **variables):
+        records = findings("--device", "cpu", "--nproc", ranks, **variables)
+        return [record["text"] for record in about(records, subject="threads")]
+
+    assert threads(1, **binding) == threads(1)
+    assert len(set(threads(2, **binding))) == 2  # on different cores
+
+
+@cpu_only
+def test_a_signal_ends_a_wait_for_a_frozen_rank(lab):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+    command = [TRAINER, "doctor", "--json", "--device", "cpu"]
+    run = Launch(lab.path("launch"), None, [(command, job | {"RANK": rank, "LOCAL_RANK": rank}) for rank in "01"])
+    lab.launches.append(run)
+    run.wait_until(lambda: run.records("finding"))
+    run.processes[1].send_signal(signal.SIGSTOP)
+    run.processes[0].send_signal(signal.SIGINT)
+    assert run.processes[0].wait(60) == 128 + signal.SIGINT and "a signal came while checking" in run.stderr
+
+
+@gpu_only
+@simulated
+def test_a_gpu_that_is_full_or_shared_fails():
+    [full] = about(findings("--nproc", 1, status=1, GPUSIM_MEMORY_MIB="100"), verdict="failure")
+    assert "nvidia-smi" in full["advice"]
+    [shared] = about(findings(prefix=[*MPIRUN, "-np", "2"], status=1, GPUSIM_DEVICES="1"), verdict="failure")
+    assert (shared["ranks"], shared["text"]) == ([1], "it takes the GPU of rank 0")
 
 
 @gpu_only

@@ -171,6 +171,8 @@ TEST_CASE("records are not mistaken for prose") {
   const Folder folder;
   CHECK(read(folder.write("a.txt", "\n{\"text\": \"a\"}\n"), 1) == Pairs{{{'a'}, {256}}});
   CHECK(read(folder.write("b.txt", "{a}"), 3) == Pairs{{{'{', 'a', '}'}, {'a', '}', 256}}});
+  folder.write("prose/a.md", "a");
+  CHECK(read(folder.write("prose/b.md", "{\"text\": \"a\"}\nb").parent_path(), 1).size() == 17);
   std::vector<std::string> notes;
   const SourceFiles table({folder.write("a.csv", "prompt,completion\na,b\n")}, {}, notes);
   CHECK_THAT(joined(notes), ContainsSubstring("read 1 .csv file as plain text"));

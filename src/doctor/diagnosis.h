@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -33,12 +34,15 @@ class Diagnosis {
   Diagnosis(Job& job, bool json) : job_(job), json_(json) {}
 
   // Collective. A subject on which the ranks agree is shown once, and otherwise for each group of ranks that do.
-  void add(const std::string& topic, const Findings& mine);
+  // Ends the job on a signal, or if `check` hangs: then the ranks are alive, so nothing else would.
+  void examine(const std::string& topic, const std::function<Findings()>& check,
+               const std::string& if_it_hangs = "see whether nvidia-smi answers, and what dmesg says");
   // Both are the same on every rank.
   int failures() const { return failures_; }
   int conclude() const;  // prints the last line, and returns the exit status
 
  private:
+  void add(const std::string& topic, const Findings& mine);
   void print(const std::string& topic, const Finding& finding, const std::vector<int>& ranks) const;
 
   Job& job_;

@@ -1,10 +1,11 @@
-#include "doctor/finding.h"
+#include "doctor/diagnosis.h"
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
 #include "base/json.h"
+#include "base/signals.h"
 #include "base/text.h"
 #include "comm/job.h"
 
@@ -13,6 +14,22 @@ namespace trainer {
 NLOHMANN_JSON_SERIALIZE_ENUM(Finding::Verdict, {{Finding::Verdict::kFine, "ok"},
                                                 {Finding::Verdict::kWarning, "warning"},
                                                 {Finding::Verdict::kFailure, "failure"}})
+
+void Diagnosis::examine(const std::string& topic, const std::function<Findings()>& check,
+                        const std::string& if_it_hangs) {
+  const Seconds patience = read_timeout(current_environment());
+  const std::jthread alarm = start_background_thread([&](const std::stop_token& stop) {
+    const auto deadline = std::chrono::steady_clock::now() + patience;
+    for (; !stop.stop_requested(); std::this_thread::sleep_for(std::chrono::milliseconds(20))) {
+      if (const int signal = stop_signal())
+        job_.fail(128 + signal, fmt::format("a signal came while checking the {}", topic));
+      if (std::chrono::steady_clock::now() < deadline) continue;
+      job_.fail(kExitFailure,
+                fmt::format("checking the {} has not ended after {:g} s; {}", topic, patience.count(), if_it_hangs));
+    }
+  });
+  add(topic, check());
+}
 
 void Diagnosis::add(const std::string& topic, const Findings& mine) {
   Json packed = Json::array();
