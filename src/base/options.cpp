@@ -59,13 +59,16 @@ bool is_whole(const Json& value) {
   return value.get<double>() == std::floor(value.get<double>()) && std::abs(value.get<double>()) <= 0x1p53;
 }
 
-// What other trainers call our keys.
+// What other trainers call our keys and choices.
 std::string_view our_name_for(std::string_view key) {
   static constexpr std::pair<std::string_view, std::string_view> kSynonyms[] = {
-      {"learning_rate", "lr"},    {"epochs", "duration"},    {"steps", "duration"},     {"max_steps", "duration"},
-      {"batch_size", "global"},   {"block_size", "seq_len"}, {"max_length", "seq_len"}, {"hidden_size", "width"},
-      {"n_embd", "width"},        {"n_layer", "layers"},     {"n_head", "heads"},       {"max_grad_norm", "clip_norm"},
-      {"grad_clip", "clip_norm"}, {"scheduler", "schedule"}, {"dtype", "precision"},    {"ema", "polyak"}};
+      {"learning_rate", "lr"},    {"epochs", "duration"},    {"steps", "duration"},
+      {"max_steps", "duration"},  {"batch_size", "global"},  {"block_size", "seq_len"},
+      {"max_length", "seq_len"},  {"hidden_size", "width"},  {"n_embd", "width"},
+      {"n_layer", "layers"},      {"n_head", "heads"},       {"max_grad_norm", "clip_norm"},
+      {"grad_clip", "clip_norm"}, {"scheduler", "schedule"}, {"dtype", "precision"},
+      {"ema", "polyak"},          {"gpu", "cuda"},           {"float32", "fp32"},
+      {"bfloat16", "bf16"}};
   for (const auto& [theirs, ours] : kSynonyms) {
     if (key == theirs) return ours;
   }
@@ -194,7 +197,7 @@ std::string Section::choice(std::string_view key, std::string_view fallback, con
   if (!given) return "";
   auto value = convert<std::string>(key, *given, {});
   if (std::ranges::count(choices, value) > 0) return value;
-  const auto nearest = nearest_word(value, choices);
+  const auto nearest = nearest_word(our_name_for(value), choices);
   refuse(key, fmt::format("must be one of {}, not {}{}", joined(choices), quote(value),
                           nearest ? fmt::format("; did you mean \"{}\"?", *nearest) : ""));
 }

@@ -92,6 +92,17 @@ CLI::App* add_doctor_command(CLI::App& app, DoctorArguments& arguments) {
   return command;
 }
 
+[[noreturn]] void refuse_extra_words(const CLI::App& app) {
+  const CLI::App& command = app.get_subcommands().empty() ? app : *app.get_subcommands().front();
+  const std::vector<std::string> words = app.remaining(/*recurse=*/true);
+  std::vector<std::string> options;
+  for (const CLI::Option* option : command.get_options()) options.push_back(option->get_name());
+  const auto nearest =
+      !words.empty() && words.front().starts_with("--") ? nearest_word(words.front(), options) : std::nullopt;
+  throw InputError("unexpected {}; {}", joined(words, " "),
+                   nearest ? fmt::format("did you mean {}?", *nearest) : "see trainer --help");
+}
+
 LoneCommand printing(const std::string& text) {
   return [text] { fmt::print("{}", text); };
 }
@@ -156,6 +167,8 @@ CommandLine parse_command_line(int argc, char** argv) {
     return printing(
         app.help() +
         (general ? "`trainer CONFIG` is short for `trainer train CONFIG`. Each command has its own --help.\n" : ""));
+  } catch (const CLI::ExtrasError&) {
+    refuse_extra_words(app);
   } catch (const CLI::ParseError& error) {
     throw InputError("{}; see trainer --help", error.what());
   }

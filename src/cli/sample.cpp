@@ -21,6 +21,7 @@ namespace trainer {
 namespace {
 
 fs::path find_model(const fs::path& given) {
+  if (fs::is_regular_file(given)) throw InputError("{} is a file; name the model's folder", given.string());
   if (!fs::is_directory(given)) {
     throw InputError("{} is not a folder; a model from a hub must be downloaded first", given.string());
   }

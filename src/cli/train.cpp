@@ -26,25 +26,39 @@ void write_trace(const Spans& spans, const fs::path& output, Job& job) {
   if (job.rank() == 0) write_file(output / "trace.json", Spans::trace_file(events));
 }
 
+// Why a launch will train nothing, unless it will.
+std::optional<std::string> why_idle(const Recipe& recipe, const Progress& progress, const Arguments& arguments) {
+  const std::string where = fmt::format("the run in {}", recipe.config.output.string());
+  if (progress.clock.step >= recipe.timeline->total_steps()) {
+    if (progress.evaluation_owed) return std::nullopt;
+    return where + " has already finished; to train on, raise duration and add --allow-change duration";
+  }
+  if (progress.clock.step < arguments.stop_after.value_or(INT64_MAX)) return std::nullopt;
+  return fmt::format("{} is at step {} already; to train on, raise --stop-after or leave it out", where,
+                     progress.clock.step);
+}
+
 int train(Rank& rank, const Arguments& arguments, Job& job) {
   const Config& config = rank.recipe().config;
   const auto identity = std::make_shared<const Json>(lasting_identity(rank.recipe(), rank.layout(), rank.device()));
   const std::optional<File> lock = claim_output(config.output, job);
   const std::optional<Manifest> checkpoint = find_checkpoint(config.output, *identity, arguments.allowed_changes, job);
   Progress progress = checkpoint ? checkpoint->progress : Progress{.evaluation_owed = config.eval_at_start};
+  const int64_t total_steps = rank.recipe().timeline->total_steps();
+  if (progress.clock.step > total_steps) {
+    throw InputError("duration: it is {}, and the run in {} has already done {}", counted(total_steps, "step"),
+                     config.output.string(), with_commas(progress.clock.step));
+  }
 
   Engine& engine = rank.build_engine();
   checkpoint ? load_checkpoint(*checkpoint, engine) : engine.start_afresh();
   job.all_gather("");  // the history is cut only once every rank is ready to go on
   const bool in_history = rank.log().keep_history(config.output, progress.clock.step, config.tensorboard);
   const bool evaluation_logged = !job.all_gather(in_history ? "logged" : "").front().empty();
-  const bool finished = progress.clock.step >= rank.recipe().timeline->total_steps();
+  const bool finished = progress.clock.step == total_steps;
   // Algorithms must still see it, since the checkpoint is older than what they made of it.
   if (evaluation_logged && (finished || config.algorithms.empty())) progress.evaluation_owed = false;
-  if (job.rank() == 0 && finished && !progress.evaluation_owed) {
-    note(fmt::format("the run in {} has already finished; to train on, raise duration and add --allow-change duration",
-                     config.output.string()));
-  }
+  if (const auto why = why_idle(rank.recipe(), progress, arguments); why && job.rank() == 0) note(*why);
   rank.announce(progress.clock.step);
 
   StopConditions stop{arguments.stop_after, arguments.deadline};

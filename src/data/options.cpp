@@ -143,6 +143,9 @@ DataOptions read_data_options(Section data, SampleKind kind) {
   const Json eval = data.any("eval", "null", entry_forms("eval"),
                              "The same forms, where an entry may be `{\"path\", \"name\"}`; or a fraction, which holds "
                              "out that last part of each training source.");
+  if (eval.is_string() && eval.get<std::string>().ends_with('%') && !fs::exists(eval.get<std::string>())) {
+    data.refuse("eval", fmt::format("write {} as a fraction, such as 0.05 for 5%", eval.get<std::string>()));
+  }
   if (eval.is_number()) {
     options.held_out = eval.get<double>();
     if (!(options.held_out > 0 && options.held_out < 1)) data.refuse("eval", "a fraction must be above 0 and below 1");

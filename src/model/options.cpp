@@ -96,9 +96,9 @@ Architecture load_architecture(const fs::path& folder) {
 
 ModelOptions read_model_options(Section model) {
   ModelOptions options;
-  options.from = model.nullable<std::string>("from",
-                                             "A Hugging Face folder or a checkpoint. It replaces the keys that "
-                                             "describe a new model, from `type` to `activations`.");
+  options.from = model.nullable<std::string>(
+      "from",
+      "A Hugging Face folder or a checkpoint. Leave out the keys that describe a new model: `type`, and its sizes.");
   if (!options.from) {
     read_shape(model, options);
   } else if (model.has("type")) {

@@ -124,7 +124,13 @@ Config read_config(ConfigReader& reader, const std::string& name) {
 }
 
 Config load_config(const fs::path& path, const std::vector<std::string>& overrides) {
-  Json given = read_json(path);
+  if (fs::is_directory(path))
+    throw InputError("{} is a folder; this command takes a config, which is a JSON file", path.string());
+  const std::string text = read_file(path);
+  if (text.find('{') == std::string::npos) {
+    throw InputError("{} is no config, which is one JSON object, {{...}}; data goes in its data.train", path.string());
+  }
+  Json given = parse_json(text, path.string());
   if (!given.is_object()) throw InputError("{}: a config is one JSON object, {{...}}", path.string());
   for (const std::string& assignment : overrides) apply_override(given, assignment);
   ConfigReader reader(std::move(given));

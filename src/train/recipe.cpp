@@ -137,7 +137,9 @@ void check_preview(const Recipe& recipe) {
 Recipe::Recipe(Config given, Task task) : config(std::move(given)), task(task) {
   const DataOptions& data = config.data;
   if (task == Task::kEvaluate && !config.model.from) {
-    throw InputError("model.from is missing. It names the model to evaluate.");
+    throw InputError(
+        "model.from is missing. It names the model to evaluate; for this run's own, set the whole section: model={}",
+        to_text({{"from", (config.output / "latest").string()}}));
   }
   if (task == Task::kEvaluate && data.eval.empty() && data.held_out == 0) {
     throw InputError("data.eval is missing. It names the data to evaluate on.");

@@ -26,6 +26,10 @@ def test_help_version_and_slips():
         (("train", "a.json", "--nproc", "0"), "--nproc"),
         (("a.json", "--time-limit", "soon"), "--time-limit"),
         (("plan", "a.json", "--frobnicate"), "--frobnicate"),
+        (("a.json", "--nprocs", "2"), "unexpected --nprocs 2; did you mean --nproc?"),
+        (("eval", "/"), "is a folder; this command takes a config"),
+        (("/dev/null",), "is no config"),
+        (("sample", TRAINER, "--prompt", "a"), "name the model's folder"),
     ]:
         result = trainer(*words)
         assert (result.returncode, result.stdout) == (2, "") and named in result.stderr
@@ -74,6 +78,16 @@ def test_a_terminal_gets_a_progress_bar(lab):
 def test_what_mpirun_writes_to_a_file_has_no_progress_bar(lab):
     shown = lab.run(lab.config(), launcher="mpirun", table=True, env={"TERM": "xterm"}).stdout
     assert "5/5" in shown and "\x1b" not in shown
+
+
+@cpu_only
+def test_a_launch_with_nothing_to_do_says_why(lab):
+    config = lab.config()
+    output = lab.run(config, "--stop-after", 3).output
+    assert "is at step 3 already" in lab.run(config, "--stop-after", 3, output=output).stderr
+    refusal = lab.refusal(config | {"duration": 2}, "--allow-change", "duration", output=output)
+    assert "duration: it is 2 steps" in refusal and "has already done 3" in refusal
+    assert lab.run(config, output=output).records("start")[0]["step"] == 3
 
 
 def test_plan_trains_nothing_and_knows_any_number_of_ranks(lab):
