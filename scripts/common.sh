@@ -53,6 +53,7 @@ need_servers() {
       echo "Cannot fetch nginx; apt-get update may help" >&2
   fi
   if [[ ! -x $tools/seaweedfs/bin/weed ]] && command -v micromamba >/dev/null; then
-    micromamba create -q -y -p "$tools/seaweedfs" -c conda-forge seaweedfs || echo "Cannot fetch SeaweedFS" >&2
+    # Its --quiet would also hide why it failed.
+    micromamba create -y -p "$tools/seaweedfs" -c conda-forge seaweedfs >/dev/null || echo "Cannot fetch SeaweedFS" >&2
   fi
 }
