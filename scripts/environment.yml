@@ -1,0 +1,30 @@
+# All that builds trainer, for a machine where you are not root. See docs/installing.md.
+name: trainer
+channels: [conda-forge, nodefaults]
+dependencies:
+  - gcc_linux-64=14
+  - gxx_linux-64=14
+  - sysroot_linux-64=2.28  # the glibc of RHEL 8, so that the binary also runs on nodes older than this one
+  - cmake
+  - ninja
+  - pkg-config
+  - cli11
+  - eigen
+  - fmt
+  - libcurl
+  - libhwy
+  - libutf8proc
+  - nlohmann_json
+  - onednn
+  - openssl
+  - pcre2
+  - xxhash
+  - zlib
+  - zstd
+  # Without these, the build is for the CPU alone. CUDA 13 works too, but needs a newer driver.
+  - cuda-version=12
+  - cuda-nvcc
+  - cuda-cudart-dev
+  - cuda-nvtx-dev
+  - libcublas-dev
+  - nccl
