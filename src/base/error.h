@@ -1,7 +1,7 @@
 // The ways in which a command fails. The type decides the exit status.
 #pragma once
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cstdio>
 #include <stdexcept>

@@ -1,5 +1,7 @@
 #include "data/mds_examples.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "data/columns.h"
 #include "data/mds_source.h"

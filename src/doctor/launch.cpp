@@ -1,5 +1,5 @@
 // How the ranks were started, and which cores they were given.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <thread>
 

@@ -1,6 +1,6 @@
 #include "metrics/spans.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <exception>
 

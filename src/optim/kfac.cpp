@@ -1,5 +1,6 @@
 // K-FAC, step for step as kfac-jax takes it. An update is a * p + b * v: p is the preconditioned gradient, and v the
 // update before, which the first moment holds. All replicas work out a and b alike, from sums that they have reduced.
+#include <algorithm>
 #include <cmath>
 
 #include "base/error.h"

@@ -1,5 +1,6 @@
 #include "optim/kronecker_factors.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "base/dealing.h"

@@ -2,6 +2,7 @@
 //
 // The momentum lies in slices like any other state. Only the direction is gathered, so that each matrix can be given
 // whole to one replica; the others contribute zeros to a sum that hands the result back.
+#include <algorithm>
 #include <cmath>
 
 #include "base/dealing.h"

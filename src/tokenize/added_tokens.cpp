@@ -28,7 +28,7 @@ Vocabulary read_added_vocabulary(const Field& definition, const Vocabulary& mode
   std::set<int32_t> taken;
   int32_t next_id = model.size();
   for (const Field& entry : entries_of(definition)) {
-    const std::string& text = entry["content"].text();
+    const std::string text = entry["content"].text();
     if (text.empty() || text.size() > kLongestToken) {
       entry["content"].refuse(fmt::format("must have from 1 to {} bytes", kLongestToken));
     }

@@ -17,7 +17,7 @@ std::string Replacement::apply(std::string_view text) const { return replace_all
 
 Normalizer::Normalizer(const Field& definition) {
   for (const Field& step : definition.steps("normalizers")) {
-    const std::string& type = step["type"].text();
+    const std::string type = step["type"].text();
     if (type == "NFC" || type == "NFD" || type == "NFKC" || type == "NFKD") {
       steps_.emplace_back(NormalForm{.composed = type.ends_with('C'), .compatible = type.starts_with("NFK")});
     } else if (type == "Replace") {

@@ -30,7 +30,7 @@ Affixes read_template(const Field& step, int64_t vocab) {
 Affixes read_post_processor(const Field& definition, int64_t vocab) {
   std::optional<Affixes> affixes;
   for (const Field& step : definition.steps("processors")) {
-    const std::string& type = step["type"].text();
+    const std::string type = step["type"].text();
     if (type == "ByteLevel") continue;  // it changes only offsets
     if (type != "TemplateProcessing") step["type"].refuse_unsupported("ByteLevel, TemplateProcessing and Sequence");
     if (affixes) step.refuse("a second TemplateProcessing is not supported");

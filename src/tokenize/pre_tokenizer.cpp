@@ -46,7 +46,7 @@ PreTokenizer::Splitter::Splitter(std::string_view expression) : pattern(expressi
 PreTokenizer::PreTokenizer(const Field& definition, const Normalizer& normalizer) {
   const std::vector<Field> steps = definition.steps("pretokenizers");
   for (const Field& step : steps) {
-    const std::string& type = step["type"].text();
+    const std::string type = step["type"].text();
     if (byte_level_) step.refuse("a step after ByteLevel is not supported");
     if (type == "Split") {
       add_split(step);

@@ -1,5 +1,7 @@
 #include "train/engine.h"
 
+#include <algorithm>
+
 #include "model/mlp.h"
 #include "model/transformer.h"
 

@@ -1,5 +1,6 @@
 // Group-relative policy optimisation: a step completes each prompt several times, and makes the completions that beat
 // their group likelier. A group lies within one micro-batch, so only the number of tokens needs a collective.
+#include <algorithm>
 #include <cmath>
 
 #include "base/error.h"

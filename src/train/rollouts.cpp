@@ -1,5 +1,6 @@
 #include "train/rollouts.h"
 
+#include <algorithm>
 #include <cfloat>
 #include <nlohmann/json.hpp>
 

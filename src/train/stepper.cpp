@@ -1,5 +1,6 @@
 #include "train/stepper.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "base/error.h"

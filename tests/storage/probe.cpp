@@ -1,6 +1,6 @@
 // Lets the Python tests drive the storage library. Each line of input is a command with tabs between its words, and is
 // answered by a line of JSON: {"result": ...}, or {"error": ..., "status": ...}.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <future>
 #include <iostream>

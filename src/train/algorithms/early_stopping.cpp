@@ -1,4 +1,5 @@
 // Ends the run once a figure of the evaluation has not improved for a while.
+#include <algorithm>
 #include <cmath>
 
 #include "base/text.h"
