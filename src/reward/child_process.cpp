@@ -10,6 +10,7 @@
 #include <cerrno>
 #include <csignal>
 #include <cstring>
+#include <filesystem>
 #include <system_error>
 #include <thread>
 #include <utility>
@@ -23,6 +24,20 @@ using namespace std::chrono_literals;
 
 std::string reason_for(int error) { return std::generic_category().message(error); }
 
+// Launchers and libraries leave descriptors that an exec would not close.
+void close_other_descriptors(posix_spawn_file_actions_t& actions) {
+#if __GLIBC_PREREQ(2, 34)
+  posix_spawn_file_actions_addclosefrom_np(&actions, STDERR_FILENO + 1);
+#else
+  // One that is closed by then, as the listing's own is, does no harm.
+  std::error_code ignored;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd", ignored)) {
+    const int descriptor = std::stoi(entry.path().filename());
+    if (descriptor > STDERR_FILENO) posix_spawn_file_actions_addclose(&actions, descriptor);
+  }
+#endif
+}
+
 // How a program starts: with three descriptors, no signal blocked or ignored, and in a group, or leading one if that is
 // 0.
 class SpawnSettings {
@@ -31,8 +46,7 @@ class SpawnSettings {
     posix_spawn_file_actions_init(&actions_);
     posix_spawn_file_actions_adddup2(&actions_, input, STDIN_FILENO);
     posix_spawn_file_actions_adddup2(&actions_, output, STDOUT_FILENO);
-    // Launchers and libraries leave descriptors that an exec would not close.
-    posix_spawn_file_actions_addclosefrom_np(&actions_, STDERR_FILENO + 1);
+    close_other_descriptors(actions_);
     sigset_t none, all;
     sigemptyset(&none);
     sigfillset(&all);
