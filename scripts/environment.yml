@@ -21,7 +21,7 @@ dependencies:
   - xxhash
   - zlib
   - zstd
-  # Without these, the build is for the CPU alone. CUDA 13 works too, but needs a newer driver.
+  # Without these, the build is for the CPU alone. CUDA 12 runs under more drivers than 13 does.
   - cuda-version=12
   - cuda-nvcc
   - cuda-cudart-dev
