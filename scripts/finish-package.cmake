@@ -29,7 +29,8 @@ function(bundle_libraries prefix)
     list(APPEND left_out "^lib(cudart|nccl|ibverbs)\\.so")
   endif()
   set(binary ${prefix}/bin/trainer)
-  file(GET_RUNTIME_DEPENDENCIES EXECUTABLES ${binary} PRE_EXCLUDE_REGEXES ${left_out} RESOLVED_DEPENDENCIES_VAR libraries)
+  file(GET_RUNTIME_DEPENDENCIES EXECUTABLES ${binary} PRE_EXCLUDE_REGEXES ${left_out}
+    RESOLVED_DEPENDENCIES_VAR libraries)
 
   find_program(PATCHELF patchelf REQUIRED)
   file(MAKE_DIRECTORY ${prefix}/lib/trainer)

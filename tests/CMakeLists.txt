@@ -66,6 +66,7 @@ endforeach()
 if(NOT TRAINER_SANITIZE)
   add_test(NAME install
     COMMAND ${TRAINER_PYTHON} -B -m pytest -q -rs -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/install)
-  set_tests_properties(install PROPERTIES LABELS cli TIMEOUT 600
-    ENVIRONMENT "BUILD=${PROJECT_BINARY_DIR};CMAKE=${CMAKE_COMMAND};CPACK=${CMAKE_CPACK_COMMAND};OMP_WAIT_POLICY=passive")
+  set(environment
+    BUILD=${PROJECT_BINARY_DIR} CMAKE=${CMAKE_COMMAND} CPACK=${CMAKE_CPACK_COMMAND} OMP_WAIT_POLICY=passive)
+  set_tests_properties(install PROPERTIES LABELS cli TIMEOUT 600 ENVIRONMENT "${environment}")
 endif()
