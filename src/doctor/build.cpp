@@ -14,12 +14,14 @@ Findings check_build() {
                        {"CPU", "matrix products by " TRAINER_GEMM_LIBRARY}};
 #ifdef TRAINER_CUDA_TOOLKIT
   findings.push_back({"CUDA", "toolkit " TRAINER_CUDA_TOOLKIT ", for architectures " TRAINER_CUDA_ARCHITECTURES});
-  findings.push_back(optional("NCCL", TRAINER_HAS_NCCL, "several GPUs", "libnccl-dev"));
+  findings.push_back(optional("NCCL", TRAINER_HAS_NCCL, "several GPUs", "NCCL (libnccl-dev)"));
 #else
   findings.push_back(optional("CUDA", false, "GPUs", "the CUDA toolkit, 12 or 13,"));
 #endif
-  findings.push_back(optional("Gloo", TRAINER_HAS_GLOO, "the CPUs of several machines", "libgloo-dev"));
-  findings.push_back(optional("PMIx", pmix_is_installed(), "meeting under mpirun without MASTER_ADDR", "libpmix-dev"));
+  findings.push_back(
+      optional("Gloo", TRAINER_HAS_GLOO, "the CPUs of several machines", "Gloo (libgloo-dev on Debian)"));
+  findings.push_back(optional("PMIx", pmix_is_installed(), "meeting under mpirun without MASTER_ADDR",
+                              "PMIx (libpmix-dev on Debian)"));
   return findings;
 }
 
