@@ -33,14 +33,14 @@ need_python_packages() {
 need_cuda_toolkit() {
   if command -v nvcc >/dev/null || [[ -x /usr/local/cuda/bin/nvcc ]]; then return; fi
   local root=$tools/cuda/nvidia/cu13 library
-  if [[ ! -e $root/lib64 ]]; then
+  if [[ ! -e $root/lib64 || ! -e $root/include/nvtx3 ]]; then
     echo "Installing a CUDA compiler and libraries into $tools/cuda"
-    need_python_packages --upgrade --target "$tools/cuda" 'cuda-toolkit[nvcc,crt,nvvm,cudart,cublas,cccl]==13.0.*' \
+    need_python_packages --upgrade --target "$tools/cuda" 'cuda-toolkit[nvcc,crt,nvvm,cudart,cublas,cccl,nvtx]==13.0.*' \
       'nvidia-nccl-cu13==2.28.*'
     ln -sf "$tools"/cuda/nvidia/nccl/include/nccl.h "$root/include"
     ln -sf "$tools"/cuda/nvidia/nccl/lib/libnccl.so.2 "$root/lib"
     for library in "$root"/lib/*.so.*; do ln -sf "$library" "${library%.so.*}.so"; done
-    ln -s lib "$root/lib64"
+    ln -sfn lib "$root/lib64"
   fi
   export PATH=$root/bin:$PATH CUDAToolkit_ROOT=$root
 }
