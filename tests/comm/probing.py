@@ -63,7 +63,8 @@ class Host:
         assert self._keeper.stdout
         self.is_up = self._keeper.stdout.readline() == b"up\n"
         self.pid = self._keeper.pid
-        self.enter = ["nsenter", f"--target={self.pid}", "--net", "--mount", "--uts", "--wd"]
+        # Without --root, entering a mount namespace would leave a chroot.
+        self.enter = ["nsenter", f"--target={self.pid}", "--net", "--mount", "--uts", "--root", "--wd"]
 
     def run(self, script: str) -> str:
         return subprocess.check_output([*self.enter, "sh", "-ec", script], text=True)
