@@ -68,7 +68,7 @@ endif()
 
 include(GNUInstallDirs)
 install(TARGETS trainer)
-install(FILES README.md LICENSE TYPE DOC)
+install(FILES README.md CHANGELOG.md LICENSE TYPE DOC)
 install(DIRECTORY docs TYPE DOC)
 install(DIRECTORY configs DESTINATION ${CMAKE_INSTALL_DATADIR}/trainer)
 

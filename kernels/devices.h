@@ -19,7 +19,8 @@ struct GpuCensus {
 
 GpuCensus find_gpus();
 
-// How many GPUs a `device` of "auto", "cpu" or "cuda" leaves to use. Throws InputError if it is "cuda" and that is 0.
+// How many GPUs a `device` of "auto", "cpu" or "cuda" leaves to use. Throws InputError if it is "cuda" and that is 0,
+// or if it is "auto" and the driver is faulty.
 int gpus_to_use(const std::string& device);
 
 // The CPU back end computes in fp32 only.

@@ -31,5 +31,7 @@ add_subdirectory(doctor)
 find_sources(cli)
 add_executable(trainer ${sources})
 target_link_libraries(trainer PRIVATE trainer_train trainer_doctor trainer_report CLI11::CLI11)
+# Checkpoints record this id, which not every toolchain writes by default.
+target_link_options(trainer PRIVATE LINKER:--build-id)
 set_source_files_properties(cli/arguments.cpp PROPERTIES COMPILE_DEFINITIONS TRAINER_VERSION="${PROJECT_VERSION}")
 set_target_properties(trainer PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

@@ -33,6 +33,7 @@ std::string read_file(const fs::path& path) {
     if (count < 0 && errno != EINTR) fail_to_read(path);
     if (count > 0) text.append(block.data(), count);
   }
+  refuse_lfs_pointer(text, path);
   return text;
 }
 
@@ -55,6 +56,20 @@ std::string_view without_byte_order_mark(std::string_view text, const std::strin
   return text.starts_with("\xef\xbb\xbf") ? text.substr(3) : text;
 }
 
+void refuse_lfs_pointer(std::string_view start, const fs::path& path) {
+  if (start.starts_with("version https://git-lfs.github.com/spec/")) {
+    throw InputError("{} is a Git LFS pointer, not the file itself; run git lfs pull", path.string());
+  }
+}
+
+bool make_private_folder(const fs::path& folder) {
+  std::error_code error;
+  fs::create_directories(folder, error);
+  if (error) return false;
+  fs::permissions(folder, fs::perms::group_all | fs::perms::others_all, fs::perm_options::remove, error);
+  return true;
+}
+
 MappedFile::MappedFile(const fs::path& path) {
   const File file = File::open(path);
   const auto size = static_cast<size_t>(file.size());
@@ -62,6 +77,8 @@ MappedFile::MappedFile(const fs::path& path) {
   void* address = ::mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.descriptor(), 0);
   if (address == MAP_FAILED) fail_to_read(path);
   memory_ = {static_cast<char*>(address), Unmap{size}};
+  // A pointer is short, and looking at each large file would make opening thousands slow.
+  if (size < 1024) refuse_lfs_pointer(bytes(), path);
 }
 
 void MappedFile::Unmap::operator()(char* address) const { ::munmap(address, size); }
@@ -72,14 +89,15 @@ File File::open(const fs::path& path) {
   return {path, descriptor};
 }
 
-File File::for_writing(const fs::path& path, int flags) {
+File File::for_writing(const fs::path& path, int flags, unsigned mode) {
   File file(path, -1);
-  file.descriptor_ = ::open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | flags, 0666);
+  file.descriptor_ = ::open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | flags, mode);
   if (file.descriptor_ < 0) file.fail_to_write();
   return file;
 }
 
 File File::create(const fs::path& path) { return for_writing(path, O_TRUNC); }
+File File::create_private(const fs::path& path) { return for_writing(path, O_TRUNC, S_IRUSR | S_IWUSR); }
 File File::append_to(const fs::path& path) { return for_writing(path, O_APPEND); }
 
 File::File(File&& other) noexcept : path_(std::move(other.path_)), descriptor_(std::exchange(other.descriptor_, -1)) {}

@@ -19,6 +19,13 @@ void read_part(const fs::path& path, int64_t offset, std::span<char> bytes);
 // Takes a UTF-8 byte-order mark off the start of a file's text, and refuses UTF-16 and UTF-32 by name.
 std::string_view without_byte_order_mark(std::string_view text, const std::string& origin);
 
+// Refuses a file that starts as the stub that Git LFS leaves in place of one that it has not downloaded.
+void refuse_lfs_pointer(std::string_view start, const fs::path& path);
+
+// Makes the folder, or closes an existing one to other users where the file system allows that. False if it is not
+// there afterwards.
+bool make_private_folder(const fs::path& folder);
+
 class MappedFile {
  public:
   explicit MappedFile(const fs::path& path);
@@ -38,6 +45,8 @@ class File {
  public:
   static File open(const fs::path& path);
   static File create(const fs::path& path);
+  // Only its owner may read it.
+  static File create_private(const fs::path& path);
   static File append_to(const fs::path& path);
 
   File(File&& other) noexcept;
@@ -55,7 +64,7 @@ class File {
 
  private:
   File(fs::path path, int descriptor) : path_(std::move(path)), descriptor_(descriptor) {}
-  static File for_writing(const fs::path& path, int flags);
+  static File for_writing(const fs::path& path, int flags, unsigned mode = 0666);
   [[noreturn]] void fail_to_write() const;
 
   fs::path path_;

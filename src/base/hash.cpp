@@ -22,7 +22,6 @@ Hasher& Hasher::add(std::string_view bytes) {
 Hasher& Hasher::add(int64_t number) { return add({reinterpret_cast<const char*>(&number), sizeof number}); }
 
 Hasher& Hasher::add_sample_of(std::string_view bytes) {
-  constexpr size_t kWholeUpTo = 32 << 20;
   constexpr size_t kParts = 64;
   constexpr size_t kPartBytes = 4096;
   add(static_cast<int64_t>(bytes.size()));

@@ -12,11 +12,13 @@ namespace trainer {
 
 class Hasher {
  public:
+  static constexpr size_t kWholeUpTo = 32 << 20;
+
   Hasher();
 
   Hasher& add(std::string_view bytes);
   Hasher& add(int64_t number);
-  // Adds the length and, of more than a few megabytes, only evenly spaced parts: a huge file must open at once.
+  // Adds the length and, of more than kWholeUpTo bytes, only evenly spaced parts: a huge file must open at once.
   Hasher& add_sample_of(std::string_view bytes);
   // Sixteen hexadecimal digits, as `xxhsum -H3` prints them.
   std::string digest() const;

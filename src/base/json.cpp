@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "base/url.h"
 
 namespace trainer {
 namespace {
@@ -76,9 +77,17 @@ std::string to_text(const Json& value, int indent) {
   return value.dump(indent, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
 }
 
+Json fit_to_show(Json value) {
+  if (value.is_string()) return with_clean_urls(without_secrets(value.get<std::string>()));
+  if (value.is_structured()) {
+    for (Json& part : value) part = fit_to_show(std::move(part));
+  }
+  return value;
+}
+
 std::string quote(const Json& value) {
   constexpr size_t kLongest = 80;
-  const std::string text = to_text(value);
+  const std::string text = to_text(fit_to_show(value));
   return text.size() <= kLongest ? text : text.substr(0, kLongest) + "...";
 }
 

@@ -17,7 +17,9 @@ Json read_json(const fs::path& path);
 
 // Never throws: bytes that are not UTF-8, as a path may hold, are replaced. An indent below 0 gives one line.
 std::string to_text(const Json& value, int indent = -1);
-// A value as an error message shows it, shortened if long.
+// Without the secrets of any URL in it.
+Json fit_to_show(Json value);
+// A value as an error message shows it: fit to show, and shortened if long.
 std::string quote(const Json& value);
 // What one of the JSON library's exceptions says, without its code and position.
 std::string plain_reason(const std::exception& error);

@@ -59,6 +59,11 @@ bool is_whole(const Json& value) {
   return value.get<double>() == std::floor(value.get<double>()) && std::abs(value.get<double>()) <= 0x1p53;
 }
 
+// For where a whole section may have been misplaced, with a reward's command and its secrets in it.
+std::string kind_of(const Json& value) {
+  return value.is_string() ? "a string" : value.is_array() ? "a list" : value.is_object() ? "an object" : quote(value);
+}
+
 // What other trainers call our keys and choices.
 std::string_view our_name_for(std::string_view key) {
   static constexpr std::pair<std::string_view, std::string_view> kSynonyms[] = {
@@ -100,6 +105,16 @@ std::string Section::pointer_to(std::string_view key) const { return fmt::format
 bool Section::has(std::string_view key) const {
   const auto found = given_->find(std::string(key));
   return found != given_->end() && !found->is_null();
+}
+
+bool Section::lacks_unit(std::string_view key) const {
+  if (!has(key)) return false;
+  const Json& value = given_->at(std::string(key));
+  return !value.is_string() || value.get<std::string>().find_first_not_of("0123456789. ") == std::string::npos;
+}
+
+void Section::show_as(std::string_view key, const Json& value) {
+  (*reader_->resolved_)[Json::json_pointer(pointer_to(key))] = value;
 }
 
 void Section::refuse(std::string_view key, std::string_view why) const {
@@ -144,6 +159,7 @@ T Section::convert(std::string_view key, const Json& value, Range range) const {
     expect(range.contains(length->amount), range.describe());
     // One spelling, so that 500 and "500 steps" are the same run.
     (*reader_->resolved_)[Json::json_pointer(pointer_to(key))] = to_value(*length);
+    if (length->unit == Length::Unit::kTokens) reader_->token_lengths_.push_back(path_of(key));
     return *length;
   } else if constexpr (std::is_same_v<T, std::vector<double>>) {
     expect(value.is_array(), "a list of numbers");
@@ -189,6 +205,12 @@ TRAINER_OPTION_TYPE(Length);
 TRAINER_OPTION_TYPE(std::vector<double>);
 #undef TRAINER_OPTION_TYPE
 
+double Section::derived(std::string_view key, double fallback, std::string_view meaning, Range range) {
+  const std::optional<double> given = nullable<double>(key, meaning, range);
+  if (!given) show_as(key, fallback);
+  return given.value_or(fallback);
+}
+
 std::string Section::choice(std::string_view key, std::string_view fallback, const std::vector<std::string>& choices,
                             std::string_view meaning) {
   const std::optional<Json> given =
@@ -209,7 +231,7 @@ Json Section::any(std::string_view key, std::string_view fallback, std::string_v
 }
 
 Section Section::child(const Json& given, std::string path, std::string pointer) {
-  if (!given.is_object()) throw InputError("{}: must be an object, {{...}}, not {}", path, quote(given));
+  if (!given.is_object()) throw InputError("{}: must be an object, {{...}}, not {}", path, kind_of(given));
   (*reader_->resolved_)[Json::json_pointer(pointer)] = Json::object();
   return {*reader_, given, std::move(path), std::move(pointer)};
 }
@@ -229,7 +251,7 @@ std::optional<Section> Section::nullable_section(std::string_view key, std::stri
 std::vector<Section> Section::list(std::string_view key, std::string_view meaning) {
   declare(Declaration::Kind::kList, key, Json::array(), meaning, {{"type", "array"}});
   const Json entries = *resolve(key, Json::array());
-  if (!entries.is_array()) refuse(key, fmt::format("must be a list, [...], not {}", quote(entries)));
+  if (!entries.is_array()) refuse(key, fmt::format("must be a list, [...], not {}", kind_of(entries)));
   std::vector<Section> sections;
   for (size_t i = 0; i < entries.size(); ++i) {
     sections.push_back(child(given_->at(std::string(key))[i], fmt::format("{}[{}]", path_of(key), i),
@@ -257,7 +279,7 @@ Json ConfigReader::finish() const {
 
 void ConfigReader::refuse_unknown_keys(const Json& given, const Json& resolved, const std::string& path) const {
   if (given.is_array()) {
-    for (size_t i = 0; i < given.size(); ++i)
+    for (size_t i = 0; i < std::min(given.size(), resolved.size()); ++i)
       refuse_unknown_keys(given[i], resolved[i], fmt::format("{}[{}]", path, i));
   } else if (given.is_object()) {
     const std::string prefix = path.empty() ? "" : path + ".";
@@ -289,8 +311,9 @@ void ConfigReader::refuse_unknown_key(const std::string& key, const Json& known,
 void apply_override(Json& config, const std::string& assignment) {
   const size_t equals = assignment.find('=');
   if (equals == std::string::npos) throw InputError("--set {}: expected KEY=VALUE", assignment);
+  const std::string path = assignment.substr(0, equals);
   Json* target = &config;
-  for (const std::string& key : split(assignment.substr(0, equals), '.')) {
+  for (const std::string& key : split(path, '.')) {
     size_t index = 0;
     const bool is_index =
         !key.empty() && std::from_chars(key.data(), key.data() + key.size(), index).ptr == key.data() + key.size();
@@ -299,11 +322,11 @@ void apply_override(Json& config, const std::string& assignment) {
     } else if (!key.empty() && (target->is_object() || target->is_null())) {
       target = &(*target)[key];
     } else {
-      throw InputError("--set {}: {} has no part \"{}\"", assignment, quote(*target), key);
+      throw InputError("--set {}: {} has no part \"{}\"", path, kind_of(*target), key);
     }
   }
   const std::string text = assignment.substr(equals + 1);
-  *target = Json::accept(text) ? parse_json(text, "--set " + assignment.substr(0, equals)) : Json(text);
+  *target = Json::accept(text) ? parse_json(text, "--set " + path) : Json(text);
 }
 
 }  // namespace trainer

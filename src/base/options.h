@@ -55,6 +55,8 @@ class Section {
   template <class T>
   std::optional<T> nullable(std::string_view key, std::string_view meaning, Range range = {},
                             const std::optional<T>& fallback = std::nullopt);
+  // For a default that follows from other keys. It is declared as null, and the full config has its value.
+  double derived(std::string_view key, double fallback, std::string_view meaning, Range range = {});
   // A missing key is reported by `ConfigReader::finish`, after any misspelt one that would explain it.
   template <class T>
   T required(std::string_view key, std::string_view meaning, Range range = {});
@@ -81,6 +83,10 @@ class Section {
   std::vector<Section> list(std::string_view key, std::string_view meaning);
 
   bool has(std::string_view key) const;
+  // Whether a length was given, and with no unit.
+  bool lacks_unit(std::string_view key) const;
+  // What the full config has in place of a value that must not be shown or saved.
+  void show_as(std::string_view key, const Json& value);
   [[noreturn]] void refuse(std::string_view key, std::string_view why) const;
 
  private:
@@ -114,6 +120,8 @@ class ConfigReader {
   // Refuses unknown and missing keys, and returns the config with every default filled in.
   Json finish() const;
   const std::vector<Declaration>& declarations() const { return declarations_; }
+  // The keys whose value is a length in tokens.
+  const std::vector<std::string>& token_lengths() const { return token_lengths_; }
 
  private:
   friend class Section;
@@ -123,6 +131,7 @@ class ConfigReader {
   std::unique_ptr<Json> given_;
   std::unique_ptr<Json> resolved_;
   std::vector<Declaration> declarations_;
+  std::vector<std::string> token_lengths_;
 };
 
 // Applies "a.b=VALUE", where VALUE is JSON or else a string, and a number in the path indexes a list.

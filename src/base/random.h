@@ -32,7 +32,8 @@ enum class Purpose : uint8_t {
   kDropout = 3,
   kMixup = 4,
   kSampling = 5,
-  kFisher = 6
+  kFisher = 6,
+  kEvalSplit = 7
 };
 
 constexpr uint64_t random_key(uint64_t seed, Purpose purpose) {

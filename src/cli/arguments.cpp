@@ -54,6 +54,10 @@ CLI::App* add_prepare_command(CLI::App& app, PrepareArguments& arguments) {
   command->add_option("--chat-template", arguments.chat_template, "As data.chat_template")
       ->type_name("NAME")
       ->check(CLI::IsMember({"auto", "chatml", "llama3", "none"}));
+  command->add_option("--encoding", arguments.encoding, "As data.encoding")->type_name("NAME");
+  command->add_option("--long-rows", arguments.long_rows, "As data.long_rows")
+      ->type_name("NAME")
+      ->check(CLI::IsMember({"auto", "cut", "drop"}));
   return command;
 }
 
@@ -142,7 +146,9 @@ CommandLine parse_command_line(int argc, char** argv) {
       ->type_name("N")
       ->check(CLI::Range(int64_t{1}, INT64_MAX).description(""));
   train->add_option("--time-limit", time_limit, "Save and leave after this long, such as 3h50m")->type_name("TIME");
-  train->add_option("--allow-change", arguments.allowed_changes, "Go on although this key has changed. Repeatable")
+  train
+      ->add_option("--allow-change", arguments.allowed_changes,
+                   "Go on although this key, or the build, has changed. Repeatable")
       ->type_name("KEY")
       ->allow_extra_args(false);
   CLI::App* plan = add_command(app, "plan", "Show the full config, the steps and the memory; train nothing", arguments);

@@ -32,6 +32,8 @@ struct PrepareArguments {
   std::string out;
   std::optional<std::string> end_token;
   std::string chat_template = "auto";
+  std::string encoding = "utf-8";
+  std::string long_rows = "auto";
 };
 
 struct SampleArguments {

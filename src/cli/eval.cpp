@@ -8,7 +8,7 @@ int eval_command(Config config, const Arguments& arguments, Job& job) {
   Rank rank(std::move(config), Task::kEvaluate, arguments.json, job);
   return or_fail(job, [&] {
     Engine& engine = rank.build_engine();
-    engine.start_afresh();
+    rank.start_afresh();
     rank.announce(0);
     std::exception_ptr unreadable;
     const Evaluations results = evaluate(engine, {}, unreadable);
@@ -16,6 +16,8 @@ int eval_command(Config config, const Arguments& arguments, Job& job) {
     const std::optional<Votes>& cut_short = results.cut_short;
     const int signal = cut_short ? agreed_signal(*cut_short) : 0;
     if (unreadable && signal == 0) std::rethrow_exception(unreadable);
+    job.all_gather("");  // a rank that fails ends the others, so rank 0 must have reported
+    if (!results.is_finite()) throw Error("the evaluation is not finite, so the model or its inputs are too large");
     if (signal != 0 || !cut_short) rank.log().end(0, signal != 0 ? "signal" : "finished");
     job.finish();
     return signal != 0 ? 128 + signal : 0;

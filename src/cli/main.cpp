@@ -2,6 +2,7 @@
 #include <cstdio>
 
 #include "base/signals.h"
+#include "base/url.h"
 #include "cli/arguments.h"
 #include "comm/spawn.h"
 #include "kernels/devices.h"
@@ -77,7 +78,7 @@ int main(int argc, char** argv) {
     const std::optional<trainer::Placement> placement = trainer::find_placement();
     return placement ? trainer::run_as_rank(*placement, argc, argv) : trainer::run_without_launcher(argc, argv);
   } catch (const std::exception& error) {
-    std::fprintf(stderr, "error: %s\n", error.what());
+    std::fprintf(stderr, "error: %s\n", trainer::with_clean_urls(error.what()).c_str());
     return trainer::exit_status(error);
   }
 }

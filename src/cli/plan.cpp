@@ -5,7 +5,6 @@
 #include "base/text.h"
 #include "cli/commands.h"
 #include "kernels/devices.h"
-#include "storage/remote.h"
 #include "train/description.h"
 #include "train/fitting.h"
 #include "train/rank.h"
@@ -28,15 +27,6 @@ struct Plan {
     return samples;
   }
 };
-
-// A URL may hold a password, and a plan is what people paste into reports.
-Json fit_to_show(Json value) {
-  if (value.is_string()) return without_secrets(value.get<std::string>());
-  if (value.is_structured()) {
-    for (Json& part : value) part = fit_to_show(part);
-  }
-  return value;
-}
 
 Json as_record(const Plan& plan, const DeviceInfo& device) {
   const Timeline& timeline = *plan.recipe.timeline;

@@ -3,8 +3,10 @@
 #include "base/options.h"
 #include "base/progress.h"
 #include "base/text.h"
+#include "base/url.h"
 #include "cli/commands.h"
 #include "data/formats.h"
+#include "data/long_rows.h"
 #include "storage/mds_writer.h"
 
 namespace trainer {
@@ -66,15 +68,20 @@ int64_t write_rows(const Dataset& samples, bool with_labels, const fs::path& out
 }  // namespace
 
 void prepare_command(const PrepareArguments& arguments) {
-  const fs::path out = arguments.out;
+  const fs::path out = local_path("--out", arguments.out);
   require_nothing_in(out);
   const ScratchFolder scratch(out / ".preparing");
   std::vector<std::string> notes;
-  const SourceFiles files(arguments.inputs, {scratch.path(), kShardCacheBytes}, notes);
+  std::vector<Listing> listings(arguments.inputs.size());
+  std::ranges::transform(arguments.inputs, listings.begin(), list_tokens);
+  const SourceFiles files(without_secrets(arguments.inputs.front()) + (listings.size() > 1 ? " and the others" : ""),
+                          listings, {scratch.path(), kShardCacheBytes}, arguments.encoding, notes);
   const Tokenizer tokenizer({arguments.tokenizer, arguments.end_token, arguments.chat_template}, std::nullopt,
                             files.content());
-  const Dataset rows =
-      files.open({scratch.path(), tokenizer}, {arguments.seq_len, tokenizer.vocab().value_or(kAnyVocabulary), notes});
+  const LongRows long_rows = long_rows_named(arguments.long_rows);
+  const Reading reading{arguments.seq_len, tokenizer.vocab().value_or(kAnyVocabulary), notes};
+  Dataset rows = files.open({scratch.path(), tokenizer}, reading, long_rows).rows;
+  if (long_rows == LongRows::kDrop) rows = without_long_rows(rows, files.name(), notes);
   std::ranges::for_each(notes, note);
 
   const fs::path staged = scratch.path() / "set";

@@ -16,6 +16,7 @@
 #include "model/misfit.h"
 #include "model/weight_files.h"
 #include "tokenize/utf8.h"
+#include "train/checkpoint_files.h"
 
 namespace trainer {
 namespace {
@@ -100,6 +101,7 @@ void sample_command(const SampleArguments& arguments) {
 
   const TransformerLayout layout(model);
   const WeightReader files(folder, kModelStem, layout.table);
+  verify_weights(folder);
   const std::unique_ptr<Backend> backend = open_device(arguments.device);
   const Generator::Capacity capacity{
       .dtype = choose_type(arguments.precision, model, backend->info()),

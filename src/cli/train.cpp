@@ -13,6 +13,7 @@ constexpr size_t kMostSpansInTrace = 500'000;  // over all ranks; about 40 MB
 
 void check_allowed_changes(const Config& config, const std::vector<std::string>& keys) {
   for (const std::string& key : keys) {
+    if (key == RunIdentity::kBuildKey) continue;
     const Json* part = config.resolved.get();
     for (const std::string& name : split(key, '.')) {
       if (!part->contains(name)) throw InputError("--allow-change {}: the config has no such key", key);
@@ -40,19 +41,24 @@ std::optional<std::string> why_idle(const Recipe& recipe, const Progress& progre
 
 int train(Rank& rank, const Arguments& arguments, Job& job) {
   const Config& config = rank.recipe().config;
-  const auto identity = std::make_shared<const Json>(lasting_identity(rank.recipe(), rank.layout(), rank.device()));
   const std::optional<File> lock = claim_output(config.output, job);
-  const std::optional<Manifest> checkpoint = find_checkpoint(config.output, *identity, arguments.allowed_changes, job);
+  RunIdentity identity(rank.recipe(), rank.layout(), rank.device(), job);
+  const std::optional<Manifest> checkpoint = find_checkpoint(config.output, identity, arguments.allowed_changes, job);
+  if (checkpoint) rank.follow(*checkpoint);
   Progress progress = checkpoint ? checkpoint->progress : Progress{.evaluation_owed = config.eval_at_start};
   const int64_t total_steps = rank.recipe().timeline->total_steps();
   if (progress.clock.step > total_steps) {
     throw InputError("duration: it is {}, and the run in {} has already done {}", counted(total_steps, "step"),
                      config.output.string(), with_commas(progress.clock.step));
   }
+  if (checkpoint && progress.clock.step < total_steps)
+    identity.require_same_build(checkpoint_path(config.output, progress.clock.step), *checkpoint,
+                                arguments.allowed_changes);
 
   Engine& engine = rank.build_engine();
-  checkpoint ? load_checkpoint(*checkpoint, engine) : engine.start_afresh();
+  checkpoint ? load_checkpoint(*checkpoint, engine) : rank.start_afresh();
   job.all_gather("");  // the history is cut only once every rank is ready to go on
+  if (!checkpoint && job.rank() == 0) set_earlier_records_aside(config.output);
   const bool in_history = rank.log().keep_history(config.output, progress.clock.step, config.tensorboard);
   const bool evaluation_logged = !job.all_gather(in_history ? "logged" : "").front().empty();
   const bool finished = progress.clock.step == total_steps;

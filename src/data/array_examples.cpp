@@ -27,6 +27,16 @@ class ArrayExamples final : public ExampleSource {
 
   int64_t size() const override { return inputs_.rows(); }
 
+  void add_unhashed(std::vector<Unhashed>& parts) const override {
+    inputs_.add_unhashed(parts);
+    if (labels_) labels_->add_unhashed(parts);
+  }
+
+  void add_files_of(int64_t /*index*/, WatchedFiles& files) const override {
+    inputs_.add_file(files);
+    if (labels_) labels_->add_file(files);
+  }
+
  private:
   std::vector<float> inputs(int64_t index) const override {
     const StoredNumbers row = inputs_.row(index);
@@ -37,6 +47,7 @@ class ArrayExamples final : public ExampleSource {
   }
 
   Label label(int64_t index) const override { return labels_ ? labels_->row(index).reals() : Label(); }
+  bool has_bytes() const override { return inputs_.row(0).type->is_byte(); }
   std::string place(int64_t index) const override { return fmt::format("{}: example {}", name_, index); }
 
   void identify_values(Hasher& hasher) const override {

@@ -28,8 +28,9 @@ bool ArrayFile::is_at(const fs::path& path) {
   return start.starts_with(NpyHeader::kMagic) || idx_type(start) != nullptr;
 }
 
-ArrayFile::ArrayFile(const fs::path& path) : name_(path.string()) {
-  if (Decompressor(path).is_compressed()) {
+ArrayFile::ArrayFile(const fs::path& path)
+    : name_(path.string()), file_(path), is_compressed_(Decompressor(path).is_compressed()) {
+  if (is_compressed_) {
     const auto bytes = std::make_shared<const std::string>(read_expanded(path));
     elements_ = *bytes;
     memory_ = bytes;
@@ -91,6 +92,17 @@ StoredNumbers ArrayFile::row(int64_t index) const {
 
 void ArrayFile::identify(Hasher& hasher) const {
   hasher.add(first_row_.type->name).add(first_row_.stride).add_sample_of(elements_);
+}
+
+void ArrayFile::add_unhashed(std::vector<Unhashed>& parts) const {
+  if (elements_.size() <= Hasher::kWholeUpTo) return;
+  // What is in memory is quick to hash, and does not follow how it was compressed.
+  parts.push_back(is_compressed_ ? Unhashed{.form = "expanded", .version = Hasher().add(elements_).digest()}
+                                 : Unhashed{.files = {file_}});
+}
+
+void ArrayFile::add_file(WatchedFiles& files) const {
+  if (!is_compressed_) files.insert(&file_);
 }
 
 }  // namespace trainer

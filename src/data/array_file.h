@@ -1,7 +1,6 @@
 #pragma once
 
-#include "base/files.h"
-#include "base/hash.h"
+#include "data/source.h"
 #include "storage/numbers.h"
 
 namespace trainer {
@@ -18,7 +17,10 @@ class ArrayFile {
   int64_t rows() const { return rows_; }
   int64_t width() const { return first_row_.count; }
   StoredNumbers row(int64_t index) const;
+  // These are as Source has them.
   void identify(Hasher& hasher) const;
+  void add_unhashed(std::vector<Unhashed>& parts) const;
+  void add_file(WatchedFiles& files) const;
 
  private:
   // Each takes the header off the elements, and returns the shape.
@@ -27,6 +29,8 @@ class ArrayFile {
   void lay_out(const std::vector<int64_t>& shape);
 
   std::string name_;
+  WatchedFile file_;
+  bool is_compressed_;
   std::shared_ptr<const void> memory_;  // keeps the views valid
   std::string_view elements_;
   bool is_by_column_ = false;

@@ -18,6 +18,9 @@ struct Row {
   std::vector<int32_t> labels;
 
   int64_t tokens() const { return std::max<int64_t>(std::ssize(ids) - 1, 0); }
+  int64_t targets() const {
+    return std::count_if(labels.end() - tokens(), labels.end(), [](int32_t id) { return id != kNoTarget; });
+  }
   void cut_to(int64_t most_tokens) {
     ids.resize(std::min(std::ssize(ids), most_tokens + 1));
     labels.resize(ids.size());

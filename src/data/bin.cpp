@@ -1,10 +1,13 @@
 #include "data/bin.h"
 
 #include <algorithm>
+#include <array>
 #include <cctype>
+#include <cstdlib>
 
 #include "base/error.h"
 #include "data/id_array.h"
+#include "data/npy.h"
 
 namespace trainer {
 namespace {
@@ -53,17 +56,38 @@ bool read_llmc_header(IdArray& array) {
   return true;
 }
 
-// Read as 16-bit ids, wider ones would pass every check: each is its low half, and then a very small id or three.
+// Read as 16-bit ids, wider ones would pass every check: each is its low half, and then a very small id or three. Where
+// all ids are that small, only high halves that are always zero tell.
 bool looks_wider_than_16_bits(std::string_view bytes) {
-  constexpr size_t kFewestBytes = 256;
+  constexpr size_t kFewestBytes = 64;
   constexpr uint32_t kLargestVocabulary = 1 << 19;
-  bytes = bytes.substr(0, 1 << 16);
-  bool any_large_id = false;
+  uint32_t largest = 0, largest_low_half = 0;
   for (size_t at = 0; at + 4 <= bytes.size(); at += 4) {
-    if (load<uint32_t>(&bytes[at]) >= kLargestVocabulary) return false;
-    any_large_id |= load<uint16_t>(&bytes[at]) >= kLargestVocabulary >> 16;
+    largest = std::max(largest, load<uint32_t>(&bytes[at]));
+    largest_low_half = std::max<uint32_t>(largest_low_half, load<uint16_t>(&bytes[at]));
   }
-  return any_large_id && bytes.size() >= kFewestBytes;
+  if (bytes.size() < kFewestBytes || largest == 0 || largest >= kLargestVocabulary) return false;
+  return largest == largest_low_half || largest_low_half >= kLargestVocabulary >> 16;
+}
+
+// The two bytes of a 16-bit id are spread in different ways. If they are spread alike, each byte is an id, or a letter.
+bool looks_like_8_bits(std::string_view bytes) {
+  constexpr int kFewestIds = 512;
+  constexpr int kMostValues = 200;  // with nearly all, both bytes may just be random
+  std::array<int, 256> low{}, high{};
+  int ids = 0;
+  for (size_t at = 0; at + 2 <= bytes.size(); at += 2) {
+    if (load<uint16_t>(&bytes[at]) == 0) continue;  // padding
+    ++low[static_cast<uint8_t>(bytes[at])];
+    ++high[static_cast<uint8_t>(bytes[at + 1])];
+    ++ids;
+  }
+  int values = 0, difference = 0;
+  for (size_t byte = 0; byte < low.size(); ++byte) {
+    values += low[byte] > 0 ? 1 : 0;
+    difference += std::abs(low[byte] - high[byte]);
+  }
+  return ids >= kFewestIds && values > 1 && values <= kMostValues && difference < ids / 4;
 }
 
 }  // namespace
@@ -75,17 +99,20 @@ fs::path sibling_with(const fs::path& path, std::string extension) {
   return fs::exists(sibling.replace_extension(extension)) ? sibling : fs::path();
 }
 
-std::unique_ptr<Source> open_bin(const fs::path& path, const Reading& reading) {
-  IdArray array{path.string(), MappedFile(path)};
-  array.bytes = array.file.bytes();
+std::unique_ptr<TokenSource> open_bin(const fs::path& path, const Reading& reading) {
+  IdArray array(path);
+  if (array.bytes.starts_with(NpyHeader::kMagic)) return open_npy(path, reading);
   if (const fs::path index = sibling_with(path, ".idx"); !index.empty()) {
     read_megatron_index(index, array);
   } else if (!read_llmc_header(array)) {
     array.type = NumberType::named("uint16");
     if (array.bytes.size() % 2 != 0)
       array.refuse("truncated: without a header it must hold 16-bit ids, and its size is odd");
-    if (looks_wider_than_16_bits(array.bytes)) {
-      array.refuse("without a header or an .idx it must hold 16-bit ids, and these look wider; save them as .npy");
+    const std::string_view start = array.bytes.substr(0, 1 << 16);
+    if (const bool wider = looks_wider_than_16_bits(start); wider || looks_like_8_bits(start)) {
+      array.refuse(
+          fmt::format("without a header or an .idx it must hold 16-bit ids, and these look {}; save them as .npy",
+                      wider ? "wider" : "narrower"));
     }
   }
   return open_ids(std::move(array), reading);

@@ -63,31 +63,84 @@ Columns take(const std::vector<ColumnKey>& keys, const Columns& all, Columns& le
   return taken;
 }
 
+bool are_all_there(const Columns& wanted, const Columns& columns) {
+  return std::ranges::all_of(wanted, [&](const DataColumn& column) {
+    return std::ranges::count(columns, column.index, &DataColumn::index) > 0;
+  });
+}
+
+std::vector<ColumnKey> keys_of(const Columns& columns, bool by_name) {
+  std::vector<ColumnKey> keys;
+  for (const DataColumn& column : columns)
+    keys.push_back(by_name ? ColumnKey(column.name) : ColumnKey(static_cast<int64_t>(column.index) + 1));
+  return keys;
+}
+
+// An array in one column is not to be compared with many columns of numbers.
+const ColumnRoles* table_like(const Columns& columns, const ColumnRules& rules) {
+  const ColumnRoles* found = nullptr;
+  for (const ColumnRoles& known : rules.known) {
+    const size_t used = known.inputs.size() + known.labels.size();
+    const bool is_alike = std::ssize(known.inputs) == rules.inputs ? columns.size() >= used : columns.size() == used;
+    if (is_alike && used > 0 && (found == nullptr || (!found->has_names() && known.has_names()))) found = &known;
+  }
+  return found;
+}
+
+// Where a column is called as labels often are, the last is too wild a guess.
+void refuse_unlikely_guess(const Columns& inputs) {
+  for (const char* name : {"labels", "target", "class"}) {
+    if (const Columns found = called(name, inputs); !found.empty()) {
+      throw InputError("the label may be {} or the last; name it in data.label_column", found.front().describe());
+    }
+  }
+}
+
 }  // namespace
 
 std::string DataColumn::describe() const {
   return fmt::format("column {}{}", index + 1, name.empty() ? "" : fmt::format(" ({})", quote(name)));
 }
 
-ColumnRoles::ColumnRoles(const Columns& columns, const ExampleOptions& options, int64_t label_columns,
+ColumnRoles::ColumnRoles(const Columns& columns, const ExampleOptions& options, const ColumnRules& rules,
                          std::vector<std::string>& notes)
     : inputs(columns) {
   at_place("data.ignore_columns", [&] { take(options.ignored_columns, columns, inputs); });
+  const ColumnRoles* known = table_like(inputs, rules);
+  const bool by_name = known != nullptr && known->has_names() && has_names();
   std::vector<ColumnKey> keys = options.label_columns;
-  if (keys.empty() && !called("label", inputs).empty()) keys.emplace_back("label");
+  const bool by_place = known != nullptr && !by_name && keys.empty() && called("label", inputs).empty() &&
+                        are_all_there(known->inputs, inputs) && are_all_there(known->labels, inputs);
+  const auto take_as_known = [&](const Columns& wanted, Columns& from) {
+    return at_place("it must have the columns that the model is trained on",
+                    [&] { return take(keys_of(wanted, by_name), columns, from); });
+  };
+
+  const bool has_known_label = by_name && !known->labels.empty() && !called(known->labels.front().name, inputs).empty();
+  if (keys.empty() && !has_known_label && !called("label", inputs).empty()) keys.emplace_back("label");
   labels = at_place("data.label_column", [&] { return take(keys, columns, inputs); });
+  if (labels.empty() && (by_name || by_place)) labels = take_as_known(known->labels, inputs);
   if (options.autoencode) {
     labels.clear();
   } else if (labels.empty()) {
-    if (std::ssize(inputs) <= label_columns) {
-      throw InputError("it has {}: too few for inputs and a label", counted(std::ssize(inputs), "column"));
-    }
-    labels.assign(inputs.end() - label_columns, inputs.end());
-    inputs.resize(inputs.size() - label_columns);
-    const std::string note =
-        fmt::format("the label is taken from {}; data.label_column can name another", describe(labels));
-    if (std::ranges::count(notes, note) == 0) notes.push_back(note);
+    guess_labels(rules.label_columns, notes);
   }
+  if (by_place || (by_name && names_of(inputs) != names_of(known->inputs))) {
+    Columns left = inputs;
+    inputs = take_as_known(known->inputs, left);
+  }
+}
+
+void ColumnRoles::guess_labels(int64_t count, std::vector<std::string>& notes) {
+  if (std::ssize(inputs) <= count) {
+    throw InputError("it has {}: too few for inputs and a label", counted(std::ssize(inputs), "column"));
+  }
+  labels.assign(inputs.end() - count, inputs.end());
+  inputs.resize(inputs.size() - count);
+  refuse_unlikely_guess(inputs);
+  const std::string note =
+      fmt::format("the label is taken from {}; data.label_column can name another", describe(labels));
+  if (std::ranges::count(notes, note) == 0) notes.push_back(note);
 }
 
 std::vector<std::string> ColumnRoles::names() const {

@@ -1,6 +1,8 @@
 // Which columns of a CSV file or an MDS data set are inputs, and which are the label.
 #pragma once
 
+#include <span>
+
 #include "data/options.h"
 
 namespace trainer {
@@ -13,13 +15,23 @@ struct DataColumn {
   std::string describe() const;
 };
 
+struct ColumnRoles;
+
+// What decides the roles, beyond the options.
+struct ColumnRules {
+  int64_t inputs = 0;                  // that the model takes
+  int64_t label_columns = 0;           // that a guess takes
+  std::span<const ColumnRoles> known;  // of the model's own training data, and of the files before this one
+};
+
 struct ColumnRoles {
-  // Unless the options name the label, it is the column called "label", and else the last `label_columns`. Errors name
-  // no file.
-  ColumnRoles(const std::vector<DataColumn>& columns, const ExampleOptions& options, int64_t label_columns,
+  // Columns have the roles that they have in a known table of the same kind: by name, or without names by place. Else
+  // the label is what the options name, the column called "label", or the last. Errors name no file.
+  ColumnRoles(const std::vector<DataColumn>& columns, const ExampleOptions& options, const ColumnRules& rules,
               std::vector<std::string>& notes);
   ColumnRoles() = default;
 
+  bool has_names() const { return !names().empty(); }
   // Of the inputs, and then the labels.
   std::vector<std::string> names() const;
   // To follow an error about the number of inputs.
@@ -27,6 +39,9 @@ struct ColumnRoles {
 
   std::vector<DataColumn> inputs;
   std::vector<DataColumn> labels;  // none for an autoencoder
+
+ private:
+  void guess_labels(int64_t count, std::vector<std::string>& notes);
 };
 
 }  // namespace trainer

@@ -4,8 +4,13 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "base/random.h"
 #include "base/text.h"
-#include "storage/remote.h"
+#include "base/url.h"
+#include "data/corpus_listing.h"
+#include "data/long_rows.h"
+#include "data/order.h"
+#include "data/selection.h"
 
 namespace trainer {
 namespace {
@@ -17,41 +22,53 @@ Dataset& rows_named(const std::string& name, NamedRows& sets) {
   return (found != sets.end() ? *found : sets.emplace_back(name, Dataset{})).second;
 }
 
-Dataset first_of(const Dataset& rows, int64_t count) {
-  Dataset part;
-  part.add(rows, 0, count);
-  return part;
+struct Split {
+  Dataset train;
+  Dataset eval;
+};
+
+// The rows that are left keep their order, and those that are held out are shuffled, so that `eval.samples` too is a
+// fair choice.
+Split hold_out(const Dataset& rows, const DataOptions& options, bool at_random) {
+  if (options.held_out == 0) return {rows};
+  const int64_t held = std::max<int64_t>(1, std::llround(options.held_out * static_cast<double>(rows.size())));
+  if (!at_random) return {rows.slice(0, rows.size() - held), rows.slice(rows.size() - held, held)};
+  const Permutation order(rows.size(), random_key(options.seed, Purpose::kEvalSplit));
+  std::vector<int64_t> chosen(held);
+  for (int64_t i = 0; i < held; ++i) chosen[i] = order(i);
+  return {without_rows(rows, chosen), only_rows(rows, chosen)};
+}
+
+Dataset after_dropping(const Dataset& rows, const DataOptions& options, const std::string& name,
+                       std::vector<std::string>& notes) {
+  return options.long_rows == LongRows::kDrop ? without_long_rows(rows, name, notes) : rows;
 }
 
 }  // namespace
 
-std::span<const DataOptions::Entry> training_entries(const DataOptions& options, bool for_training) {
-  if (!for_training && options.held_out == 0) return {};
-  if (options.train.empty()) throw InputError("data.train is missing. Name a file, a folder or a pattern.");
-  return options.train;
-}
-
-Corpus assemble_corpus(const DataOptions& options, bool for_training, const std::vector<Dataset>& train,
-                       const std::vector<Dataset>& eval, std::optional<int64_t> eval_limit,
-                       const std::function<Samples(size_t, Dataset)>& to_samples) {
+Corpus assemble_corpus(const DataOptions& options, bool for_training, const std::vector<EntryRows>& train,
+                       const std::vector<EntryRows>& eval, std::optional<int64_t> eval_limit,
+                       std::vector<std::string>& notes, const std::function<Samples(size_t, Dataset)>& to_samples) {
   Corpus corpus;
   NamedRows sets;
   for (size_t i = 0; i < train.size(); ++i) {
-    const Dataset& rows = train[i];
-    int64_t held = 0;
-    if (options.held_out > 0) {
-      held = std::max<int64_t>(1, std::llround(options.held_out * static_cast<double>(rows.size())));
-      rows_named("", sets).add(rows, rows.size() - held, held);
-    }
+    const bool at_random =
+        options.eval_split == EvalSplit::kAuto ? !train[i].holds_out_end : options.eval_split == EvalSplit::kRandom;
+    // Before any row is dropped, so that the same rows are held out at any `data.seq_len`.
+    const auto [left, held] = hold_out(train[i].rows, options, at_random);
+    if (held.size() > 0) rows_named("", sets).add(held, 0, held.size());
     if (!for_training) continue;
-    if (held == rows.size())
-      throw InputError("data.eval: it holds out all of {}", without_secrets(options.train[i].path));
-    Dataset kept = first_of(rows, rows.size() - held);
+    const std::string name = without_secrets(options.train[i].path);
+    if (left.size() == 0) throw InputError("data.eval: it holds out all of {}", name);
+    Dataset kept = after_dropping(left, options, name, notes);
+    corpus.is_split_at_random |= at_random && held.size() > 0;
+    corpus.has_dropped_rows |= kept.size() < left.size();
     corpus.train.add(to_samples ? to_samples(i, std::move(kept)) : Samples(std::move(kept)), options.train[i].weight);
   }
-  for (size_t i = 0; i < eval.size(); ++i) rows_named(options.eval[i].name, sets).add(eval[i], 0, eval[i].size());
+  for (size_t i = 0; i < eval.size(); ++i)
+    rows_named(options.eval[i].name, sets).add(eval[i].rows, 0, eval[i].rows.size());
   for (const auto& [name, rows] : sets) {
-    Dataset limited = first_of(rows, eval_limit.value_or(rows.size()));
+    Dataset limited = after_dropping(rows, options, "data.eval", notes).slice(0, eval_limit.value_or(rows.size()));
     if (!limited.has_targets())
       throw InputError("data.eval: no sample{} has a target", name.empty() ? "" : " of " + name);
     corpus.eval.emplace_back(EvalSet{name}).samples.add(Samples(std::move(limited)));
@@ -61,11 +78,18 @@ Corpus assemble_corpus(const DataOptions& options, bool for_training, const std:
 
 CorpusFiles::CorpusFiles(DataOptions options, bool for_training, std::vector<std::string>& notes)
     : options_(std::move(options)), for_training_(for_training) {
-  const CacheOptions downloads{options_.cache, options_.cache_bytes};
-  for (const auto& entry : training_entries(options_, for_training))
-    at_place("data.train", [&] { train_.emplace_back(std::vector{entry.path}, downloads, notes); });
-  for (const auto& entry : options_.eval)
-    at_place("data.eval", [&] { eval_.emplace_back(std::vector{entry.path}, downloads, notes); });
+  const CorpusListing listing(
+      options_, for_training, [](const DataOptions::Entry& entry) { return list_tokens(entry.path); }, notes);
+  const auto examine = [&](std::string_view key, const DataOptions::Entry& entry, const Listing& files) {
+    return at_place(key, [&] {
+      return SourceFiles(without_secrets(entry.path), {files}, {options_.cache, options_.cache_bytes},
+                         options_.encoding, notes);
+    });
+  };
+  for (size_t i = 0; i < listing.train.size(); ++i)
+    train_.push_back(examine("data.train", options_.train[i], listing.train[i]));
+  for (size_t i = 0; i < listing.eval.size(); ++i)
+    eval_.push_back(examine("data.eval", options_.eval[i], listing.eval[i]));
 }
 
 Content CorpusFiles::content() const {
@@ -76,13 +100,12 @@ Content CorpusFiles::content() const {
   return most;
 }
 
-std::optional<fs::path> CorpusFiles::prepared_with() const {
+std::vector<PreparedSet> CorpusFiles::prepared() const {
+  std::vector<PreparedSet> sets;
   for (const auto* sources : {&train_, &eval_}) {
-    for (const SourceFiles& files : *sources) {
-      if (files.prepared_with()) return files.prepared_with();
-    }
+    for (const SourceFiles& files : *sources) std::ranges::copy(files.prepared(), std::back_inserter(sets));
   }
-  return std::nullopt;
+  return sets;
 }
 
 Samples CorpusFiles::training_samples(const SourceFiles& files, Dataset rows, std::vector<std::string>& notes) const {
@@ -102,16 +125,18 @@ Samples CorpusFiles::training_samples(const SourceFiles& files, Dataset rows, st
 
 Corpus CorpusFiles::open(const Tokenizer& tokenizer, const Reading& reading, std::optional<int64_t> eval_limit) const {
   const TokenCache cache{options_.cache / "tokens", tokenizer};
-  const auto open_all = [&](std::string_view key, const std::vector<SourceFiles>& sources) {
-    std::vector<Dataset> opened;
+  const auto open_all = [&](std::string_view key, const std::vector<SourceFiles>& sources, bool trains) {
+    // Truncation teaches nothing wrong where nothing is trained.
+    const LongRows long_rows = !trains && options_.long_rows == LongRows::kAuto ? LongRows::kCut : options_.long_rows;
+    std::vector<EntryRows> opened;
     opened.reserve(sources.size());
     for (const SourceFiles& files : sources)
-      opened.push_back(at_place(key, [&] { return files.open(cache, reading); }));
+      opened.push_back(at_place(key, [&] { return files.open(cache, reading, long_rows); }));
     return opened;
   };
-  const std::vector<Dataset> train = open_all("data.train", train_);
+  const std::vector<EntryRows> train = open_all("data.train", train_, for_training_);
   return assemble_corpus(
-      options_, for_training_, train, open_all("data.eval", eval_), eval_limit,
+      options_, for_training_, train, open_all("data.eval", eval_, /*trains=*/false), eval_limit, reading.notes,
       [&](size_t entry, Dataset rows) { return training_samples(train_[entry], std::move(rows), reading.notes); });
 }
 

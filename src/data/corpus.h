@@ -15,16 +15,16 @@ struct EvalSet {
 struct Corpus {
   Mixture train;
   std::vector<EvalSet> eval;
+  // What `data.eval_split` and `data.long_rows` came to, for the training data.
+  bool is_split_at_random = false;
+  bool has_dropped_rows = false;
 };
 
-// The entries of `data.train` that a command reads: without `for_training`, none unless part of them is held out.
-std::span<const DataOptions::Entry> training_entries(const DataOptions& options, bool for_training);
-
-// Holds out, mixes and names the rows that those entries and the ones of `data.eval` have, whatever kind they are.
-// `eval_limit` is the most samples of each evaluation set. `to_samples` gets an entry's number and its training rows.
-Corpus assemble_corpus(const DataOptions& options, bool for_training, const std::vector<Dataset>& train,
-                       const std::vector<Dataset>& eval, std::optional<int64_t> eval_limit,
-                       const std::function<Samples(size_t, Dataset)>& to_samples = {});
+// Holds out, mixes and names the rows of the entries of a CorpusListing, whatever kind they are. `eval_limit` is the
+// most samples of each evaluation set. `to_samples` gets an entry's number and its training rows.
+Corpus assemble_corpus(const DataOptions& options, bool for_training, const std::vector<EntryRows>& train,
+                       const std::vector<EntryRows>& eval, std::optional<int64_t> eval_limit,
+                       std::vector<std::string>& notes, const std::function<Samples(size_t, Dataset)>& to_samples = {});
 
 // The files of a corpus of tokens. Opening takes two steps: what the files hold decides the tokenizer, and that the
 // vocabulary of a new model.
@@ -34,7 +34,7 @@ class CorpusFiles {
 
   // The most demanding that any source has.
   Content content() const;
-  std::optional<fs::path> prepared_with() const;
+  std::vector<PreparedSet> prepared() const;
   Corpus open(const Tokenizer& tokenizer, const Reading& reading, std::optional<int64_t> eval_limit) const;
 
  private:

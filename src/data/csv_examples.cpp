@@ -1,13 +1,15 @@
 #include "data/csv_examples.h"
 
+#include <fmt/ranges.h>
+
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
 #include "base/progress.h"
 #include "data/csv_layout.h"
+#include "data/csv_totals.h"
 #include "data/number_text.h"
-#include "data/spreadsheet_text.h"
-#include "storage/compression.h"
+#include "data/text_reader.h"
 #include "storage/numbers.h"
 
 namespace trainer {
@@ -15,14 +17,16 @@ namespace {
 
 class CsvExamples final : public ExampleSource {
  public:
-  CsvExamples(const fs::path& path, const ExampleRules& rules, std::vector<std::string>& notes)
+  CsvExamples(const fs::path& path, const ExampleRules& rules, std::span<const ColumnRoles> known,
+              std::vector<std::string>& notes)
       : ExampleSource(rules), name_(path.string()) {
-    std::string bytes = read_expanded(path);
-    at_place(name_, [&] { read_table(decode_spreadsheet_text(std::move(bytes)), notes); });
+    TextReader reader(path, rules.encoding);
+    reader.fill(SIZE_MAX);
+    at_place(name_, [&] { read_table(reader.text(), known, notes); });
   }
 
   int64_t size() const override { return std::ssize(lines_); }
-  std::vector<std::string> column_names() const override { return roles_.names(); }
+  ColumnRoles columns() const override { return roles_; }
 
   std::set<std::string> class_names() const override {
     std::set<std::string> names;
@@ -33,7 +37,12 @@ class CsvExamples final : public ExampleSource {
   }
 
  private:
-  void read_table(std::string_view text, std::vector<std::string>& notes) {
+  void read_table(std::string_view text, std::span<const ColumnRoles> known, std::vector<std::string>& notes) {
+    if (text.find('\0') != std::string_view::npos) {
+      throw InputError("it is a binary file; examples may be CSV, IDX or .npy, also as .gz or .zst; or MDS; {}",
+                       kEncodingAdvice);
+    }
+    if (text.ends_with('\x1a')) text.remove_suffix(1);  // the end of a file, to DOS
     CsvReader reader(text);
     std::vector<std::string> remarks;
     const std::vector<DataColumn> columns = find_csv_columns(reader, rules().options.header, remarks);
@@ -41,16 +50,21 @@ class CsvExamples final : public ExampleSource {
       is_column_.resize(column.index + 1);
       is_column_.back() = true;
     }
-    roles_ = ColumnRoles(columns, rules().options, rules().label_is_class() ? 1 : rules().shape.outputs, notes);
+    roles_ = ColumnRoles(columns, rules().options,
+                         {rules().shape.inputs, rules().label_is_class() ? 1 : rules().shape.outputs, known}, notes);
     rules().require_inputs(std::ssize(roles_.inputs), roles_.advice());
     std::vector<DataColumn> used = roles_.inputs;
     used.insert(used.end(), roles_.labels.begin(), roles_.labels.end());
-    decimal_mark_ = find_decimal_mark(reader, used, remarks);
+    decimal_mark_ = find_decimal_mark(reader, used);
+    const std::set<int64_t> totals = find_totals(reader, used, decimal_mark_);
+    if (!totals.empty()) {
+      remarks.push_back(fmt::format("skipped the totals in line {}", fmt::join(totals, ", line ")));
+    }
     for (const std::string& remark : remarks) notes.push_back(fmt::format("{}: {}", name_, remark));
 
     ProgressReport progress("reading " + name_, std::ssize(text));
     do {
-      read_row(reader);
+      if (!totals.contains(reader.line())) read_row(reader);
       progress.reach(reader.cells().back().data() - text.data());
     } while (reader.next());
   }
@@ -148,8 +162,8 @@ class CsvExamples final : public ExampleSource {
 }  // namespace
 
 std::unique_ptr<ExampleSource> open_csv_examples(const fs::path& path, const ExampleRules& rules,
-                                                 std::vector<std::string>& notes) {
-  return std::make_unique<CsvExamples>(path, rules, notes);
+                                                 std::span<const ColumnRoles> known, std::vector<std::string>& notes) {
+  return std::make_unique<CsvExamples>(path, rules, known, notes);
 }
 
 }  // namespace trainer

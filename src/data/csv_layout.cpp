@@ -1,6 +1,7 @@
 #include "data/csv_layout.h"
 
 #include <algorithm>
+#include <set>
 
 #include "base/error.h"
 #include "data/number_text.h"
@@ -30,7 +31,7 @@ void skip_titles(CsvReader& reader, std::vector<std::string>& notes) {
   }
   // A header may name only one column.
   if (below.line() == reader.line() || below.cells().size() <= reader.cells().size()) return;
-  notes.push_back(fmt::format("passed over the title above line {}", below.line()));
+  notes.push_back(fmt::format("skipped the title above line {}", below.line()));
   reader = below;
 }
 
@@ -64,28 +65,33 @@ std::vector<DataColumn> find_csv_columns(CsvReader& reader, std::optional<bool> 
   return columns;
 }
 
-char find_decimal_mark(CsvReader reader, const std::vector<DataColumn>& columns, std::vector<std::string>& notes) {
+char find_decimal_mark(CsvReader reader, const std::vector<DataColumn>& columns) {
   std::string doubt;
   char doubtful_mark = '.';
+  std::set<size_t> with_doubtful, with_whole;  // columns
   do {
     for (const DataColumn& column : columns) {
       const std::string_view cell = reader.cell(column.index);
       const auto mark = std::ranges::find_if(cell, [](char c) { return c == '.' || c == ','; });
-      if (mark == cell.end() || !parse_finite(cell, *mark)) continue;
+      if (mark == cell.end()) {
+        if (cell.size() == 3 && reader.separator() == ';') with_whole.insert(column.index);
+        continue;
+      }
+      if (!parse_finite(cell, *mark)) continue;
       if (!may_group_thousands(cell, *mark)) return *mark;
+      with_doubtful.insert(column.index);
       if (!doubt.empty()) continue;
       doubt = fmt::format("line {}, {}: {}", reader.line(), column.describe(), cell);
       doubtful_mark = *mark;
     }
   } while (reader.next());
-  if (doubt.empty()) return '.';
-  // Spreadsheets separate with semicolons where the comma is the decimal mark.
-  if (reader.separator() == ';') {
-    notes.push_back(doubt + " is read as a number with three decimals, not as thousands");
-  } else if (doubtful_mark == ',') {
-    throw InputError("{} may have decimals or thousands; save numbers with decimal points, and ungrouped", doubt);
-  }
-  return doubtful_mark;
+  // Spreadsheets separate with semicolons where the comma is the decimal mark. But 987 beside 1,234 looks like
+  // thousands.
+  const bool is_usual = doubtful_mark == (reader.separator() == ';' ? ',' : '.');
+  const bool is_mixed = std::ranges::any_of(with_doubtful, [&](size_t column) { return with_whole.contains(column); });
+  if (doubt.empty() || (is_usual && !is_mixed)) return doubtful_mark;
+  throw InputError("{} may have decimals or thousands; save numbers with decimal points and ungrouped, between commas",
+                   doubt);
 }
 
 bool is_missing_number(std::string_view cell) {

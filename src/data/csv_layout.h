@@ -11,7 +11,7 @@ std::vector<DataColumn> find_csv_columns(CsvReader& reader, std::optional<bool> 
                                          std::vector<std::string>& notes);
 
 // A point or a comma, by the cells of these columns from the reader's row on.
-char find_decimal_mark(CsvReader reader, const std::vector<DataColumn>& columns, std::vector<std::string>& notes);
+char find_decimal_mark(CsvReader reader, const std::vector<DataColumn>& columns);
 
 // Whether a cell is one of the words that stand for a number that is missing or not finite.
 bool is_missing_number(std::string_view cell);

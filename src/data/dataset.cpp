@@ -38,6 +38,30 @@ int64_t Dataset::tokens_in(int64_t index) const {
   return source->tokens_in(index + shift);
 }
 
+std::optional<int64_t> Dataset::common_length() const {
+  const std::optional<int64_t> first = parts_.empty() ? std::nullopt : parts_.front().source->common_length();
+  const auto is_alike = [&](const Part& part) { return part.source->common_length() == first; };
+  return first && std::ranges::all_of(parts_, is_alike) ? first : std::nullopt;
+}
+
+bool Dataset::knows_lengths() const {
+  return std::ranges::all_of(parts_, [](const Part& part) { return part.source->knows_lengths(); });
+}
+
+bool Dataset::is_truncated(int64_t index) const {
+  const auto& [source, shift] = part_with(index);
+  return source->is_truncated(index + shift);
+}
+
+void Dataset::add_unhashed(std::vector<Unhashed>& parts) const {
+  for (const Part& part : parts_) part.source->add_unhashed(parts);
+}
+
+void Dataset::add_files_of(int64_t index, WatchedFiles& files) const {
+  const auto& [source, shift] = part_with(index);
+  source->add_files_of(index + shift, files);
+}
+
 void Dataset::identify(Hasher& hasher) const {
   for (size_t p = 0; p < parts_.size(); ++p)
     parts_[p].source->identify(hasher.add(parts_[p].shift).add(starts_[p + 1]));
@@ -71,12 +95,22 @@ void Dataset::abandon() const {
   for (const Part& part : parts_) part.source->abandon();
 }
 
+bool Dataset::has_target(int64_t index) const {
+  const auto& [source, shift] = part_with(index);
+  return source->has_target(index + shift);
+}
+
 bool Dataset::has_targets() const {
   for (int64_t index = 0; index < size(); ++index) {
-    const auto& [source, shift] = part_with(index);
-    if (source->has_target(index + shift)) return true;
+    if (has_target(index)) return true;
   }
   return false;
+}
+
+Dataset Dataset::slice(int64_t first, int64_t count) const {
+  Dataset part;
+  part.add(*this, first, count);
+  return part;
 }
 
 }  // namespace trainer

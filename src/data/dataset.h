@@ -15,12 +15,19 @@ class Dataset {
   void append(int64_t index, Batch& batch) const;
   Row read(int64_t index) const;
   int64_t tokens_in(int64_t index) const;
+  std::optional<int64_t> common_length() const;
+  bool knows_lengths() const;
+  bool is_truncated(int64_t index) const;
   void identify(Hasher& hasher) const;
+  void add_unhashed(std::vector<Unhashed>& parts) const;
+  void add_files_of(int64_t index, WatchedFiles& files) const;
   std::vector<int64_t> shard_starts() const;
   void expect(const std::vector<int64_t>& indices) const;
   void abandon() const;
+  bool has_target(int64_t index) const;
 
   bool has_targets() const;
+  Dataset slice(int64_t first, int64_t count) const;
 
  private:
   struct Part {

@@ -33,9 +33,23 @@ void ExampleSource::code_labels(std::shared_ptr<const LabelCoding> coding) {
   for (int64_t index = 0; index < at_hand(); ++index) {
     at_place([&] { return place(index); },
              [&] {
-               if (index * rules_.shape.inputs < kInputsToCheck) inputs(index);
+               if (index * rules_.shape.inputs < kInputsToCheck) {
+                 for (const float input : inputs(index)) largest_input_ = std::max(largest_input_, std::abs(input));
+               }
                if (!rules_.options.autoencode) coding_->answers(label(index));
              });
+  }
+}
+
+InputType ExampleSource::input_type() const {
+  return has_bytes() ? InputType::kBytes : largest_input_ <= 1 ? InputType::kFractions : InputType::kNumbers;
+}
+
+void ExampleSource::add_variety(std::set<Label>& labels, std::set<std::vector<float>>& examples) const {
+  for (int64_t next = 0; next <= at_hand() && labels.size() < 2; ++next) {
+    const int64_t index = next < at_hand() ? next : size() - 1;
+    labels.insert(label(index));
+    if (examples.size() < 3) examples.insert(inputs(index));
   }
 }
 

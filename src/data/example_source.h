@@ -3,6 +3,7 @@
 
 #include <set>
 
+#include "data/example_schema.h"
 #include "data/examples.h"
 #include "data/labels.h"
 
@@ -16,6 +17,7 @@ struct ExampleRules {
 
   ExampleOptions options;
   ExampleShape shape;
+  std::string encoding;
 };
 
 // Opening takes two steps, because the numbers of named classes follow from all training files together.
@@ -25,12 +27,18 @@ class ExampleSource : public Source {
 
   // Those that it knows of without reading more.
   virtual std::set<std::string> class_names() const { return {}; }
-  // Of its inputs and then its labels, if its columns have names.
-  virtual std::vector<std::string> column_names() const { return {}; }
+  // None for an array.
+  virtual ColumnRoles columns() const { return {}; }
   // The second step. It checks the labels that are at hand, and the first inputs.
   void code_labels(std::shared_ptr<const LabelCoding> coding);
+  // By the inputs that it has checked.
+  InputType input_type() const;
+  // Adds the labels of the examples at hand and of the last, until there are two; and their inputs, until there are
+  // three.
+  void add_variety(std::set<Label>& labels, std::set<std::vector<float>>& examples) const;
 
   void append(int64_t index, Batch& batch) const final;
+  std::optional<int64_t> common_length() const final { return 1; }
   void identify(Hasher& hasher) const final;
 
  protected:
@@ -41,6 +49,7 @@ class ExampleSource : public Source {
   virtual std::vector<float> inputs(int64_t index) const = 0;
   virtual Label label(int64_t index) const = 0;
 
+  virtual bool has_bytes() const { return false; }
   virtual std::string place(int64_t index) const = 0;
   // How many examples, from the first on, can be read without fetching anything.
   virtual int64_t at_hand() const { return size(); }
@@ -48,6 +57,7 @@ class ExampleSource : public Source {
 
   ExampleRules rules_;
   std::shared_ptr<const LabelCoding> coding_;
+  float largest_input_ = 0;
 };
 
 }  // namespace trainer

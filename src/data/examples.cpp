@@ -4,13 +4,13 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "base/url.h"
 #include "data/array_examples.h"
 #include "data/array_file.h"
+#include "data/corpus_listing.h"
 #include "data/csv_examples.h"
-#include "data/listing.h"
 #include "data/mds_examples.h"
 #include "storage/mds.h"
-#include "storage/remote.h"
 
 namespace trainer {
 namespace {
@@ -32,34 +32,62 @@ struct ExampleFile {
 
 using EntryFiles = std::vector<ExampleFile>;
 
+// The patterns of inputs and labels pair their files in order.
+Listing list_examples(const DataOptions::Entry& entry) {
+  Listing listing = list_data(entry.path);
+  listing.files = without_descriptions(std::move(listing.files));
+  if (entry.labels.empty()) return listing;
+  const auto refuse_path = [](const std::string& path) {
+    throw InputError(R"({} is no IDX or .npy file, so it takes no "labels"; CSV and MDS have data.label_column)", path);
+  };
+  if (!listing.mds_sets.empty()) refuse_path(without_secrets(entry.path));
+  listing.labels = without_descriptions(list_files(entry.labels));
+  if (listing.files.size() != listing.labels.size()) {
+    throw InputError("{} is {}, and {} is {}", entry.path, counted(std::ssize(listing.files), "file"), entry.labels,
+                     counted(std::ssize(listing.labels), "file"));
+  }
+  for (const fs::path& path : listing.files) {
+    if (!ArrayFile::is_at(path)) refuse_path(path);
+  }
+  return listing;
+}
+
 // Tells formats apart, and opens each with its reader.
 class ExampleOpener {
  public:
-  ExampleOpener(const DataOptions& options, const ExampleRules& rules, std::vector<std::string>& notes)
-      : downloads_{options.cache, options.cache_bytes}, rules_(rules), notes_(notes) {}
+  ExampleOpener(const DataOptions& options, const ExampleRules& rules, const std::optional<ExampleSchema>& of_model,
+                std::vector<std::string>& notes)
+      : downloads_{options.cache, options.cache_bytes}, rules_(rules), notes_(notes) {
+    if (of_model) known_.push_back(of_model->columns);
+  }
 
-  std::vector<EntryFiles> open(std::string_view key, std::span<const DataOptions::Entry> entries) {
+  std::vector<EntryFiles> open(std::string_view key, const std::vector<DataOptions::Entry>& entries,
+                               const std::vector<Listing>& listings) {
     std::vector<EntryFiles> opened;
-    for (const DataOptions::Entry& entry : entries) {
-      opened.push_back(at_place(key, [&] {
-        EntryFiles files = entry.labels.empty() ? open_alone(entry.path) : open_with_labels(entry);
-        if (files.empty()) throw InputError("{} holds no example", without_secrets(entry.path));
-        for (const ExampleFile& file : files) compare_columns(file);
-        return files;
-      }));
+    for (size_t i = 0; i < listings.size(); ++i) {
+      opened.push_back(at_place(key, [&] { return open_entry(listings[i]); }));
+      if (opened.back().empty()) throw InputError("{}: {} holds no example", key, without_secrets(entries[i].path));
     }
     return opened;
   }
 
  private:
-  EntryFiles open_alone(const std::string& pattern) const {
+  EntryFiles open_entry(const Listing& listing) {
+    if (rules_.options.autoencode && !listing.labels.empty())
+      throw InputError(R"(with data.autoencode, an entry takes no "labels")");
     EntryFiles files;
-    const auto [mds_sets, paths] = list_data(pattern);
-    for (const std::string& location : mds_sets) {
+    const auto add = [&](std::string name, std::unique_ptr<ExampleSource> source) {
+      remember(source->columns());
+      files.push_back({std::move(name), std::move(source)});
+    };
+    for (const std::string& location : listing.mds_sets) {
       const auto mds = std::make_shared<const MdsReader>(location, downloads_);
-      if (mds->size() > 0) files.push_back({without_secrets(location), open_mds_examples(mds, rules_, notes_)});
+      if (mds->size() > 0) add(without_secrets(location), open_mds_examples(mds, rules_, known_, notes_));
     }
-    for (const fs::path& path : paths) files.push_back({path, open_file(path)});
+    for (size_t i = 0; i < listing.files.size(); ++i) {
+      const fs::path& path = listing.files[i];
+      add(path, listing.labels.empty() ? open_file(path) : open_array_examples(path, listing.labels[i], rules_));
+    }
     return files;
   }
 
@@ -69,47 +97,21 @@ class ExampleOpener {
       if (extension_of(path) != extension) continue;
       throw InputError("{}: examples cannot be read from a {} file; {}", path.string(), extension, advice);
     }
-    return open_csv_examples(path, rules_, notes_);
+    return open_csv_examples(path, rules_, known_, notes_);
   }
 
-  // Patterns pair their files in order.
-  EntryFiles open_with_labels(const DataOptions::Entry& entry) const {
-    if (rules_.options.autoencode) throw InputError(R"(with data.autoencode, an entry takes no "labels")");
-    const auto refuse_path = [](const std::string& path) {
-      throw InputError(R"({} is no IDX or .npy file, so it takes no "labels"; CSV and MDS have data.label_column)",
-                       path);
+  // The first table of each kind decides for those that follow.
+  void remember(const ColumnRoles& columns) {
+    const auto is_alike = [&](const ColumnRoles& known) {
+      return known.inputs.size() == columns.inputs.size() && known.has_names() == columns.has_names();
     };
-    if (MdsReader::is_at(entry.path)) refuse_path(without_secrets(entry.path));
-    const std::vector<fs::path> inputs = list_files(entry.path);
-    const std::vector<fs::path> labels = list_files(entry.labels);
-    if (inputs.size() != labels.size()) {
-      throw InputError("{} is {}, and {} is {}", entry.path, counted(std::ssize(inputs), "file"), entry.labels,
-                       counted(std::ssize(labels), "file"));
-    }
-    EntryFiles files;
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      if (!ArrayFile::is_at(inputs[i])) refuse_path(inputs[i]);
-      files.push_back({inputs[i], open_array_examples(inputs[i], labels[i], rules_)});
-    }
-    return files;
-  }
-
-  // Inputs count by their place, so columns in another order would be misread without a sign.
-  void compare_columns(const ExampleFile& file) {
-    const std::vector<std::string> names = file.source->column_names();
-    // An array in one column is not to be compared with many columns of numbers.
-    const auto& [first_file, first_names] =
-        first_with_columns_.try_emplace(names.size(), file.name, names).first->second;
-    for (size_t i = 0; i < names.size(); ++i) {
-      if (lower_case(names[i]) == lower_case(first_names[i])) continue;
-      throw InputError(R"({} has the column "{}" where {} has "{}")", file.name, names[i], first_file, first_names[i]);
-    }
+    if (std::ranges::none_of(known_, is_alike)) known_.push_back(columns);
   }
 
   CacheOptions downloads_;
   const ExampleRules& rules_;
   std::vector<std::string>& notes_;
-  std::map<size_t, std::pair<std::string, std::vector<std::string>>> first_with_columns_;  // by their number
+  std::vector<ColumnRoles> known_;
 };
 
 std::vector<std::string> class_names_in(const std::vector<EntryFiles>& entries) {
@@ -120,25 +122,30 @@ std::vector<std::string> class_names_in(const std::vector<EntryFiles>& entries) 
   return {names.begin(), names.end()};
 }
 
-// A set to evaluate on may lack a class, so on its own it cannot say which number a name had in training.
+// For a model that does not list its classes. A set to evaluate on may lack one, so on its own it cannot say which
+// number a name had in training.
 std::vector<std::string> class_names_of_past_run(const DataOptions& options, const std::vector<EntryFiles>& eval,
                                                  int64_t outputs, ExampleOpener& opener) {
   std::vector<std::string> names = class_names_in(eval);
   if (names.empty()) return names;
-  if (!options.train.empty())
-    return class_names_in(opener.open("data.train, for the names of the classes", options.train));
+  if (!options.train.empty()) {
+    constexpr const char* kKey = "data.train, for the names of the classes";
+    std::vector<Listing> listings(options.train.size());
+    at_place(kKey, [&] { std::ranges::transform(options.train, listings.begin(), list_examples); });
+    return class_names_in(opener.open(kKey, options.train, listings));
+  }
   if (std::ssize(names) >= LabelCoding::most_classes(outputs)) return names;
   throw InputError("data.eval has only some of the model's classes, {}; give data.classes or data.train",
                    some_of(names));
 }
 
-std::vector<Dataset> code_labels(std::string_view key, const std::vector<EntryFiles>& entries,
-                                 const std::shared_ptr<const LabelCoding>& coding) {
-  std::vector<Dataset> datasets(entries.size());
+std::vector<EntryRows> code_labels(std::string_view key, const std::vector<EntryFiles>& entries,
+                                   const std::shared_ptr<const LabelCoding>& coding) {
+  std::vector<EntryRows> datasets(entries.size());
   for (size_t i = 0; i < entries.size(); ++i) {
     for (const ExampleFile& file : entries[i]) {
       at_place(key, [&] { file.source->code_labels(coding); });
-      datasets[i].add(file.source);
+      datasets[i].rows.add(file.source);
     }
   }
   return datasets;
@@ -151,19 +158,91 @@ void check_autoencoder(const ExampleRules& rules) {
                    counted(rules.shape.inputs, "input"), counted(rules.shape.outputs, "output"));
 }
 
+constexpr std::string_view kHowToStartAnew = R"(to give the model other data, remove "data" from its config.json)";
+
+// Where the options are silent the model decides, and they may not contradict it.
+void hold_to(const ExampleSchema& model, ExampleOptions& options) {
+  const auto same_class = [](const std::string& one, const std::string& other) {
+    return label_of_text(one) == label_of_text(other);
+  };
+  if (options.classes.empty()) options.classes = model.classes;
+  if (!model.classes.empty() && !std::ranges::equal(options.classes, model.classes, same_class)) {
+    throw InputError("data.classes: the model's classes are {}. Leave the key out; {}", some_of(model.classes),
+                     kHowToStartAnew);
+  }
+  if (!options.divide_by) options.divide_by = model.divide_by;
+  // A model that was trained on fractions may be given what they were made from.
+  const bool has_own_scale = model.divide_by || model.input_type != InputType::kFractions;
+  if (options.divide_by && has_own_scale && *options.divide_by != model.divisor()) {
+    throw InputError("data.divide_by: the model's inputs were divided by {}. Leave the key out; {}", model.divisor(),
+                     kHowToStartAnew);
+  }
+}
+
+// Pixels are divided by 255 in a file that stores them as bytes, and would not be in one that stores the same values in
+// another type, or as text.
+void refuse_mixed_scales(const std::optional<ExampleSchema>& of_model, const std::vector<ExampleFile>& files) {
+  std::map<InputType, std::string> first_of_type;
+  if (of_model) first_of_type.emplace(of_model->input_type, "the model's training data");
+  for (const ExampleFile& file : files) first_of_type.emplace(file.source->input_type(), file.name);
+  if (!first_of_type.contains(InputType::kBytes) || !first_of_type.contains(InputType::kNumbers)) return;
+  throw InputError(
+      "data.divide_by: {} has bytes, which are divided by 255, and {} has other numbers beyond 1, which are not. If "
+      "both "
+      "are on one scale, set it to {} for all",
+      first_of_type[InputType::kBytes], first_of_type[InputType::kNumbers], of_model ? of_model->divisor() : 255);
+}
+
+// The last pixel of a table of images, whose label comes first, is always 0.
+void refuse_constant_label(const std::vector<ExampleFile>& files) {
+  std::set<Label> labels;
+  std::set<std::vector<float>> examples;
+  for (const ExampleFile& file : files) {
+    if (file.source->columns().labels.empty()) return;  // an array's are not guessed
+    file.source->add_variety(labels, examples);
+  }
+  if (labels.size() > 1 || examples.size() < 3) return;
+  throw InputError(
+      "data.train: {} is the same in every example, so it is hardly the label; name that in data.label_column",
+      files.front().source->columns().labels.front().describe());
+}
+
+std::vector<ExampleFile> files_of(const std::vector<EntryFiles>& entries) {
+  std::vector<ExampleFile> all;
+  for (const EntryFiles& files : entries) all.insert(all.end(), files.begin(), files.end());
+  return all;
+}
+
+ExampleSchema schema_of(const std::vector<ExampleFile>& train, const ExampleOptions& options,
+                        std::vector<std::string> classes, const std::optional<ExampleSchema>& of_model) {
+  ExampleSchema schema = of_model.value_or(ExampleSchema{});
+  schema.classes = std::move(classes);
+  schema.divide_by = options.divide_by;
+  for (const ExampleFile& file : train) {
+    const ColumnRoles columns = file.source->columns();
+    if (schema.columns.inputs.empty() || (columns.has_names() && !schema.columns.has_names())) schema.columns = columns;
+    schema.input_type = std::max(schema.input_type, file.source->input_type());
+  }
+  return schema;
+}
+
 }  // namespace
 
-Corpus open_examples(const DataOptions& options, bool for_training, const ExampleShape& shape,
-                     std::optional<int64_t> eval_limit, std::vector<std::string>& notes) {
-  const ExampleRules rules{options.examples, shape};
+ExampleCorpus open_examples(DataOptions options, bool for_training, const ExampleShape& shape,
+                            const std::optional<ExampleSchema>& of_model, std::optional<int64_t> eval_limit,
+                            std::vector<std::string>& notes) {
+  if (of_model) hold_to(*of_model, options.examples);
+  const ExampleRules rules{options.examples, shape, options.encoding};
   if (rules.options.autoencode) check_autoencoder(rules);
-  ExampleOpener opener(options, rules, notes);
-  const std::vector<EntryFiles> train = opener.open("data.train", training_entries(options, for_training));
-  const std::vector<EntryFiles> eval = opener.open("data.eval", options.eval);
+  const CorpusListing listing(options, for_training, list_examples, notes);
+  ExampleOpener opener(options, rules, of_model, notes);
+  const std::vector<EntryFiles> train = opener.open("data.train", options.train, listing.train);
+  const std::vector<EntryFiles> eval = opener.open("data.eval", options.eval, listing.eval);
 
   std::vector<std::string> classes = rules.options.classes;
   const bool are_listed = !classes.empty();
-  if (!are_listed) {
+  // A model that was trained on numbers has no names for its classes, and their byte order would be a guess.
+  if (!are_listed && !of_model) {
     classes = train.empty() ? class_names_of_past_run(options, eval, shape.outputs, opener) : class_names_in(train);
     if (!classes.empty())
       notes.push_back(fmt::format("the {} classes, from 0, are {}", classes.size(), some_of(classes)));
@@ -173,8 +252,14 @@ Corpus open_examples(const DataOptions& options, bool for_training, const Exampl
                : train.empty() ? "data.eval"
                                : "data.train",
                [&] { return std::make_shared<const LabelCoding>(shape.outputs, rules.label_is_class(), classes); });
-  const std::vector<Dataset> train_rows = code_labels("data.train", train, coding);
-  return assemble_corpus(options, for_training, train_rows, code_labels("data.eval", eval, coding), eval_limit);
+  const std::vector<EntryRows> train_rows = code_labels("data.train", train, coding);
+  const std::vector<EntryRows> eval_rows = code_labels("data.eval", eval, coding);
+
+  const std::vector<ExampleFile> train_files = files_of(train);
+  if (!rules.options.divide_by) refuse_mixed_scales(of_model, files_of({train_files, files_of(eval)}));
+  if (for_training && rules.options.label_columns.empty()) refuse_constant_label(train_files);
+  return {assemble_corpus(options, for_training, train_rows, eval_rows, eval_limit, notes),
+          schema_of(train_files, rules.options, std::move(classes), of_model)};
 }
 
 }  // namespace trainer

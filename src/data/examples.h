@@ -2,6 +2,7 @@
 #pragma once
 
 #include "data/corpus.h"
+#include "data/example_schema.h"
 
 namespace trainer {
 
@@ -14,8 +15,15 @@ struct ExampleShape {
   bool label_is_class = false;
 };
 
-// Reads IDX, .npy, CSV and MDS. `eval_limit` is the most samples of each evaluation set.
-Corpus open_examples(const DataOptions& options, bool for_training, const ExampleShape& shape,
-                     std::optional<int64_t> eval_limit, std::vector<std::string>& notes);
+struct ExampleCorpus {
+  Corpus corpus;
+  ExampleSchema schema;
+};
+
+// Reads IDX, .npy, CSV and MDS, and holds them to the schema of a model that has one. `eval_limit` is the most samples
+// of each evaluation set.
+ExampleCorpus open_examples(DataOptions options, bool for_training, const ExampleShape& shape,
+                            const std::optional<ExampleSchema>& of_model, std::optional<int64_t> eval_limit,
+                            std::vector<std::string>& notes);
 
 }  // namespace trainer

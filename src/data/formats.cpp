@@ -5,22 +5,22 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "base/url.h"
 #include "data/bin.h"
-#include "data/listing.h"
+#include "data/file_census.h"
+#include "data/foreign_ids.h"
+#include "data/long_rows.h"
 #include "data/mds_rows.h"
 #include "data/npy.h"
 #include "data/tokenizer_files.h"
 #include "storage/mds.h"
-#include "storage/remote.h"
 
 namespace trainer {
 namespace {
 
-constexpr std::string_view kWhatIsRead = "data may be UTF-8 text or .jsonl, also as .gz or .zst; .npy; .bin; or MDS";
-
 struct BinaryFormat {
   std::string_view extension;
-  std::unique_ptr<Source> (*open)(const fs::path&, const Reading&);
+  std::unique_ptr<TokenSource> (*open)(const fs::path&, const Reading&);
 };
 
 constexpr BinaryFormat kBinaryFormats[] = {{".npy", open_npy}, {".bin", open_bin}};
@@ -29,8 +29,15 @@ constexpr BinaryFormat kBinaryFormats[] = {{".npy", open_npy}, {".bin", open_bin
 constexpr std::string_view kRefusedExtensions[] = {".bz2", ".xz", ".zip",   ".tar",    ".tgz",
                                                    ".npz", ".pt", ".arrow", ".parquet"};
 
-// Megatron's data is a pair of files, which people name by either, or by what their names share.
-Listing list_with_megatron(const std::string& pattern) {
+// The tokenizer.json beside a data set. A server is asked only for a set that `trainer prepare` may have written.
+std::optional<std::string> definition_beside(const MdsReader& mds) {
+  if (mds.local_files().empty() && (!mds.has_hashes() || mds.is_compressed())) return std::nullopt;
+  return mds.file_beside(kDefinitionFile);
+}
+
+}  // namespace
+
+Listing list_tokens(const std::string& pattern) {
   std::error_code reported_when_listed;
   const bool is_prefix =
       !fs::exists(pattern, reported_when_listed) && fs::exists(pattern + ".idx", reported_when_listed);
@@ -45,65 +52,44 @@ Listing list_with_megatron(const std::string& pattern) {
   return listing;
 }
 
-// Such files are part of a source tree, or else a data set in a form that is not read as records.
-void note_if_read_as_text(std::string_view extension, const std::vector<Input>& inputs, const std::string& source,
-                          std::vector<std::string>& notes) {
-  const auto is_one = [&](const Input& input) {
-    return input.form == Input::Form::kDocument && extension_of(input.name) == extension;
-  };
-  const auto first = std::ranges::find_if(inputs, is_one);
-  if (first == inputs.end()) return;
-  const auto count = std::ranges::count_if(inputs, is_one);
-  // Where most files are .json, they are meant as records, and this says what is wrong with the first.
-  if (bool is_binary = false; 2 * count > std::ssize(inputs)) Input::examine(first->name, /*is_alone=*/true, is_binary);
-  notes.push_back(fmt::format("{}: read {} as plain text, not as records, such as {}", source,
-                              counted(count, fmt::format("{} file", extension)), first->name));
-}
-
-}  // namespace
-
-SourceFiles::SourceFiles(const std::vector<std::string>& patterns, const CacheOptions& downloads,
-                         std::vector<std::string>& notes)
-    : name_(without_secrets(patterns.front()) + (patterns.size() > 1 ? " and the others" : "")) {
-  for (const std::string& pattern : patterns) add_files(pattern, downloads, notes);
-  if (text_.empty() && rows_.empty()) throw InputError("{} holds no record", name_);
+SourceFiles::SourceFiles(std::string name, const std::vector<Listing>& listings, const CacheOptions& downloads,
+                         const std::string& encoding, std::vector<std::string>& notes)
+    : name_(std::move(name)) {
+  FileCensus census;
+  for (const Listing& listing : listings) {
+    for (const std::string& location : listing.mds_sets) census.add_data(add_mds(location, downloads));
+    for (const fs::path& path : listing.files) census.add(path, add_file(path, encoding));
+  }
+  census.check(name_, notes);
+  if (!rows_.empty()) std::erase_if(text_, [](const Input& input) { return is_description(input.name); });
+  if (text_.empty() && rows_.empty()) throw InputError("{} holds no record; {}", name_, kWhatIsRead);
   if (!text_.empty() && !rows_.empty()) {
     throw InputError("{} holds both {} ({}) and text ({}); choose between them with a pattern", name_,
-                     content_ == Content::kConversations ? "conversations" : "token ids", rows_[0].first,
-                     text_[0].name);
+                     content_ == Content::kConversations ? "conversations" : "token ids", rows_[0].name, text_[0].name);
   }
-  for (const std::string_view extension : {".json", ".csv", ".tsv"})
-    note_if_read_as_text(extension, text_, name_, notes);
 }
 
-void SourceFiles::add_files(const std::string& pattern, const CacheOptions& downloads,
-                            std::vector<std::string>& notes) {
-  const auto [mds_sets, files] = list_with_megatron(pattern);
-  for (const std::string& location : mds_sets) add_mds(location, downloads);
-  std::vector<fs::path> binary;
-  for (const fs::path& path : files) {
-    if (!add_file(path, files.size() == 1)) binary.push_back(path);
-  }
-  if (binary.empty()) return;
-  if (text_.empty() && rows_.empty()) throw InputError("{} is a binary file; {}", binary[0].string(), kWhatIsRead);
-  notes.push_back(fmt::format("{}: passed over {}, such as {}", pattern, counted(std::ssize(binary), "binary file"),
-                              binary[0].string()));
-}
-
-void SourceFiles::add_mds(const std::string& location, const CacheOptions& downloads) {
+int64_t SourceFiles::add_mds(const std::string& location, const CacheOptions& downloads) {
   const auto mds = std::make_shared<const MdsReader>(location, downloads);
-  const std::string name = without_secrets(location);
-  if (mds->size() == 0) return;
+  if (mds->size() == 0) return 0;
   const MdsSample first = mds->read(0);
   const Content content = at_place(first.place(), [&] { return Record::of(first).content(); });
-  if (content != Content::kIds) return add({name, Input::Form::kMds, content, mds});
+  const Input input{.name = without_secrets(location), .form = Input::Form::kMds, .content = content, .mds = mds};
+  if (content != Content::kIds) {
+    add(input);
+    return input.size();
+  }
   is_streamed_ |= mds->uses_cache();
-  if (!prepared_with_ && !is_url(location) && fs::exists(fs::path(location) / kDefinitionFile))
-    prepared_with_ = location;
-  rows_.emplace_back(name, [=](const TokenCache&, const Reading& reading) { return open_mds_rows(mds, reading); });
+  const std::optional<std::string> definition = definition_beside(*mds);
+  if (definition) prepared_.push_back({input.name, *definition});
+  rows_.push_back({input.name, [=](const TokenCache&, const Reading& reading) { return open_mds_rows(mds, reading); },
+                   /*is_mds=*/true,
+                   /*is_bare_ids=*/!definition && first.column("input_ids") && !first.column("tokens")});
+  return input.size();
 }
 
-bool SourceFiles::add_file(const fs::path& path, bool is_alone) {
+FileKind::Form SourceFiles::add_file(const fs::path& path, const std::string& encoding) {
+  using Form = FileKind::Form;
   const std::string extension = extension_of(path);
   if (extension == ".mds") {
     throw InputError("{} is a shard of an MDS data set, but no index.json comes with it", path.string());
@@ -114,43 +100,72 @@ bool SourceFiles::add_file(const fs::path& path, bool is_alone) {
   if (const auto* format = std::ranges::find(kBinaryFormats, extension, &BinaryFormat::extension);
       format != std::end(kBinaryFormats)) {
     if (lower_case(path.extension().string()) != extension) throw InputError("{}: decompress it first", path.string());
-    rows_.emplace_back(path, [=](const TokenCache&, const Reading& reading) { return format->open(path, reading); });
-    return true;
+    rows_.push_back({path, [=](const TokenCache&, const Reading& reading) { return format->open(path, reading); },
+                     /*is_mds=*/false, /*is_bare_ids=*/true});
+    return Form::kRecords;
   }
-  bool is_binary = false;
-  if (const auto input = Input::examine(path, is_alone, is_binary)) add(*input);
-  return !is_binary;
+  const auto [form, content] = examine_file(path, encoding);
+  if (form != Form::kAsset && form != Form::kBinary && form != Form::kNoRecords) {
+    add({path, form == Form::kRecords ? Input::Form::kJsonLines : Input::Form::kDocument, content, encoding});
+  }
+  return form;
 }
 
 void SourceFiles::add(const Input& input) {
-  content_ = std::max(content_, input.content);
   if (input.content == Content::kText) return text_.push_back(input);
-  rows_.emplace_back(input.name, [=](const TokenCache& cache, const Reading& reading) {
-    return cache.open({&input, 1}, reading);
-  });
+  content_ = std::max(content_, input.content);
+  rows_.push_back({input.name,
+                   [=](const TokenCache& cache, const Reading& reading) {
+                     return cache.open({&input, 1}, reading);
+                   },
+                   /*is_mds=*/input.mds != nullptr, /*is_bare_ids=*/input.content == Content::kIds});
 }
 
-Dataset SourceFiles::open(const TokenCache& cache, Reading reading) const {
-  // Enough to find the wrong vocabulary in any file, and little enough that a thousand large ones open at once.
-  reading.ids_to_check = std::max<int64_t>(1 << 10, (1 << 22) / std::max<int64_t>(1, std::ssize(rows_)));
-  Dataset rows;
-  if (!text_.empty()) rows.add(cache.open(text_, reading));
-  Losses lost;
-  for (const auto& [name, open_one] : rows_) {
-    const std::shared_ptr<const Source> source = open_one(cache, reading);
-    source->count_losses(lost);
-    rows.add(source);
+EntryRows SourceFiles::open(const TokenCache& cache, Reading reading, LongRows long_rows) const {
+  // Enough to find the wrong vocabulary or length in any file, and little enough that a thousand large ones open at
+  // once.
+  const int64_t files = std::max<int64_t>(1, std::ssize(rows_));
+  reading.ids_to_check = std::max<int64_t>(1 << 10, (1 << 22) / files);
+  const int64_t rows_to_measure = std::max<int64_t>(16, 4096 / files);
+
+  EntryRows entry{.holds_out_end = true};
+  if (!text_.empty()) entry.rows.add(cache.open(text_, reading));
+  Truncation truncation;
+  for (const RowFile& file : rows_) {
+    const std::shared_ptr<const TokenSource> source = file.open(cache, reading);
+    truncation.measure(*source, rows_to_measure);
+    entry.rows.add(source);
+    entry.holds_out_end &= file.is_mds || source->is_stream();
   }
-  if (lost.shortened + lost.without_target > 0) {
-    reading.notes.push_back(fmt::format("{}: of {}, data.seq_len shortens {}, and {} {} left without a target", name_,
-                                        counted(lost.rows, "row"), with_commas(lost.shortened),
-                                        with_commas(lost.without_target), lost.without_target == 1 ? "is" : "are"));
-  }
-  if (rows.size() == 0) {
+  if (entry.rows.size() == 0) {
     throw InputError("{} holds no sample; one takes a row, or data.seq_len + 1 = {} tokens", name_,
                      reading.seq_len + 1);
   }
-  return rows;
+  refuse_foreign_ids(entry.rows, cache.tokenizer);
+
+  // Whoever made rows of ids chose their length, and often pads them. An answer without its end teaches never to stop.
+  const double tolerated = std::ranges::all_of(rows_, &RowFile::is_bare_ids) ? 0.5 : 0.1;
+  if (long_rows == LongRows::kAuto && truncation.lost_share() > tolerated) {
+    throw InputError(R"({}: {}. Raise data.seq_len to {}, or set data.long_rows to "drop" or "cut"{})", name_,
+                     truncation.describe(), truncation.longest(),
+                     prepared_.empty() ? "" : ", or prepare the data at this length");
+  }
+  if (long_rows != LongRows::kDrop && !truncation.describe().empty())
+    reading.notes.push_back(fmt::format("{}: {}", name_, truncation.describe()));
+  return entry;
+}
+
+void SourceFiles::refuse_foreign_ids(const Dataset& rows, const Tokenizer& tokenizer) const {
+  const auto definition = tokenizer.files().find(kDefinitionFile);
+  if (definition == tokenizer.files().end()) return;
+  for (const PreparedSet& set : prepared_) {
+    if (const auto why = find_misreading(set.definition, definition->second, Growth::kAddedTokensOnly)) {
+      throw InputError("{} was prepared with another tokenizer than this run's, {}: {}. Prepare it again with this one",
+                       set.name, tokenizer.name(), *why);
+    }
+  }
+  if (content() == Content::kIds && prepared_.empty() && !is_streamed_)
+    at_place(name_, [&] { refuse_well_known_ids(rows, definition->second); });
 }
 
 }  // namespace trainer

@@ -10,30 +10,37 @@ namespace {
 
 class IdSource final : public TokenSource {
  public:
-  IdSource(IdArray array, const Reading& reading) : array_(std::move(array)), vocab_(reading.vocab) {
+  IdSource(IdArray array, const Reading& reading)
+      : TokenSource(reading.seq_len), array_(std::move(array)), vocab_(reading.vocab) {
     const int64_t ids = std::ssize(array_.bytes) / array_.type->size;
     stride_ = array_.row_length.value_or(reading.seq_len);
-    length_ = std::min(array_.row_length.value_or(INT64_MAX), reading.seq_len + 1);
+    length_ = array_.row_length.value_or(reading.seq_len + 1);
     rows_ = ids == 0 ? 0 : (array_.row_length ? ids : ids - 1) / stride_;
-    if (length_ < stride_) {
-      reading.notes.push_back(fmt::format("{}: data.seq_len cuts all {} from {} to {} ids", array_.origin,
-                                          counted(rows_, "row"), stride_, length_));
-    }
     constexpr int64_t kAtOnce = 1 << 12;
     const int64_t checked = std::min(ids, reading.ids_to_check);
     for (int64_t first = 0; first < checked; first += kAtOnce) ids_from(first, std::min(kAtOnce, checked - first));
   }
 
   int64_t size() const override { return rows_; }
-  int64_t tokens_in(int64_t /*index*/) const override { return length_ - 1; }
+  int64_t whole_length(int64_t /*index*/) const override { return length_ - 1; }
+  std::optional<int64_t> common_length() const override { return tokens_in(0); }
+  bool is_stream() const override { return !array_.row_length; }
 
-  Row read(int64_t index) const override {
+  Row whole_row(int64_t index) const override {
     const std::vector<int32_t> ids = ids_from(index * stride_, length_);
     return {ids, ids};
   }
 
   void identify(Hasher& hasher) const override {
     hasher.add(array_.type->name).add_sample_of(array_.digest.empty() ? array_.bytes : array_.digest);
+  }
+
+  void add_unhashed(std::vector<Unhashed>& parts) const override {
+    if (array_.digest.empty() && array_.bytes.size() > Hasher::kWholeUpTo) parts.push_back({.files = {array_.origin}});
+  }
+
+  void add_files_of(int64_t /*index*/, WatchedFiles& files) const override {
+    if (array_.digest.empty()) files.insert(&array_.origin);
   }
 
  private:
@@ -57,7 +64,7 @@ class IdSource final : public TokenSource {
 
 }  // namespace
 
-void IdArray::refuse(std::string_view why) const { throw InputError("{}: {}", origin, why); }
+void IdArray::refuse(std::string_view why) const { throw InputError("{}: {}", origin.path().string(), why); }
 
 void IdArray::require_count(uint64_t count, std::string_view promiser) const {
   const uint64_t found = bytes.size() / type->size;
@@ -66,7 +73,7 @@ void IdArray::require_count(uint64_t count, std::string_view promiser) const {
                      promiser, count, type->size, counted(std::ssize(bytes), "byte")));
 }
 
-std::unique_ptr<Source> open_ids(IdArray array, const Reading& reading) {
+std::unique_ptr<TokenSource> open_ids(IdArray array, const Reading& reading) {
   return std::make_unique<IdSource>(std::move(array), reading);
 }
 

@@ -9,19 +9,21 @@
 namespace trainer {
 
 struct IdArray {
-  std::string origin;
+  explicit IdArray(const fs::path& path) : origin(path), file(path), bytes(file.bytes()) {}
+
+  WatchedFile origin;
   MappedFile file;
   std::string_view bytes;            // within the file
   const NumberType* type = nullptr;  // of integers
   bool is_big_endian = false;
   std::optional<int64_t> row_length;  // without it, the ids are one stream
-  std::string digest;                 // of all the ids, if that is known without reading them
+  std::string digest;                 // of all the ids, for a file of the token cache, which never changes
 
   [[noreturn]] void refuse(std::string_view why) const;
   // Refuses the file unless it holds just as many ids as `promiser` says.
   void require_count(uint64_t count, std::string_view promiser) const;
 };
 
-std::unique_ptr<Source> open_ids(IdArray array, const Reading& reading);
+std::unique_ptr<TokenSource> open_ids(IdArray array, const Reading& reading);
 
 }  // namespace trainer

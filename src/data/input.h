@@ -13,17 +13,15 @@ class MdsReader;
 struct Input {
   enum class Form : uint8_t { kDocument, kJsonLines, kMds };
 
-  // Tells a file's form by its name, and its content by its first record. Nothing if it is binary, or has no record.
-  static std::optional<Input> examine(const fs::path& path, bool is_alone, bool& is_binary);
-
   // In bytes, as progress is counted.
   int64_t size() const;
-  // Adds what changes when the content does, without reading it.
+  // Adds what changes when the content does, or the way in which it is read, without reading it.
   void stamp(Hasher& hasher) const;
 
   std::string name;
   Form form = Form::kDocument;
   Content content = Content::kText;
+  std::string encoding;
   std::shared_ptr<const MdsReader> mds;
 };
 

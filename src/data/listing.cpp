@@ -7,9 +7,9 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "base/url.h"
 #include "storage/mds.h"
 #include "storage/mds_index.h"
-#include "storage/remote.h"
 
 namespace trainer {
 namespace {
@@ -134,6 +134,19 @@ Listing list_data(const std::string& pattern) {
     std::erase_if(listing.files, [&](const fs::path& path) { return lies_in(path, folder); });
   }
   return listing;
+}
+
+bool is_description(const fs::path& path) {
+  constexpr std::string_view kStems[] = {"readme",   "license",  "licence",      "copying",       "notice",
+                                         "citation", "_success", "dataset_info", "dataset_infos", "dataset_dict"};
+  constexpr std::string_view kExtensions[] = {"", ".md", ".txt", ".rst", ".json", ".cff"};
+  return std::ranges::count(kStems, lower_case(path.stem().string())) > 0 &&
+         std::ranges::count(kExtensions, extension_of(path)) > 0;
+}
+
+std::vector<fs::path> without_descriptions(std::vector<fs::path> files) {
+  if (!std::ranges::all_of(files, is_description)) std::erase_if(files, is_description);
+  return files;
 }
 
 std::string extension_of(const fs::path& path) {

@@ -15,10 +15,16 @@ std::vector<fs::path> list_files(const std::string& pattern);
 struct Listing {
   std::vector<std::string> mds_sets;  // folders or URLs
   std::vector<fs::path> files;        // outside those folders
+  std::vector<fs::path> labels;       // for arrays of examples: one for each of those files, or none
 };
 
 // The same, but a URL is allowed too, and the files of an MDS data set stand as one.
 Listing list_data(const std::string& pattern);
+
+// Whether a file only describes a data set or marks it as whole, as README.md and _SUCCESS do.
+bool is_description(const fs::path& path);
+// Unless that would leave none.
+std::vector<fs::path> without_descriptions(std::vector<fs::path> files);
 
 // In lower case, and without one that only says that the file is compressed: ".jsonl" for "A.JSONL.gz".
 std::string extension_of(const fs::path& path);

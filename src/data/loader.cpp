@@ -7,8 +7,22 @@
 #include "base/signals.h"
 
 namespace trainer {
+namespace {
 
 using namespace std::chrono_literals;
+
+std::vector<int64_t> shards_of(const Samples& samples) {
+  return samples.is_packed() ? std::vector<int64_t>{} : samples.rows().shard_starts();
+}
+
+}  // namespace
+
+PassOrder order_of_pass(const Mixture& mixture, size_t source, int64_t number, const std::optional<Shuffle>& shuffle) {
+  const Samples& samples = mixture.sources()[source];
+  if (!shuffle) return {samples.size(), shards_of(samples), std::nullopt, /*window_shards=*/1};
+  const uint64_t key = random_bits(random_key(shuffle->seed, Purpose::kSampleOrder) ^ mix64(source), number);
+  return {samples.size(), shards_of(samples), key, shuffle->shards};
+}
 
 Loader::~Loader() {
   const bool is_stuck = reading_.valid() && reading_.wait_for(1s) != std::future_status::ready;
@@ -46,11 +60,22 @@ void Loader::read(const Stretch& stretch, Batch& batch) {
     const std::optional<Pass>& pass = passes_[source];
     if (pass && pass->has_shards) mixture_.sources()[source].rows().expect(pass->expected);
   }
+  // A file is looked at before it is read, since reading a mapping whose file has become shorter ends the process;
+  // and afterwards, since it may have changed meanwhile.
+  WatchedFiles files;
   batch.clear();
   for (int64_t position = stretch.first; position < stretch.first + stretch.count; ++position) {
     const Mixture::Draw draw = mixture_.draw(stretch.epoch, position, /*interleave=*/shuffle_.has_value());
-    mixture_.sources()[draw.source].append(index_of(draw), batch);
+    const Samples& samples = mixture_.sources()[draw.source];
+    const int64_t index = index_of(draw);
+    WatchedFiles its_files;
+    samples.add_files_of(index, its_files);
+    for (const WatchedFile* file : its_files) {
+      if (files.insert(file).second) file->require_unchanged();
+    }
+    samples.append(index, batch);
   }
+  for (const WatchedFile* file : files) file->require_unchanged();
 }
 
 int64_t Loader::index_of(const Mixture::Draw& draw) {
@@ -73,11 +98,7 @@ int64_t Loader::index_of(const Mixture::Draw& draw) {
 }
 
 Loader::Pass Loader::pass_of(size_t source, int64_t number) const {
-  const Samples& samples = mixture_.sources()[source];
-  const std::vector<int64_t> shards = samples.is_packed() ? std::vector<int64_t>{} : samples.rows().shard_starts();
-  if (!shuffle_) return {number, {samples.size(), shards, std::nullopt, /*window_shards=*/1}, !shards.empty()};
-  const uint64_t key = random_bits(random_key(shuffle_->seed, Purpose::kSampleOrder) ^ mix64(source), number);
-  return {number, {samples.size(), shards, key, shuffle_->shards}, !shards.empty()};
+  return {number, order_of_pass(mixture_, source, number, shuffle_), !shards_of(mixture_.sources()[source]).empty()};
 }
 
 }  // namespace trainer

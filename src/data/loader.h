@@ -7,6 +7,9 @@
 
 namespace trainer {
 
+// The order of a source's `number`-th pass. Without `shuffle` it is the source's own.
+PassOrder order_of_pass(const Mixture& mixture, size_t source, int64_t number, const std::optional<Shuffle>& shuffle);
+
 // Reads whole steps, one ahead, on another thread. It knows nothing of ranks: each reads the same samples.
 class Loader {
  public:
@@ -18,7 +21,8 @@ class Loader {
   ~Loader();
 
   // The batch is the caller's to change, until the next call. `following` is what that call will ask for.
-  // Throws Interrupted if a signal asks the process to stop while it waits for a download.
+  // Throws InputError if a file has changed under the run, and Interrupted if a signal asks the process to stop while
+  // it waits for a download.
   Batch& load(const Stretch& stretch, const std::optional<Stretch>& following);
 
  private:

@@ -19,6 +19,8 @@ MdsValue value_in(const MdsSample& sample, const DataColumn& column) {
 // The encodings "str_int", "str_float" and "str_decimal".
 bool is_number_as_text(const MdsValue& value) { return value.encoding.starts_with("str_"); }
 
+bool is_bytes(const MdsValue& value) { return !is_number_as_text(value) && value.numbers().type->is_byte(); }
+
 std::vector<double> reals_in(const MdsValue& value) {
   if (!is_number_as_text(value)) return value.numbers().reals();
   if (const auto number = parse_finite(value.bytes)) return {*number};
@@ -27,17 +29,18 @@ std::vector<double> reals_in(const MdsValue& value) {
 
 class MdsExamples final : public MdsSource<ExampleSource> {
  public:
-  MdsExamples(std::shared_ptr<const MdsReader> mds, const ExampleRules& rules, std::vector<std::string>& notes)
+  MdsExamples(std::shared_ptr<const MdsReader> mds, const ExampleRules& rules, std::span<const ColumnRoles> known,
+              std::vector<std::string>& notes)
       : MdsSource(std::move(mds), rules) {
     std::vector<DataColumn> columns;
     for (const std::string& name : reader().column_names()) columns.push_back({columns.size(), name});
     at_place(place(0), [&] {
-      roles_ = ColumnRoles(columns, rules.options, /*label_columns=*/1, notes);
+      roles_ = ColumnRoles(columns, rules.options, {rules.shape.inputs, /*label_columns=*/1, known}, notes);
       first_inputs_ = inputs(0);
     });
   }
 
-  std::vector<std::string> column_names() const override { return roles_.names(); }
+  ColumnRoles columns() const override { return roles_; }
 
  private:
   std::vector<float> inputs(int64_t index) const override {
@@ -46,7 +49,7 @@ class MdsExamples final : public MdsSource<ExampleSource> {
     inputs.reserve(rules().shape.inputs);
     for (const DataColumn& column : roles_.inputs) {
       const MdsValue value = value_in(sample, column);
-      rules().add_inputs(reals_in(value), !is_number_as_text(value) && value.numbers().type->is_byte(), inputs);
+      rules().add_inputs(reals_in(value), is_bytes(value), inputs);
     }
     if (std::ssize(inputs) != rules().shape.inputs) rules().require_inputs(std::ssize(inputs), roles_.advice());
     return inputs;
@@ -62,6 +65,11 @@ class MdsExamples final : public MdsSource<ExampleSource> {
       numbers.insert(numbers.end(), part.begin(), part.end());
     }
     return numbers;
+  }
+
+  bool has_bytes() const override {
+    return std::ranges::any_of(roles_.inputs,
+                               [&](const DataColumn& column) { return is_bytes(value_in(reader().read(0), column)); });
   }
 
   std::string place(int64_t index) const override { return reader().read(index).place(); }
@@ -81,8 +89,8 @@ class MdsExamples final : public MdsSource<ExampleSource> {
 }  // namespace
 
 std::unique_ptr<ExampleSource> open_mds_examples(std::shared_ptr<const MdsReader> mds, const ExampleRules& rules,
-                                                 std::vector<std::string>& notes) {
-  return std::make_unique<MdsExamples>(std::move(mds), rules, notes);
+                                                 std::span<const ColumnRoles> known, std::vector<std::string>& notes) {
+  return std::make_unique<MdsExamples>(std::move(mds), rules, known, notes);
 }
 
 }  // namespace trainer

@@ -22,10 +22,20 @@ class MdsSource : public Base {
     return {reader_->shard_starts().begin(), reader_->shard_starts().end() - 1};
   }
 
+  void add_unhashed(std::vector<Unhashed>& parts) const final {
+    if (reader_->has_hashes()) return;
+    Unhashed& part = parts.emplace_back(Unhashed{reader_->server(), reader_->local_files(), reader_->server_version()});
+    // A shard may be there in its compressed form, or expanded.
+    for (const WatchedFile& file : part.files) part.form += file.path().extension();
+  }
+
+  void add_files_of(int64_t index, WatchedFiles& files) const final {
+    if (!reader_->local_files().empty()) files.insert(&reader_->local_files()[shard_with(index)]);
+  }
+
   void expect(const std::vector<int64_t>& indices) const final {
-    const std::span<const int64_t> starts = reader_->shard_starts();
     std::vector<int64_t> shards = indices;
-    for (int64_t& index : shards) index = std::ranges::upper_bound(starts, index) - starts.begin() - 1;
+    for (int64_t& index : shards) index = shard_with(index);
     reader_->prefetch(std::move(shards));
   }
 
@@ -33,6 +43,11 @@ class MdsSource : public Base {
   const MdsReader& reader() const { return *reader_; }
 
  private:
+  int64_t shard_with(int64_t index) const {
+    const std::span<const int64_t> starts = reader_->shard_starts();
+    return std::ranges::upper_bound(starts, index) - starts.begin() - 1;
+  }
+
   std::shared_ptr<const MdsReader> reader_;
 };
 

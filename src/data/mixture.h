@@ -21,6 +21,7 @@ class Mixture {
   // The samples of an epoch: as many as the sources hold together.
   int64_t size() const { return starts_.back(); }
   const std::vector<Samples>& sources() const { return sources_; }
+  bool has_weights() const { return !weights_.empty(); }
   // Sources take turns so evenly that, at any place, each has had its share but for a sample or two. Without weights
   // or `interleave`, they follow one another instead.
   Draw draw(int64_t epoch, int64_t position, bool interleave) const;

@@ -50,10 +50,9 @@ const NumberType* NpyHeader::type() const {
   return is_plain ? NumberType::of(type_name[1], type_name[2] - '0') : nullptr;
 }
 
-std::unique_ptr<Source> open_npy(const fs::path& path, const Reading& reading) {
-  IdArray array{path.string(), MappedFile(path)};
-  array.bytes = array.file.bytes();
-  const NpyHeader header = at_place(array.origin, [&] { return NpyHeader::take(array.bytes); });
+std::unique_ptr<TokenSource> open_npy(const fs::path& path, const Reading& reading) {
+  IdArray array(path);
+  const NpyHeader header = at_place(path.string(), [&] { return NpyHeader::take(array.bytes); });
   array.type = header.type();
   array.is_big_endian = header.is_big_endian();
   if (array.type == nullptr || array.type->to_integers == nullptr) {

@@ -21,6 +21,6 @@ struct NpyHeader {
 };
 
 // A NumPy array of token ids: one dimension is a stream, two are rows.
-std::unique_ptr<Source> open_npy(const fs::path& path, const Reading& reading);
+std::unique_ptr<TokenSource> open_npy(const fs::path& path, const Reading& reading);
 
 }  // namespace trainer

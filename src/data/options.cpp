@@ -5,6 +5,8 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "base/url.h"
+#include "data/text_decoder.h"
 
 namespace trainer {
 namespace {
@@ -133,6 +135,10 @@ fs::path default_cache() {
 
 }  // namespace
 
+LongRows long_rows_named(std::string_view name) {
+  return name == "cut" ? LongRows::kCut : name == "drop" ? LongRows::kDrop : LongRows::kAuto;
+}
+
 DataOptions read_data_options(Section data, SampleKind kind) {
   DataOptions options;
   options.train = read_entries(data, "train",
@@ -142,7 +148,7 @@ DataOptions read_data_options(Section data, SampleKind kind) {
                                kind);
   const Json eval = data.any("eval", "null", entry_forms("eval"),
                              "The same forms, where an entry may be `{\"path\", \"name\"}`; or a fraction, which holds "
-                             "out that last part of each training source.");
+                             "out that part of each training source.");
   if (eval.is_string() && eval.get<std::string>().ends_with('%') && !fs::exists(eval.get<std::string>())) {
     data.refuse("eval", fmt::format("write {} as a fraction, such as 0.05 for 5%", eval.get<std::string>()));
   }
@@ -152,6 +158,13 @@ DataOptions read_data_options(Section data, SampleKind kind) {
   } else {
     options.eval = read_entries(data, "eval", eval, kind);
   }
+  const std::string split = data.choice("eval_split", "auto", {"auto", "end", "random"},
+                                        "Which part a fraction holds out. `auto` is the end of a stream or of MDS "
+                                        "tokens, and a choice by the seed of other rows and of examples.");
+  if (split != "auto") options.eval_split = split == "end" ? EvalSplit::kEnd : EvalSplit::kRandom;
+  options.encoding = data.get<std::string>(
+      "encoding", "utf-8", "Of text, JSONL and CSV files, by iconv's names; `raw` takes any bytes as they are.");
+  at_place("data.encoding", [&] { const TextDecoder exists(options.encoding); });
   if (kind == SampleKind::kExamples) {
     options.seq_len = 1;
     options.examples = read_example_options(data);
@@ -161,6 +174,9 @@ DataOptions read_data_options(Section data, SampleKind kind) {
   }
   if (kind == SampleKind::kTokens) {
     options.pack = data.get("pack", false, "Whether short training rows are packed into samples of `seq_len` tokens.");
+    options.long_rows = long_rows_named(data.choice("long_rows", "auto", {"auto", "cut", "drop"},
+                                                    "What becomes of rows that are longer than `seq_len`. `auto` "
+                                                    "truncates them, unless that loses too many targets."));
   }
   options.shuffle = data.get("shuffle", true, "Whether each epoch has a random order of its own.");
   options.shuffle_shards =
@@ -170,6 +186,7 @@ DataOptions read_data_options(Section data, SampleKind kind) {
   options.cache =
       data.nullable<std::string>("cache", "The folder for tokens and shards; by default `~/.cache/trainer/data`.")
           .value_or(default_cache());
+  local_path("data.cache", options.cache);
   options.cache_bytes = static_cast<int64_t>(
       0x1p30 * data.get("cache_gib", 32.0, "The most GiB of downloaded and unpacked shards that it keeps.",
                         {.low = 0, .high = 1e9, .includes_low = false}));

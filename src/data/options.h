@@ -10,6 +10,11 @@ namespace trainer {
 
 enum class SampleKind : uint8_t { kTokens, kExamples, kPrompts };
 
+enum class EvalSplit : uint8_t { kAuto, kEnd, kRandom };
+enum class LongRows : uint8_t { kAuto, kCut, kDrop };
+
+LongRows long_rows_named(std::string_view name);
+
 // A column by its name, or by its number from 1.
 using ColumnKey = std::variant<std::string, int64_t>;
 
@@ -33,7 +38,11 @@ struct DataOptions {
   std::vector<Entry> train;
   std::vector<Entry> eval;
   double held_out = 0;  // the fraction of each training source that is evaluated on instead
+  EvalSplit eval_split = EvalSplit::kAuto;
+  uint64_t seed = 0;  // the run's, which chooses the rows that are held out
   int64_t seq_len = 0;
+  LongRows long_rows = LongRows::kAuto;
+  std::string encoding = "utf-8";
   TokenizerOptions tokenizer;
   bool pack = false;
   bool shuffle = true;

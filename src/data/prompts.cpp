@@ -5,31 +5,40 @@
 #include "base/error.h"
 #include "base/progress.h"
 #include "base/text.h"
-#include "data/listing.h"
+#include "data/corpus_listing.h"
 #include "data/text_reader.h"
+#include "storage/numbers.h"
 
 namespace trainer {
 namespace {
 
-using Check = std::function<void(const Json&)>;
+using Render = std::function<RenderedPrompt(const Json&)>;
 
 class Prompts final : public Source {
  public:
-  explicit Prompts(std::vector<std::string> records) : records_(std::move(records)) {}
+  void add(std::string record, const RenderedPrompt& rendered) {
+    records_.push_back(std::move(record));
+    ids_.add(raw_bytes(rendered.ids));
+    adds_turns_ |= rendered.adds_turns;
+  }
 
   int64_t size() const override { return std::ssize(records_); }
   void append(int64_t index, Batch& batch) const override { batch.add_record(records_[index]); }
   void identify(Hasher& hasher) const override {
     for (const std::string& record : records_) hasher.add(record);
+    if (adds_turns_) hasher.add("in the chat template");
   }
+  void add_unhashed(std::vector<Unhashed>& parts) const override { parts.push_back({.version = ids_.digest()}); }
 
  private:
   std::vector<std::string> records_;
+  Hasher ids_;
+  bool adds_turns_ = false;
 };
 
 Json parse_record(std::string_view line) {
   // The parser would take a zero byte for the end of the line, and so lose whatever follows it.
-  if (line.find('\0') != std::string_view::npos) throw InputError("it holds a zero byte; save the file as UTF-8");
+  if (line.find('\0') != std::string_view::npos) throw InputError("it holds a zero byte; {}", kEncodingAdvice);
   if (!line.starts_with('{'))
     throw InputError("each line must be one JSON object, {{...}}; `jq -c '.[]'` turns a list into such lines");
   try {
@@ -53,44 +62,50 @@ void check_prompt(const Json& record) {
   if (std::vector<Message> messages; prompt->is_array()) add_messages(*prompt, messages);
 }
 
-std::vector<std::string> read_records(const fs::path& path, const Check& check) {
-  std::vector<std::string> records;
-  TextReader reader(path);
+std::shared_ptr<Prompts> read_records(const fs::path& path, const std::string& encoding, const Render& render) {
+  auto records = std::make_shared<Prompts>();
+  TextReader reader(path, encoding);
   ProgressReport progress("checking " + path.string(), static_cast<int64_t>(fs::file_size(path)));
   while (const std::optional<TextReader::Line> next = reader.take_line()) {
     std::string line(trimmed(next->text));
-    at_place([&] { return fmt::format("{}: line {}", path.string(), next->number); },
-             [&] {
-               const Json record = parse_record(line);
-               check_prompt(record);
-               check(record);
-             });
+    const RenderedPrompt rendered = at_place([&] { return fmt::format("{}: line {}", path.string(), next->number); },
+                                             [&] {
+                                               const Json record = parse_record(line);
+                                               check_prompt(record);
+                                               return render(record);
+                                             });
     // In valid JSON it can only be space between values, and some programs would take it for the end of a line.
     std::erase(line, '\r');
-    records.push_back(std::move(line));
+    records->add(std::move(line), rendered);
     progress.reach(reader.file_bytes_read());
   }
   return records;
 }
 
-std::vector<Dataset> open_entries(std::span<const DataOptions::Entry> entries, const Check& check) {
-  std::vector<Dataset> opened;
-  for (const DataOptions::Entry& entry : entries) {
-    Dataset& rows = opened.emplace_back();
-    for (const fs::path& path : list_files(entry.path)) rows.add(std::make_shared<Prompts>(read_records(path, check)));
-    if (rows.size() == 0) throw InputError("{} holds no record", entry.path);
+std::vector<EntryRows> open_entries(const std::vector<DataOptions::Entry>& entries,
+                                    const std::vector<Listing>& listings, const std::string& encoding,
+                                    const Render& render) {
+  std::vector<EntryRows> opened(listings.size());
+  for (size_t i = 0; i < listings.size(); ++i) {
+    for (const fs::path& path : listings[i].files) opened[i].rows.add(read_records(path, encoding, render));
+    if (opened[i].rows.size() == 0) throw InputError("{} holds no record", entries[i].path);
   }
   return opened;
 }
 
 }  // namespace
 
-Corpus open_prompts(const DataOptions& options, bool for_training, const Check& check,
-                    std::optional<int64_t> eval_limit) {
-  const auto entries = training_entries(options, for_training);
-  const std::vector<Dataset> train = at_place("data.train", [&] { return open_entries(entries, check); });
-  const std::vector<Dataset> eval = at_place("data.eval", [&] { return open_entries(options.eval, check); });
-  return assemble_corpus(options, for_training, train, eval, eval_limit);
+Corpus open_prompts(const DataOptions& options, bool for_training, const Render& render,
+                    std::optional<int64_t> eval_limit, std::vector<std::string>& notes) {
+  const auto list = [](const DataOptions::Entry& entry) {
+    return Listing{.files = without_descriptions(list_files(entry.path))};
+  };
+  const CorpusListing listing(options, for_training, list, notes);
+  const auto train =
+      at_place("data.train", [&] { return open_entries(options.train, listing.train, options.encoding, render); });
+  const auto eval =
+      at_place("data.eval", [&] { return open_entries(options.eval, listing.eval, options.encoding, render); });
+  return assemble_corpus(options, for_training, train, eval, eval_limit, notes);
 }
 
 }  // namespace trainer

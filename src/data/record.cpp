@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "data/text_reader.h"
 #include "storage/mds.h"
 
 namespace trainer {
@@ -119,21 +120,25 @@ std::string content_of(const Json& content) {
   return text;
 }
 
+// The turns that a record has outside its prompt or its messages.
+std::vector<Message> opening_turns(const Json& fields) {
+  for (const char* key : {"tools", "functions"}) refuse_any(fields, key);
+  if (!has_any(fields, "system")) return {};
+  return {{"system", content_of(fields["system"])}};
+}
+
 void read_conversation(const Json& fields, Record& record) {
   const char* answer = has(fields, "completion") ? "completion" : "response";
-  if (!has(fields, "messages") && !(has(fields, "prompt") && has(fields, answer))) return;
-  for (const char* key : {"tools", "functions"}) refuse_any(fields, key);
-  std::vector<Message>& messages = record.messages.emplace();
-  if (has_any(fields, "system")) messages.push_back({"system", content_of(fields["system"])});
-  if (has(fields, "messages")) return add_messages(fields["messages"], messages);
+  if (has(fields, "messages")) return add_messages(fields["messages"], record.messages.emplace(opening_turns(fields)));
+  if (!has(fields, "prompt") || !has(fields, answer)) return;
 
+  Record prompt = Record::of_prompt(fields);
+  record.is_pair = prompt.is_pair;
+  std::vector<Message>& messages = record.messages.emplace(std::move(*prompt.messages));
   if (fields["prompt"].is_string()) {
     if (!fields[answer].is_string()) throw InputError("\"{}\" must be text, not {}", answer, quote(fields[answer]));
-    record.is_pair = messages.empty();
-    messages.insert(messages.end(), {{"user", fields["prompt"]}, {"assistant", fields[answer]}});
-    return;
+    return messages.push_back({"assistant", fields[answer]});
   }
-  add_messages(fields["prompt"], messages);
   if (std::ranges::count(messages, "assistant", &Message::role) > 0) {
     throw InputError(
         R"(an assistant's turn in "prompt" would be trained on; if it should be, write all as "messages")");
@@ -182,7 +187,7 @@ void add_messages(const Json& list, std::vector<Message>& messages) {
 
 Record Record::parse(std::string_view line) {
   // The parser would take a zero byte for the end of the line, and so lose whatever follows it.
-  if (line.find('\0') != std::string_view::npos) throw InputError("it holds a zero byte; save the file as UTF-8");
+  if (line.find('\0') != std::string_view::npos) throw InputError("it holds a zero byte; {}", kEncodingAdvice);
   RecordParser parser;
   if (!Json::sax_parse(line, &parser)) throw InputError("{}", parser.problem);
   if (parser.record.input_ids && !parser.problem_if_ids.empty()) throw InputError("{}", parser.problem_if_ids);
@@ -222,6 +227,14 @@ Record Record::of(const MdsSample& sample) {
     if (fields["text"].is_string()) record.text = fields["text"];
     read_conversation(fields, record);
   }
+  return record;
+}
+
+Record Record::of_prompt(const Json& fields) {
+  Record record{.messages = opening_turns(fields)};
+  const Json& prompt = fields["prompt"];
+  record.is_pair = prompt.is_string() && record.messages->empty();
+  prompt.is_string() ? record.messages->push_back({"user", prompt}) : add_messages(prompt, *record.messages);
   return record;
 }
 

@@ -20,6 +20,8 @@ enum class Content : uint8_t { kIds, kText, kConversations };
 struct Record {
   static Record parse(std::string_view line);
   static Record of(const MdsSample& sample);
+  // The conversation up to the completion, of a record that has a "prompt".
+  static Record of_prompt(const Json& fields);
 
   // What it is meant as, and so what the records after it must be too.
   Content content() const;
@@ -32,7 +34,7 @@ struct Record {
   std::optional<std::vector<int64_t>> attention_mask;
   std::optional<std::vector<int64_t>> target_mask;  // TRL's "completion_mask" or "assistant_masks"
   std::optional<std::vector<Message>> messages;
-  bool is_pair = false;  // whether the messages were a plain prompt and its completion
+  bool is_pair = false;  // whether the messages were a plain prompt, and its completion if there is one
 };
 
 // Appends a JSON list of messages. What would change their text and is not supported, such as a tool call, is refused.

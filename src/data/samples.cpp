@@ -34,10 +34,26 @@ void Samples::pack(int64_t seq_len) {
   for (int64_t row = 0; row < rows_.size(); ++row) packed_rows_[next[pack_of[row]]++] = row;
 }
 
+template <class Visit>
+void Samples::for_rows_of(int64_t index, const Visit& visit) const {
+  if (!is_packed()) return visit(index);
+  for (int64_t i = pack_starts_[index]; i < pack_starts_[index + 1]; ++i) visit(packed_rows_[i]);
+}
+
 void Samples::append(int64_t index, Batch& batch) const {
   if (!is_packed()) return rows_.append(index, batch);
   batch.add({});
-  for (int64_t i = pack_starts_[index]; i < pack_starts_[index + 1]; ++i) batch.extend(rows_.read(packed_rows_[i]));
+  for_rows_of(index, [&](int64_t row) { batch.extend(rows_.read(row)); });
+}
+
+int64_t Samples::tokens_in(int64_t index) const {
+  int64_t tokens = 0;
+  for_rows_of(index, [&](int64_t row) { tokens += rows_.tokens_in(row); });
+  return tokens;
+}
+
+void Samples::add_files_of(int64_t index, WatchedFiles& files) const {
+  for_rows_of(index, [&](int64_t row) { rows_.add_files_of(row, files); });
 }
 
 }  // namespace trainer

@@ -16,8 +16,13 @@ class Samples {
   bool is_packed() const { return !pack_starts_.empty(); }
   const Dataset& rows() const { return rows_; }
   void append(int64_t index, Batch& batch) const;
+  int64_t tokens_in(int64_t index) const;
+  void add_files_of(int64_t index, WatchedFiles& files) const;
 
  private:
+  template <class Visit>
+  void for_rows_of(int64_t index, const Visit& visit) const;
+
   Dataset rows_;
   std::vector<int64_t> packed_rows_;  // sample by sample
   std::vector<int64_t> pack_starts_;

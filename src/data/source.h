@@ -3,21 +3,24 @@
 #include <algorithm>
 #include <cstdint>
 #include <memory>
+#include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
-#include "base/files.h"
-#include "base/hash.h"
+#include "base/watched_file.h"
 #include "data/batch.h"
 
 namespace trainer {
 
-// What cutting to `seq_len` does to rows of unequal lengths.
-struct Losses {
-  int64_t rows = 0;
-  int64_t shortened = 0;
-  int64_t without_target = 0;
+// What a source's `identify` leaves out, so that it need not read all of its data.
+struct Unhashed {
+  std::string form;  // only data of the same form can be compared: the files' names, or a server's address
+  std::vector<WatchedFile> files;  // to be hashed whole
+  std::string version;             // what stands for the rest, such as the date that a server gives
 };
+
+using WatchedFiles = std::set<const WatchedFile*>;
 
 // Numbered rows: of tokens, or examples, or prompts. Reading keeps no state, so any row can be had at once and from any
 // thread.
@@ -29,14 +32,22 @@ class Source {
   // Adds a row to the batch, as a sample of its own.
   virtual void append(int64_t index, Batch& batch) const = 0;
   virtual bool has_target(int64_t /*index*/) const { return true; }
+
   // A row's tokens. An example or a prompt has none.
   virtual Row read(int64_t /*index*/) const { return {}; }
   // A source that knows this without reading the row should say so.
   virtual int64_t tokens_in(int64_t index) const { return read(index).tokens(); }
-  // Adds what tells this data from other data, wherever it lies.
+  // The tokens of every row, if all have as many.
+  virtual std::optional<int64_t> common_length() const { return std::nullopt; }
+  // Whether `tokens_in` may be asked of every row before training.
+  virtual bool knows_lengths() const { return false; }
+  virtual bool is_truncated(int64_t /*index*/) const { return false; }
+
+  // Adds what tells this data from other data, wherever it lies. It is quick, and `add_unhashed` has the rest.
   virtual void identify(Hasher& hasher) const = 0;
-  // Adds to them, if that needs no reading of the rows.
-  virtual void count_losses(Losses& /*losses*/) const {}
+  virtual void add_unhashed(std::vector<Unhashed>& /*parts*/) const {}
+  // Adds the user's files from which a row is read while the run goes on.
+  virtual void add_files_of(int64_t /*index*/, WatchedFiles& /*files*/) const {}
 
   // For data that comes in shards, of which only a few should be in use at a time: the first row of each.
   virtual std::vector<int64_t> shard_starts() const { return {}; }
@@ -46,23 +57,34 @@ class Source {
   virtual void abandon() const {}
 };
 
-// Rows of at most `seq_len` tokens.
+// Rows of tokens, which it truncates to `seq_len`.
 class TokenSource : public Source {
  public:
-  Row read(int64_t index) const override = 0;
+  explicit TokenSource(int64_t seq_len) : seq_len_(seq_len) {}
 
-  void append(int64_t index, Batch& batch) const final {
-    batch.add({});
-    batch.extend(read(index));
-  }
+  // As the file has it.
+  virtual Row whole_row(int64_t index) const = 0;
+  virtual int64_t whole_length(int64_t index) const { return whole_row(index).tokens(); }
+  // Whether its rows are windows of one long text.
+  virtual bool is_stream() const { return false; }
+  // Rows that stand for all and are cheap to read: about `count`, or every one if there are no more.
+  virtual std::vector<int64_t> typical_rows(int64_t count) const;
 
-  bool has_target(int64_t index) const final {
-    const Row row = read(index);
-    return std::any_of(row.labels.end() - row.tokens(), row.labels.end(), [](int32_t id) { return id != kNoTarget; });
-  }
+  Row read(int64_t index) const final;
+  void append(int64_t index, Batch& batch) const final;
+  bool has_target(int64_t index) const final { return read(index).targets() > 0; }
+  int64_t tokens_in(int64_t index) const final { return std::min(whole_length(index), seq_len_); }
+  bool knows_lengths() const override { return true; }
+  bool is_truncated(int64_t index) const final { return whole_length(index) > seq_len_; }
+
+ private:
+  int64_t seq_len_;
 };
 
-// What a format needs in order to cut rows, and where it tells the user what it did to them.
+// One number from each of `count` equal parts of [first, end), or all of them if there are no more.
+std::vector<int64_t> spread_over(int64_t first, int64_t end, int64_t count);
+
+// What a format needs in order to make rows, and where it tells the user what it did to them.
 struct Reading {
   int64_t seq_len = 0;
   int64_t vocab = 0;

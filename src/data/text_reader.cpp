@@ -6,22 +6,38 @@
 #include "base/text.h"
 
 namespace trainer {
+namespace {
 
-TextReader::TextReader(const fs::path& path) : name_(path.string()), file_(path) {
-  fill(4);
-  text_ = std::string(without_byte_order_mark(text_, name_));
+constexpr size_t kSmallestRead = 4096;
+constexpr size_t kLargestRead = 1 << 20;
+constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
+
+}  // namespace
+
+TextReader::TextReader(const fs::path& path, std::string encoding)
+    : name_(path.string()), encoding_(std::move(encoding)), file_(path), decoder_(encoding_) {
+  // Most encodings of one byte would read UTF-8's mark, and all that follows it, as other letters.
+  if (read_block(kSmallestRead).starts_with(kByteOrderMark) && !text_.starts_with(kByteOrderMark)) {
+    throw InputError("{} is marked as UTF-8, and data.encoding is {}", name_, encoding_);
+  }
+  if (text_.starts_with(kByteOrderMark)) text_.erase(0, kByteOrderMark.size());
+}
+
+std::string TextReader::read_block(size_t size) {
+  std::string bytes(size, '\0');
+  bytes.resize(file_.read(bytes));
+  ended_ = bytes.empty();
+  if (!decoder_.decode(bytes, text_) || (ended_ && decoder_.is_within_character())) {
+    throw InputError("{}: line {}: it is not {}; {}", name_, line_ + std::ranges::count(text_, '\n'), encoding_,
+                     kEncodingAdvice);
+  }
+  return bytes;
 }
 
 void TextReader::fill(size_t size) {
-  constexpr size_t kSmallestRead = 4096;
-  while (!ended_ && text_.size() < size) {
-    // By doubling, so that a small file costs little.
-    const size_t held = text_.size();
-    text_.resize(held + std::max(kSmallestRead, std::min(held, size - held)));
-    const size_t count = file_.read(std::span(text_).subspan(held));
-    text_.resize(held + count);
-    ended_ = count == 0;
-  }
+  // By doubling, so that a small file costs little.
+  while (!ended_ && text_.size() < size)
+    read_block(std::clamp(std::min(text_.size(), size - text_.size()), kSmallestRead, kLargestRead));
 }
 
 void TextReader::widen(std::string_view what) {

@@ -3,11 +3,12 @@
 #include <optional>
 #include <string>
 
+#include "data/text_decoder.h"
 #include "storage/compression.h"
 
 namespace trainer {
 
-// A window that moves over a text file, which may be compressed. A byte-order mark is no part of the text.
+// A window of UTF-8 that moves over a text file, which may be compressed. A byte-order mark is no part of the text.
 class TextReader {
  public:
   // The most that a window may hold: a line of JSONL, or text that a tokenizer cannot cut.
@@ -18,7 +19,8 @@ class TextReader {
     int64_t number;
   };
 
-  explicit TextReader(const fs::path& path);
+  // `encoding` is `data.encoding`. Wherever the file is not in it, reading throws InputError.
+  TextReader(const fs::path& path, std::string encoding);
 
   std::string_view text() const { return text_; }
   // Whether the window reaches the end of the file.
@@ -38,11 +40,20 @@ class TextReader {
   std::optional<Line> take_line();
 
  private:
+  // Returns the bytes as the file has them.
+  std::string read_block(size_t size);
+
   std::string name_;
+  std::string encoding_;
   Decompressor file_;
+  TextDecoder decoder_;
   std::string text_;
   bool ended_ = false;
   int64_t line_ = 1;
 };
+
+// The end of a message about a file that may be text in another encoding.
+inline constexpr std::string_view kEncodingAdvice =
+    R"(data.encoding names the encoding of text, such as "windows-1252" or "utf-16")";
 
 }  // namespace trainer

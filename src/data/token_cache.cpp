@@ -15,7 +15,7 @@ namespace trainer {
 namespace {
 
 // Raise it when the file's layout changes, or the ids that some input gives. Older files are then made again.
-constexpr int64_t kVersion = 2;
+constexpr int64_t kVersion = 3;
 
 // All of them, not this rank's share: the other ranks are waiting.
 int usable_cores() {
@@ -29,6 +29,12 @@ fs::path partial_path(const fs::path& path) {
   std::array<char, 256> host{};
   ::gethostname(host.data(), host.size() - 1);
   return fmt::format("{}.partial-{}", path.string(), Hasher().add(host.data()).digest());
+}
+
+std::string stamp_of(std::span<const Input> inputs) {
+  Hasher stamp;
+  for (const Input& input : inputs) input.stamp(stamp.add(kVersion));
+  return stamp.digest();
 }
 
 void tokenize(std::span<const Input> inputs, const Tokenizer& tokenizer, int64_t vocab, TokenFileWriter& out,
@@ -53,27 +59,28 @@ void tokenize(std::span<const Input> inputs, const Tokenizer& tokenizer, int64_t
 
 }  // namespace
 
-std::unique_ptr<Source> TokenCache::open(std::span<const Input> inputs, const Reading& reading) const {
+std::unique_ptr<TokenSource> TokenCache::open(std::span<const Input> inputs, const Reading& reading) const {
   const Input& first = inputs.front();
   if (first.content != Content::kIds && tokenizer.vocab() > reading.vocab) {
     throw InputError("{}: the tokenizer has a vocabulary of {}, and the model's is only {}", first.name,
                      *tokenizer.vocab(), reading.vocab);
   }
   // The name follows where the inputs lie and the stamp what they hold, so an edited file replaces its old tokens.
-  Hasher name, stamp;
+  Hasher name;
   int64_t bytes = 0;
   name.add(reading.vocab).add(first.content == Content::kIds ? "" : tokenizer.fingerprint());
   for (const Input& input : inputs) {
     name.add(fs::absolute(input.name).lexically_normal().native()).add("\n");
-    input.stamp(stamp.add(kVersion));
     bytes += input.size();
   }
+  const std::string stamp = stamp_of(inputs);
+  // Tokens give the text away, which may be private.
+  const bool has_folder = make_private_folder(folder);
   const fs::path path = folder / (name.digest() + ".tokens");
-  const auto open_if_whole = [&] { return open_token_file(path, stamp.digest(), reading); };
+  const auto open_if_whole = [&] { return open_token_file(path, stamp, reading); };
   if (auto source = open_if_whole()) return source;
 
-  std::error_code error;
-  if (fs::create_directories(folder, error); error || ::access(folder.c_str(), W_OK) != 0) {
+  if (!has_folder || ::access(folder.c_str(), W_OK) != 0) {
     throw InputError("cannot write in {}; set data.cache to another folder", folder.string());
   }
   ProgressReport progress("tokenizing " + format_bytes(bytes), bytes);
@@ -85,9 +92,13 @@ std::unique_ptr<Source> TokenCache::open(std::span<const Input> inputs, const Re
   const RemoveAtExit unless_renamed(partial);
   TokenFileWriter out(partial, first.content == Content::kText, reading.vocab);
   tokenize(inputs, tokenizer, reading.vocab, out, progress);
-  out.finish(stamp.digest());
+  if (stamp_of(inputs) != stamp) {
+    throw InputError("{}{} changed while it was read; start again once it is whole", first.name,
+                     inputs.size() > 1 ? " or a file after it" : "");
+  }
+  out.finish(stamp);
   // Opened before it is renamed, since a job with a newer version of the input may replace it at any time after that.
-  auto source = open_token_file(partial, stamp.digest(), reading);
+  auto source = open_token_file(partial, stamp, reading);
   if (!source) throw Error("{} changed while it was being written", partial.string());
   fs::rename(partial, path);
   return source;

@@ -7,7 +7,7 @@ namespace trainer {
 
 struct TokenCache {
   // The inputs are all text, which becomes one stream, or all rows. Waits if another process is already at it.
-  std::unique_ptr<Source> open(std::span<const Input> inputs, const Reading& reading) const;
+  std::unique_ptr<TokenSource> open(std::span<const Input> inputs, const Reading& reading) const;
 
   fs::path folder;
   const Tokenizer& tokenizer;

@@ -30,28 +30,20 @@ std::string_view view(const Digest& digest) { return {digest.data(), digest.size
 class RowSource final : public TokenSource {
  public:
   RowSource(IdArray values, std::string_view index, const Reading& reading)
-      : values_(std::move(values)), index_(index), seq_len_(reading.seq_len), vocab_(reading.vocab) {}
+      : TokenSource(reading.seq_len), values_(std::move(values)), index_(index), vocab_(reading.vocab) {}
 
   int64_t size() const override { return std::ssize(index_) / int64_t{sizeof(RowEntry)}; }
-  int64_t tokens_in(int64_t index) const override { return std::clamp<int64_t>(entry(index).length - 1, 0, seq_len_); }
+  int64_t whole_length(int64_t index) const override { return std::max(entry(index).length - 1, 0); }
   void identify(Hasher& hasher) const override { hasher.add(values_.digest); }
 
-  Row read(int64_t index) const override {
+  Row whole_row(int64_t index) const override {
     const RowEntry at = entry(index);
     Row row;
-    for (int64_t i = at.first; i < at.first + std::min<int64_t>(at.length, seq_len_ + 1); ++i) {
+    for (int64_t i = at.first; i < at.first + at.length; ++i) {
       row.ids.push_back(value(i, /*is_label=*/false));
       row.labels.push_back(value(i + at.length, /*is_label=*/true));
     }
     return row;
-  }
-
-  void count_losses(Losses& losses) const override {
-    losses.rows += size();
-    for (int64_t index = 0; index < size(); ++index) {
-      losses.shortened += entry(index).length > seq_len_ + 1 ? 1 : 0;
-      losses.without_target += entry(index).first_target > tokens_in(index) ? 1 : 0;
-    }
   }
 
  private:
@@ -74,7 +66,6 @@ class RowSource final : public TokenSource {
 
   IdArray values_;
   std::string_view index_;
-  int64_t seq_len_;
   int64_t vocab_;
 };
 
@@ -89,7 +80,7 @@ void Tokens::add(const Row& row) {
 }
 
 TokenFileWriter::TokenFileWriter(const fs::path& path, bool is_stream, int64_t vocab)
-    : file_(File::create(path)), is_stream_(is_stream), value_size_(is_stream && vocab <= 1 << 16 ? 2 : 4) {}
+    : file_(File::create_private(path)), is_stream_(is_stream), value_size_(is_stream && vocab <= 1 << 16 ? 2 : 4) {}
 
 template <class T>
 void TokenFileWriter::write_all(const std::vector<T>& values) {
@@ -116,9 +107,9 @@ void TokenFileWriter::finish(const std::string& stamp) {
   file_.sync();
 }
 
-std::unique_ptr<Source> open_token_file(const fs::path& path, const std::string& stamp, const Reading& reading) {
+std::unique_ptr<TokenSource> open_token_file(const fs::path& path, const std::string& stamp, const Reading& reading) {
   if (!fs::exists(path)) return nullptr;
-  IdArray values{path.string(), MappedFile(path)};
+  IdArray values(path);
   const std::string_view bytes = values.file.bytes();
   if (bytes.size() < sizeof(Trailer)) return nullptr;
   const auto trailer = load<Trailer>(&bytes[bytes.size() - sizeof(Trailer)]);

@@ -9,7 +9,7 @@ namespace trainer {
 struct RowEntry {
   int64_t first = 0;
   int32_t length = 0;
-  int32_t first_target = 0;  // the first label after the 0th that is one, or the length
+  int32_t first_target = 0;  // the first label after the 0th that is one, or the length; fingerprints include it
 };
 
 // Some of a file's content, in order.
@@ -41,6 +41,6 @@ class TokenFileWriter {
 };
 
 // Null unless the file is there, is whole and has that stamp.
-std::unique_ptr<Source> open_token_file(const fs::path& path, const std::string& stamp, const Reading& reading);
+std::unique_ptr<TokenSource> open_token_file(const fs::path& path, const std::string& stamp, const Reading& reading);
 
 }  // namespace trainer

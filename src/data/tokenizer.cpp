@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/hash.h"
+#include "base/url.h"
 #include "data/tokenizer_files.h"
 #include "tokenize/encoder.h"
 #include "tokenize/utf8.h"
@@ -24,7 +25,8 @@ struct Tokenizer::LazyDetokenizer {
 };
 
 Tokenizer::Tokenizer(const TokenizerOptions& options, const std::optional<fs::path>& model_folder, Content content) {
-  const fs::path path = options.is_path() ? fs::path(options.source) : model_folder.value_or("");
+  const fs::path path =
+      options.is_path() ? fs::path(local_path("data.tokenizer", options.source)) : model_folder.value_or("");
   if (options.source != "bytes" && !path.empty() && (options.is_path() || fs::is_directory(path))) {
     files_ = at_place("data.tokenizer", [&] { return read_tokenizer_files(path); });
   }
@@ -165,21 +167,42 @@ Row Tokenizer::encode_conversation(const Record& record) const {
   const std::vector<Message>& messages = *record.messages;
   check_readable(messages);
   Row row;
-  if (chat_) {
+  if (takes_template(record)) {
     chat_->encode(messages, row.ids, row.labels);
     return row;
   }
-  if (!record.is_pair) throw InputError(kNoChatTemplate);
   // Apart, because a model is given its prompt's tokens before there is a completion for them to merge with.
-  const std::string &prompt = messages[0].content, &completion = messages[1].content;
-  begin_document(row.ids);
-  encode(prompt, 0, prompt.size(), row.ids);
+  const std::string& completion = messages[1].content;
+  row.ids = encode_prompt(record);
   const size_t prompt_ids = row.ids.size();
   encode(completion, 0, completion.size(), row.ids);
-  row.ids.push_back(*end_token_);
+  if (!chat_) {
+    row.ids.push_back(*end_token_);
+  } else if (std::find(row.ids.begin() + prompt_ids, row.ids.end(), chat_->turn_end()) == row.ids.end()) {
+    row.ids.push_back(chat_->turn_end());
+  }
   row.labels = row.ids;
   std::fill_n(row.labels.begin(), prompt_ids, kNoTarget);
   return row;
+}
+
+bool Tokenizer::takes_template(const Record& record) const {
+  if (record.is_pair) return chat_ && !chat_->has_marks(record.messages->front().content);
+  if (!chat_) throw InputError(kNoChatTemplate);
+  return true;
+}
+
+std::vector<int32_t> Tokenizer::encode_prompt(const Record& record) const {
+  if (takes_template(record)) return encode_prompt(*record.messages);
+  check_readable(*record.messages);
+  const std::string& prompt = record.messages->front().content;
+  std::vector<int32_t> opening, ids;
+  begin_document(opening);
+  encode(prompt, 0, prompt.size(), ids);
+  // Text that a template has written may have the start token already.
+  const bool has_opening = chat_ && std::ranges::mismatch(opening, ids).in1 == opening.end();
+  if (!has_opening) ids.insert(ids.begin(), opening.begin(), opening.end());
+  return ids;
 }
 
 std::vector<int32_t> Tokenizer::encode_prompt(std::string_view text) const {

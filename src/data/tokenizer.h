@@ -51,6 +51,10 @@ class Tokenizer {
 
   // Only the assistant's tokens, and the token that ends its turn, have labels.
   Row encode_conversation(const Record& record) const;
+  // The ids that come before the completion in such a row. The record is from Record::of_prompt.
+  std::vector<int32_t> encode_prompt(const Record& record) const;
+  // All do but a plain prompt where there is no template, or that is written in the template already.
+  bool takes_template(const Record& record) const;
 
   // A prompt to generate from: text with the special tokens that the tokenizer's own `encode` adds, or a conversation
   // up to where the assistant is to speak, which needs a chat template.

@@ -15,7 +15,6 @@ constexpr const char* kIfBusy = "see in nvidia-smi what is using the GPU; CUDA_V
 Finding judge_driver(const GpuCensus& gpus, bool gpu_is_needed) {
   if (gpus.count > 0)
     return {"driver", fmt::format("supports CUDA {}, and shows {}", gpus.driver, counted(gpus.count, "GPU"))};
-  // With a faulty driver, "auto" would quietly train on the CPU of a machine that was taken for its GPUs.
   if (gpu_is_needed || gpus.is_faulty) return Finding::failure("driver", gpus.why_none, gpus.remedy);
   return Finding::warning("driver", gpus.why_none + ", so runs use the CPU", "for a GPU, " + gpus.remedy);
 }

@@ -82,8 +82,9 @@ void read_gpt2(const Settings& config, Architecture& model) {
 Rope read_rope(const Settings& config, int64_t context) {
   Rope rope{.theta = config.positive("rope_theta", 10000)};
   config.require_off("partial_rotary_factor", 1);
-  // Version 5 writes everything into rope_parameters, but lets version 4's rope_scaling win.
-  const char* key = config.has("rope_scaling") ? "rope_scaling" : "rope_parameters";
+  // Version 5 writes everything into rope_parameters, but lets version 4's rope_scaling win unless it is empty.
+  const char* key =
+      config.has("rope_scaling") && !config.at("rope_scaling").empty() ? "rope_scaling" : "rope_parameters";
   if (!config.has(key)) return rope;
   const Settings scaling = config.nested(key);
   scaling.require_off("partial_rotary_factor", 1);

@@ -54,6 +54,7 @@ std::optional<MlpShape> MlpShape::load(const fs::path& folder) {
   Json config = read_json(path);
   if (!config.contains("model_type") || config["model_type"] != "mlp") return std::nullopt;
   config.erase("model_type");
+  config.erase("data");  // what the inputs and outputs mean, which is for the readers of data
   return at_place(path.string(), [&] {
     ConfigReader reader(config);
     Section root = reader.root();
@@ -67,8 +68,8 @@ std::optional<Activation> MlpShape::activation_of(int64_t layer) const {
   return layer + 1 < layers() ? kActivations.at(activations[layer]) : std::nullopt;
 }
 
-std::string MlpShape::config_json() const {
-  return to_text({{"model_type", "mlp"}, {"widths", widths}, {"activations", activations}}, 2) + "\n";
+std::string MlpShape::config_json(const Json& data) const {
+  return to_text({{"model_type", "mlp"}, {"widths", widths}, {"activations", activations}, {"data", data}}, 2) + "\n";
 }
 
 ParameterTable MlpShape::parameters(int64_t granule) const {

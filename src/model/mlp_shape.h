@@ -19,7 +19,8 @@ struct MlpShape {
   int64_t layers() const { return std::ssize(widths) - 1; }
   // What follows a layer. The last is linear.
   std::optional<Activation> activation_of(int64_t layer) const;
-  std::string config_json() const;
+  // `data` says what its inputs and outputs mean.
+  std::string config_json(const Json& data) const;
   // Its dense layers run from first to last. Its buckets are the matrices from last to first, and then the biases.
   ParameterTable parameters(int64_t granule = 1) const;
 

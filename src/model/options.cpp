@@ -4,6 +4,7 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "base/url.h"
 #include "model/hf_config.h"
 
 namespace trainer {
@@ -99,6 +100,7 @@ ModelOptions read_model_options(Section model) {
   options.from = model.nullable<std::string>(
       "from",
       "A Hugging Face folder or a checkpoint. Leave out the keys that describe a new model: `type`, and its sizes.");
+  if (options.from) local_path("model.from", *options.from);
   if (!options.from) {
     read_shape(model, options);
   } else if (model.has("type")) {

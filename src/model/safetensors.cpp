@@ -66,7 +66,6 @@ std::map<std::string, SavedTensor> list_safetensors(const fs::path& path) {
   const auto refusal = [&](std::string_view why) { return InputError("{}: {}", path.string(), why); };
   const MappedFile file(path);
   const std::string_view content = file.bytes();
-  if (content.starts_with("version https://git-lfs")) throw refusal("it is a Git LFS pointer; run git lfs pull");
   uint64_t header_bytes = UINT64_MAX;
   if (std::ssize(content) >= kLengthBytes) content.copy(reinterpret_cast<char*>(&header_bytes), kLengthBytes);
   if (header_bytes > kLongestHeader || header_bytes > content.size() - kLengthBytes) {

@@ -109,6 +109,12 @@ void WeightReader::operator()(const Piece& piece, int64_t first, std::span<float
   std::copy_n(whole.begin() + first, values.size(), values.begin());
 }
 
+std::set<fs::path> list_weight_files(const fs::path& folder) {
+  std::set<fs::path> files;
+  for (const auto& [name, tensor] : list_tensors(folder, kModelStem)) files.insert(tensor.path);
+  return files;
+}
+
 std::string fingerprint_of_model(const fs::path& folder) {
   Hasher hasher;
   hasher.add(read_file(folder / "config.json"));

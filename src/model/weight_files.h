@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <set>
 
 #include "model/parameters.h"
 #include "model/safetensors.h"
@@ -23,6 +24,9 @@ class WeightReader {
  private:
   std::map<std::string, SavedTensor> tensors_;  // by the pieces' names
 };
+
+// The files that hold a model's weights, in the order of their names.
+std::set<fs::path> list_weight_files(const fs::path& folder);
 
 // Tells a model's folder from one with other settings or weights, without reading all of a large one.
 std::string fingerprint_of_model(const fs::path& folder);

@@ -53,15 +53,21 @@ Method read_adamw_beside_matrices(Section& optimizer, const std::string& first_m
   return method;
 }
 
-OptimizerOptions read_optimizer_options(Section optimizer) {
+OptimizerOptions read_optimizer_options(Section optimizer, bool is_pretrained) {
   OptimizerOptions options;
   const MethodType& type = optimizer.type(kMethods, "adamw", "All but `kfac` are as in PyTorch.");
   options.type = type.name;
-  options.lr = optimizer.get("lr", 3e-4, "The learning rate, at the schedule's peak.", kNotNegative);
+  options.lr = optimizer.derived(
+      "lr", is_pretrained ? 2e-5 : 3e-4,
+      "The learning rate, at the schedule's peak; by default 3e-4, and 2e-5 for a transformer in `model.from`.",
+      kNotNegative);
   options.method = type.read(optimizer);
   if (options.method.elementwise_lr && options.lr == 0)
     optimizer.refuse("adamw_lr", "needs an optimizer.lr above 0, whose schedule it follows");
-  options.weight_decay = optimizer.get("weight_decay", 0.1, "On tensors of two or more dimensions only.", kNotNegative);
+  // SGD's usual rates are far above AdamW's, and the same decay would shrink its weights that much faster.
+  options.weight_decay =
+      optimizer.derived("weight_decay", type.name == "sgd" ? 0 : 0.1,
+                        "On tensors of two or more dimensions only; by default 0.1, and 0 for `sgd`.", kNotNegative);
   options.clip_norm =
       optimizer.nullable<double>("clip_norm", "The longest gradient; null for no clipping.", kPositive, 1.0);
   options.skip_non_finite =

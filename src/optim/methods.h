@@ -36,7 +36,8 @@ struct OptimizerOptions {
   bool skip_non_finite = false;
 };
 
-OptimizerOptions read_optimizer_options(Section optimizer);
+// `is_pretrained` is about a transformer, which the rate for new weights would damage within a few steps.
+OptimizerOptions read_optimizer_options(Section optimizer, bool is_pretrained);
 
 struct PolyakOptions {
   double decay = 0;

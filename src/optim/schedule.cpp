@@ -135,7 +135,7 @@ ScheduleOptions warmup_stable_decay(Section& schedule, const Common& common) {
   const double min_lr = read_min_lr(schedule, common);
   return [=](const Horizon& horizon) -> Schedule {
     const int64_t warmup = horizon.updates_in(common.warmup);
-    const int64_t decay = horizon.updates_in(decay_length);
+    const int64_t decay = horizon.updates_in_last(decay_length);
     if (warmup + decay > horizon.updates) {
       throw InputError("schedule.decay: its {} and the warm-up's {} are more than the run's {}",
                        counted(decay, "update"), with_commas(warmup), with_commas(horizon.updates));

@@ -10,7 +10,8 @@ namespace trainer {
 // All that a schedule may know of the run. The number of ranks is not part of it.
 struct Horizon {
   int64_t updates = 0;
-  std::function<int64_t(const Length&)> updates_in;
+  std::function<int64_t(const Length&)> updates_in;  // from the start of the run
+  std::function<int64_t(const Length&)> updates_in_last;
 };
 
 // The rate of the update that follows `done` others.

@@ -6,6 +6,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <csignal>
@@ -36,6 +37,13 @@ void close_other_descriptors(posix_spawn_file_actions_t& actions) {
     if (descriptor > STDERR_FILENO) posix_spawn_file_actions_addclose(&actions, descriptor);
   }
 #endif
+}
+
+// A reward program may run code that the model wrote, which has no business with the keys to the data.
+bool is_storage_key(std::string_view assignment) {
+  constexpr std::string_view kNames[] = {"AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN",
+                                         "AWS_SECURITY_TOKEN"};
+  return std::ranges::count(kNames, assignment.substr(0, assignment.find('='))) > 0;
 }
 
 // How a program starts: with three descriptors, no signal blocked or ignored, and in a group, or leading one if that is
@@ -70,11 +78,13 @@ class SpawnSettings {
     // Python would otherwise keep what it prints to a pipe until it has some kilobytes.
     std::string unbuffered = "PYTHONUNBUFFERED=1";
     std::vector<char*> variables;
-    for (char** variable = environ; *variable != nullptr; ++variable) variables.push_back(*variable);
+    for (char** variable = environ; *variable != nullptr; ++variable) {
+      if (!is_storage_key(*variable)) variables.push_back(*variable);
+    }
     variables.insert(variables.end(), {unbuffered.data(), nullptr});
     pid_t pid = 0;
     const int error = posix_spawnp(&pid, pointers[0], &actions_, &attributes_, pointers.data(), variables.data());
-    if (error != 0) throw InputError("{}: {}", arguments[0], reason_for(error));
+    if (error != 0) throw InputError("{}", reason_for(error));
     return pid;
   }
 

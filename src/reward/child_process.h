@@ -14,7 +14,8 @@ namespace trainer {
 // so the terminal's Ctrl-C does not reach it; and that group ends with this object or this process, however that ends.
 class ChildProcess {
  public:
-  // The program is looked for in PATH. Throws InputError, with the reason alone, if it cannot be started.
+  // The program is looked for in PATH, and gets this environment without the keys to S3. Throws InputError, with the
+  // reason alone, if it cannot be started.
   explicit ChildProcess(const std::vector<std::string>& arguments);
   // Closes its input, and gives it a moment to finish.
   ~ChildProcess();

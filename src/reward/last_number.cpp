@@ -3,84 +3,166 @@
 #include <algorithm>
 #include <cctype>
 #include <charconv>
+#include <cmath>
 #include <string>
 
 #include "base/text.h"
+#include "reward/latex.h"
 
 namespace trainer {
 namespace {
 
 constexpr std::string_view kDigits = "0123456789";
-constexpr std::string_view kTypographicMinus = "\xe2\x88\x92";
+constexpr std::string_view kFraction = "\\frac";
 
-size_t digits_at(std::string_view text, size_t at) {
-  return at >= text.size() ? 0 : std::min(text.find_first_not_of(kDigits, at), text.size()) - at;
-}
+// Reads a number off the front of plain_math's text. The value is NaN where that is no plain number after all.
+class NumberReader {
+ public:
+  explicit NumberReader(std::string_view text) : rest_(text) {}
 
-// The digits after `mark`, if that is what stands at `at`.
-size_t digits_after(std::string_view mark, std::string_view text, size_t at) {
-  return text.substr(at).starts_with(mark) ? digits_at(text, at + mark.size()) : 0;
-}
+  std::string_view rest() const { return rest_; }
+  bool at_number() const { return digits_after("") > 0 || digits_after(".") > 0 || rest_.starts_with(kFraction); }
 
-bool ends_in_operand(std::string_view text) {
-  return !text.empty() && (std::isalnum(static_cast<unsigned char>(text.back())) != 0 || text.back() == ')');
-}
+  // The text must be at one.
+  double take_number() {
+    double value = take(kFraction) ? take_fraction() : take_power();
+    if (digits_after("/") > 0 && take("/")) {
+      value /= take_power();
+    } else if (value == std::floor(value) && take_after_space(kFraction)) {
+      value += take_fraction();  // a mixed number
+    }
+    if (NumberReader ahead = *this;
+        ahead.take_after_space("\\times") || ahead.take_after_space("x") || ahead.take_after_space("*")) {
+      if (ahead.take_after_space("10^")) {
+        *this = ahead;
+        value *= std::pow(10, take_argument(/*is_exponent=*/true));
+      }
+    }
+    return take_after_space("\\pi") ? NAN : value;
+  }
 
-struct Numeral {
-  size_t begin = 0;  // with its sign
-  size_t end = 0;
-  std::optional<double> value;
+  // After \frac, \sqrt, ^ or _: a group, or else one digit. People write an exponent of several without braces.
+  double take_argument(bool is_exponent) {
+    take(" ");
+    if (const size_t length = group_length(rest_)) {
+      const std::string_view inside = trimmed(rest_.substr(1, length - 2));
+      rest_.remove_prefix(length);
+      return inside.find('{') == std::string_view::npos ? value_of(inside) : NAN;
+    }
+    const size_t sign = is_exponent && digits_after("-") > 0 ? 1 : 0;
+    const size_t digits = digits_after(rest_.substr(0, sign));
+    return take_characters(sign + (is_exponent ? digits : std::min<size_t>(digits, 1)));
+  }
+
+  // NaN unless all of the text is one number, with or without a sign.
+  static double value_of(std::string_view text) {
+    NumberReader reader(text);
+    const double sign = reader.take("-") ? -1 : 1;
+    if (!reader.at_number()) return NAN;
+    const double value = reader.take_number();
+    return reader.rest_.empty() ? sign * value : NAN;
+  }
+
+  bool take(std::string_view start) {
+    if (!rest_.starts_with(start)) return false;
+    rest_.remove_prefix(start.size());
+    return true;
+  }
+
+ private:
+  bool take_after_space(std::string_view start) { return take(start) || take(std::string(1, ' ').append(start)); }
+
+  // How many digits follow `mark` at an offset, if that is what stands there.
+  size_t digits_after(std::string_view mark, size_t offset = 0) const {
+    const std::string_view text = rest_.substr(offset);
+    return text.starts_with(mark) ? std::min(text.find_first_not_of(kDigits, mark.size()), text.size()) - mark.size()
+                                  : 0;
+  }
+
+  double take_characters(size_t count) {
+    std::string numeral(rest_.substr(0, count));
+    rest_.remove_prefix(count);
+    std::erase(numeral, ',');
+    double value = NAN;
+    std::from_chars(numeral.data(), numeral.data() + numeral.size(), value);
+    return value;
+  }
+
+  double take_decimal() {
+    size_t end = digits_after("");
+    if (end >= 1 && end <= 3) {
+      while (digits_after(",", end) == 3) end += 4;
+    }
+    if (const size_t digits = digits_after(".", end)) end += 1 + digits;
+    for (const std::string_view mark : {"e", "e-", "e+", "E", "E-", "E+"}) {
+      if (const size_t digits = digits_after(mark, end)) return take_characters(end + mark.size() + digits);
+    }
+    return take_characters(end);
+  }
+
+  double take_power() {
+    const double base = take_decimal();
+    const bool is_degrees = take("^\\circ") || take("^{\\circ}");
+    if (is_degrees || !take("^")) return base;
+    const double exponent = take_argument(/*is_exponent=*/true);
+    return std::isnan(exponent) ? exponent : std::pow(base, exponent);
+  }
+
+  double take_fraction() {
+    const double numerator = take_argument(/*is_exponent=*/false);
+    return numerator / take_argument(/*is_exponent=*/false);
+  }
+
+  std::string_view rest_;
 };
 
-size_t end_of_numeral(std::string_view text, size_t begin) {
-  size_t end = begin + digits_at(text, begin);
-  if (end > begin && end - begin <= 3) {
-    while (digits_after(",", text, end) == 3) end += 4;
-  }
-  if (const size_t digits = digits_after(".", text, end)) end += 1 + digits;
-  for (const std::string_view mark : {"e", "e-", "e+", "E", "E-", "E+"}) {
-    if (const size_t digits = digits_after(mark, text, end)) return end + mark.size() + digits;
-  }
-  return end;
-}
-
-// `digit` is its first.
-Numeral numeral_at(std::string_view text, size_t digit) {
-  std::string_view before = text.substr(0, digit);
-  // Not after a sentence or an ellipsis that lacks its space.
-  if (before.ends_with('.') && !before.ends_with("..") && !ends_in_operand(before.substr(0, digit - 1)))
-    before.remove_suffix(1);
-  Numeral numeral{before.size(), end_of_numeral(text, before.size())};
-  std::string plain(text.substr(numeral.begin, numeral.end - numeral.begin));
-  std::erase(plain, ',');
-  double value = 0;
-  if (std::from_chars(plain.data(), plain.data() + plain.size(), value).ec != std::errc()) return numeral;
-  if (before.ends_with('$')) before.remove_suffix(1);
-  for (const std::string_view minus : {std::string_view("-"), kTypographicMinus}) {
-    if (!before.ends_with(minus) || ends_in_operand(before.substr(0, before.size() - minus.size()))) continue;
-    numeral.begin = before.size() - minus.size();
-    value = -value;
-  }
-  numeral.value = value;
-  return numeral;
+bool ends_in_operand(std::string_view text) {
+  return !text.empty() &&
+         (std::isalnum(static_cast<unsigned char>(text.back())) != 0 || text.back() == ')' || text.back() == '}');
 }
 
 // From the front, since only there is it clear where one number ends and the next begins.
-Numeral last_numeral(std::string_view text) {
-  Numeral last;
-  for (size_t digit = 0; (digit = text.find_first_of(kDigits, last.end)) != std::string_view::npos;)
-    last = numeral_at(text, digit);
+double last_value(std::string_view text) {
+  double last = NAN;
+  for (NumberReader reader(text); !reader.rest().empty();) {
+    const std::string_view before = text.substr(0, text.size() - reader.rest().size());
+    // As after a sentence or an ellipsis that lacks its space.
+    const bool is_full_stop = reader.rest().starts_with('.') && (before.ends_with('.') || ends_in_operand(before));
+    if (reader.at_number() && !is_full_stop) {
+      const bool is_negative = before.ends_with('-') && !ends_in_operand(before.substr(0, before.size() - 1));
+      last = (is_negative ? -1 : 1) * reader.take_number();
+    } else if (reader.take("\\sqrt")) {
+      reader.take("(");
+      reader.take_argument(/*is_exponent=*/true);
+      last = NAN;
+    } else if (ends_in_operand(before) && (reader.take("^") || reader.take("_"))) {
+      reader.take_argument(/*is_exponent=*/true);  // of a unit or a name, as in cm^2
+    } else {
+      reader.take(reader.rest().substr(0, 1));
+    }
+  }
   return last;
 }
 
+std::optional<double> if_finite(double value) { return std::isfinite(value) ? std::optional(value) : std::nullopt; }
+
 }  // namespace
 
-std::optional<double> last_number(std::string_view text) { return last_numeral(text).value; }
+std::optional<std::string_view> last_box(std::string_view text) {
+  constexpr std::string_view kBox = "\\boxed";
+  const size_t at = text.rfind(kBox);
+  if (at == std::string_view::npos) return std::nullopt;
+  const std::string_view group = trimmed(text.substr(at + kBox.size()));
+  const size_t length = group_length(group);
+  return length > 0 ? std::optional(group.substr(1, length - 2)) : std::nullopt;
+}
+
+std::optional<double> final_number(std::string_view text) {
+  return if_finite(last_value(plain_math(last_box(text).value_or(text))));
+}
 
 std::optional<double> only_number(std::string_view text) {
-  text = trimmed(text);
-  const Numeral numeral = last_numeral(text);
-  return numeral.begin == 0 && numeral.end == text.size() ? numeral.value : std::nullopt;
+  return if_finite(NumberReader::value_of(trimmed(plain_math(text))));
 }
 
 }  // namespace trainer

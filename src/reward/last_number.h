@@ -1,4 +1,5 @@
-// Numbers as they stand in prose: 42, -0.5, .5, 1,234.5 and 6e-3.
+// Numbers as models write them, in prose or in LaTeX: 42, -0.5, 1,234.5, 12{,}400, 6e-3, 3/4, \frac{1}{2}, 2 \times
+// 10^3.
 #pragma once
 
 #include <optional>
@@ -6,9 +7,11 @@
 
 namespace trainer {
 
-// A hyphen after a letter, a digit or a closing bracket is no sign. Nothing if there is no number, or if the last is
-// beyond the range of a double.
-std::optional<double> last_number(std::string_view text);
+// What is in the last \boxed{}, if the text has a whole one.
+std::optional<std::string_view> last_box(std::string_view text);
+// The last number of that box, or else of the text. Nothing if there is none, if it is beyond the range of a double, or
+// if it is only part of a value, as the 2 of \sqrt{2} is.
+std::optional<double> final_number(std::string_view text);
 // Nothing unless the text is one number, and space.
 std::optional<double> only_number(std::string_view text);
 

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "reward/child_process.h"
+#include "reward/command.h"
 #include "reward/types.h"
 
 namespace trainer {
@@ -19,7 +20,10 @@ constexpr auto kLongestWait = 100ms;
 std::string request_lines(std::span<const Attempt> attempts) {
   std::string lines;
   for (const Attempt& attempt : attempts) {
-    lines += fmt::format("{{\"record\":{},\"completion\":{}}}\n", attempt.record, to_text(attempt.completion));
+    const std::string raw =
+        attempt.with_special_tokens([](std::string_view /*token*/, bool /*is_stop*/) { return true; });
+    lines += fmt::format("{{\"record\":{},\"completion\":{},\"raw_completion\":{}}}\n", attempt.record,
+                         to_text(attempt.completion), to_text(raw));
   }
   return lines;
 }
@@ -34,7 +38,7 @@ std::optional<double> reward_in(std::string_view line) {
 class ProgramReward final : public Reward {
  public:
   ProgramReward(const std::vector<std::string>& command, Seconds timeout)
-      : name_(quote(joined(command, " "))), timeout_(timeout), child_(command) {}
+      : name_(quote(joined(public_words(command), " "))), timeout_(timeout), child_(command) {}
 
   // Writing and reading go on together: with either alone, both pipes would fill.
   std::vector<double> score(std::span<const Attempt> attempts) override {
@@ -114,10 +118,11 @@ std::vector<std::string> read_command(Section& options) {
     return part.is_string() && part.get_ref<const std::string&>().find('\0') == std::string::npos;
   };
   if (!command.is_array() || command.empty() || !std::all_of(command.begin(), command.end(), is_argument)) {
-    options.refuse("command", fmt::format(R"(must be a list of strings, such as ["python3", "reward.py"], not {})",
-                                          quote(command)));
+    options.refuse("command", R"(must be a list of strings, such as ["python3", "reward.py"])");
   }
-  return command.get<std::vector<std::string>>();
+  auto words = command.get<std::vector<std::string>>();
+  options.show_as("command", concealed(words));
+  return words;
 }
 
 }  // namespace
@@ -129,10 +134,11 @@ RewardOptions read_program_reward(Section& options) {
   return {.check = [](const Json& /*record*/) {},
           .start =
               [=] {
-                return at_place("objective.reward.command: cannot start the program", [&] {
-                  if (command.empty()) throw InputError("it is null");
-                  return std::make_unique<ProgramReward>(command, timeout);
-                });
+                return at_place(
+                    fmt::format("objective.reward.command: cannot start {}", joined(public_words(command), " ")), [&] {
+                      if (command.empty()) throw InputError("it is null");
+                      return std::make_unique<ProgramReward>(command, timeout);
+                    });
               }};
 }
 

@@ -49,14 +49,29 @@ class UserRegex {
   std::shared_ptr<pcre2_code> code_;
 };
 
+// A token counts as named by its word too, as <think> is in `</?think>`. That does not go for the stop token, which
+// would stand between the answer and a `$`, nor for a word as short as the s of </s>.
+bool names_token(std::string pattern, std::string_view token, bool is_stop) {
+  std::erase(pattern, '\\');
+  if (pattern.find(token) != std::string::npos) return true;
+  constexpr std::string_view kBrackets = "<>[]|/";
+  const std::string_view word = token.substr(0, token.find_last_not_of(kBrackets) + 1);
+  const size_t first = word.find_first_not_of(kBrackets);
+  return !is_stop && word.size() >= 3 && first <= word.size() - 3 &&
+         pattern.find(word.substr(first)) != std::string::npos;
+}
+
 }  // namespace
 
 RewardOptions read_regex_reward(Section& options) {
-  const UserRegex regex(
-      options.required<std::string>("pattern", "A PCRE2 expression that a right completion has a match of."), options);
+  const auto pattern =
+      options.required<std::string>("pattern", "A PCRE2 expression that a right completion has a match of.");
+  const UserRegex regex(pattern, options);
   const auto field = options.nullable<std::string>(
       "field", "A field of the record that the match, or its first group, must also equal.");
-  return reward_for([=](const Json& record, std::string_view completion) {
+  return reward_for([=](const Json& record, const Attempt& attempt) {
+    const std::string completion = attempt.with_special_tokens(
+        [&](std::string_view token, bool is_stop) { return names_token(pattern, token, is_stop); });
     const std::optional<std::string_view> found = regex.find(completion);
     if (!field) return found.has_value();
     const Json& answer = answer_in(record, *field);

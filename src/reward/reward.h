@@ -11,9 +11,15 @@
 
 namespace trainer {
 
+// Whether a special token, such as <think>, stays in the text of a completion. `is_stop` is for the one that ended it.
+using KeepsToken = std::function<bool(std::string_view token, bool is_stop)>;
+
 struct Attempt {
+  std::string with_special_tokens(const KeepsToken& keeps) const { return decode ? decode(keeps) : completion; }
+
   std::string record;      // JSON text on one line, which has passed `RewardOptions::check`
-  std::string completion;  // any bytes
+  std::string completion;  // any bytes, without special tokens
+  std::function<std::string(const KeepsToken&)> decode;  // absent if there were none
 };
 
 class Reward {

@@ -16,7 +16,7 @@ class VerdictReward final : public Reward {
   std::vector<double> score(std::span<const Attempt> attempts) override {
     std::vector<double> scores;
     for (const Attempt& attempt : attempts) {
-      scores.push_back(is_right_(parse_json(attempt.record, "the record"), attempt.completion) ? 1 : 0);
+      scores.push_back(is_right_(parse_json(attempt.record, "the record"), attempt) ? 1 : 0);
     }
     return scores;
   }
@@ -28,7 +28,7 @@ class VerdictReward final : public Reward {
 }  // namespace
 
 RewardOptions reward_for(const Verdict& is_right) {
-  return {.check = [=](const Json& record) { is_right(record, ""); },
+  return {.check = [=](const Json& record) { is_right(record, {}); },
           .start = [=] { return std::make_unique<VerdictReward>(is_right); }};
 }
 

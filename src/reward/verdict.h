@@ -6,7 +6,7 @@
 namespace trainer {
 
 // It must read all that it needs of the record, and throw InputError if that is amiss, whatever the completion is.
-using Verdict = std::function<bool(const Json& record, std::string_view completion)>;
+using Verdict = std::function<bool(const Json& record, const Attempt& attempt)>;
 
 RewardOptions reward_for(const Verdict& is_right);
 

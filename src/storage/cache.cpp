@@ -3,7 +3,6 @@
 #include <sys/stat.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <charconv>
 #include <optional>
 #include <system_error>
@@ -77,11 +76,8 @@ Cache::Cache(const CacheOptions& options, int64_t largest_item)
     throw InputError("data.cache_gib is {}, less than a single shard of {}", format_bytes(options.limit_bytes),
                      format_bytes(largest_item));
   }
-  std::error_code error;
-  fs::create_directories(options.folder, error);
   // The data may have taken keys to fetch, so other users are kept out.
-  if (!error && ::mkdir(folder_.c_str(), S_IRWXU) != 0 && errno != EEXIST) error = {errno, std::generic_category()};
-  if (error) throw InputError("data.cache: cannot make {}: {}", folder_.string(), error.message());
+  if (!make_private_folder(folder_)) throw InputError("data.cache: cannot make {}", folder_.string());
 }
 
 Cache::Lease Cache::get(const Item& item, const std::function<void()>& when_full, const std::stop_token& stop) const {
@@ -137,7 +133,7 @@ Cache::Room Cache::fetch(const Item& item, Need need, const std::stop_token& sto
     fs::remove(partial);  // left by a process that was killed
     fs::remove(whole);    // of the wrong size
     if (const Room room = make_room(item.bytes, need, locks); room != Room::kFound) return room;
-    file.emplace(File::create(partial));
+    file.emplace(File::create_private(partial));
     file->truncate(item.bytes);
   }
   item.write(*file);

@@ -23,6 +23,7 @@ Compression compression_of(std::string_view start) {
 
 Decompressor::Decompressor(const fs::path& path) : name_(path.string()), file_(File::open(path)), block_(kBlockBytes) {
   load_block();
+  refuse_lfs_pointer(pending_, path);
   compression_ = compression_of(pending_);
   decoder_ = Decoder::make(compression_, name_);
 }

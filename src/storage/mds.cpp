@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "base/error.h"
+#include "base/url.h"
 #include "storage/mds_files.h"
 #include "storage/mds_shard.h"
 #include "storage/prefetcher.h"
@@ -173,6 +174,22 @@ void MdsReader::stamp(Hasher& hasher) const {
   identify(hasher);
   for (const MdsShardEntry& shard : state_->files().shards())
     hasher.add(static_cast<int64_t>(state_->files().cache_key(shard)));
+}
+
+bool MdsReader::is_compressed() const {
+  return std::ranges::any_of(state_->files().shards(), &MdsShardEntry::is_compressed);
+}
+
+bool MdsReader::has_hashes() const {
+  return std::ranges::none_of(state_->files().shards(),
+                              [](const MdsShardEntry& shard) { return shard.raw.digest.empty(); });
+}
+
+const std::vector<WatchedFile>& MdsReader::local_files() const { return state_->files().local_files(); }
+std::string MdsReader::server() const { return local_files().empty() ? state_->files().name_of({}) : ""; }
+const std::string& MdsReader::server_version() const { return state_->files().index_version(); }
+std::optional<std::string> MdsReader::file_beside(const std::string& name) const {
+  return state_->files().file_beside(name);
 }
 
 const std::vector<std::string>& MdsReader::column_names() const {

@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-#include "base/hash.h"
+#include "base/watched_file.h"
 #include "storage/cache.h"
 #include "storage/numbers.h"
 
@@ -64,12 +64,22 @@ class MdsReader {
   int64_t shard_bytes(int64_t shard) const;
   // Whether any shard has to be downloaded or expanded.
   bool uses_cache() const;
+  bool is_compressed() const;
   // Of the first shard.
   const std::vector<std::string>& column_names() const;
   // From the index alone, so all copies of a data set are alike.
   void identify(Hasher& hasher) const;
   // From what the cache goes by, so it changes with the content even where the index does not.
   void stamp(Hasher& hasher) const;
+  // Whether the index has one for each shard. If not, only the next three can tell two data sets of one shape apart.
+  bool has_hashes() const;
+  // One for each shard, or none if they are on a server.
+  const std::vector<WatchedFile>& local_files() const;
+  // The address without its secrets, and the ETag and date of the index there. Both are empty for a folder.
+  std::string server() const;
+  const std::string& server_version() const;
+  // A small file that lies beside the index, if there is one.
+  std::optional<std::string> file_beside(const std::string& name) const;
 
   // Waits for the sample's shard if need be.
   MdsSample read(int64_t index) const;

@@ -6,6 +6,7 @@
 
 #include "base/hash.h"
 #include "base/text.h"
+#include "base/url.h"
 #include "storage/checksum.h"
 #include "storage/download.h"
 #include "storage/errors.h"
@@ -118,26 +119,42 @@ bool MdsFiles::is_local_index_at(const fs::path& location) {
 
 MdsFiles::MdsFiles(const std::string& location, std::chrono::milliseconds patience) : patience_(patience) {
   if (is_url(location)) {
-    download_index(remote_.emplace(location, kMdsIndexName).request(kMdsIndexName));
+    const Request request = remote_.emplace(location, kMdsIndexName).request(kMdsIndexName);
+    std::string text;
+    index_version_ = download_whole(request, text);
+    read_index(text, request.name);
     return;
   }
   const fs::path path = index_path(location);
   folder_ = path.parent_path();
   check_index_size(size_of_plain_file(path), path);
   read_index(MappedFile(path).bytes(), path);
+  for (const MdsShardEntry& shard : shards_)
+    local_files_.emplace_back(in_place(shard).value_or(folder_ / shard.stored().name));
 }
 
-void MdsFiles::download_index(const Request& request) {
-  std::string text;
+std::string MdsFiles::download_whole(const Request& request, std::string& text) const {
+  std::string version;
   const ByteSink append = [&](std::string_view bytes) {
     check_index_size(std::ssize(text) + std::ssize(bytes), request.name);
     text += bytes;
   };
   with_retries(kIndexAttempts, patience_, {}, [&] {
     text.clear();
-    index_version_ = download(request, append, patience_, {});
+    version = download(request, append, patience_, {});
   });
-  read_index(text, request.name);
+  return version;
+}
+
+std::optional<std::string> MdsFiles::file_beside(const std::string& name) const {
+  if (!remote_) return fs::exists(folder_ / name) ? std::optional(read_file(folder_ / name)) : std::nullopt;
+  try {
+    std::string text;
+    download_whole(remote_->request(name), text);
+    return text;
+  } catch (const InputError&) {  // S3 may deny access to a file instead of saying that there is none
+    return std::nullopt;
+  }
 }
 
 void MdsFiles::read_index(std::string_view text, const std::string& origin) {
@@ -174,7 +191,7 @@ uint64_t MdsFiles::cache_key(const MdsShardEntry& shard) const {
   } else {
     std::error_code reported_when_read;
     add(fs::weakly_canonical(folder_ / name, reported_when_read).native());
-    if (!has_hash) hasher.add(fs::last_write_time(folder_ / name, reported_when_read).time_since_epoch().count());
+    if (!has_hash) WatchedFile(folder_ / name).stamp(hasher);
   }
   return std::stoull(hasher.digest(), nullptr, 16);
 }

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "base/files.h"
+#include "base/watched_file.h"
 #include "storage/mds_index.h"
 #include "storage/remote.h"
 
@@ -22,6 +22,10 @@ class MdsFiles {
 
   const std::vector<MdsShardEntry>& shards() const { return shards_; }
   const std::string& index_digest() const { return index_digest_; }
+  const std::string& index_version() const { return index_version_; }
+  // These two are as MdsReader has them.
+  const std::vector<WatchedFile>& local_files() const { return local_files_; }
+  std::optional<std::string> file_beside(const std::string& name) const;
 
   // For messages.
   std::string name_of(const MdsFile& file) const;
@@ -34,13 +38,15 @@ class MdsFiles {
   static void verify(const MdsShardEntry& shard, const fs::path& path);
 
  private:
-  void download_index(const Request& request);
+  // Returns the file's version.
+  std::string download_whole(const Request& request, std::string& text) const;
   void read_index(std::string_view text, const std::string& origin);
 
   std::chrono::milliseconds patience_;
   std::optional<RemoteFolder> remote_;
   fs::path folder_;  // if there is no remote one
   std::vector<MdsShardEntry> shards_;
+  std::vector<WatchedFile> local_files_;
   std::string index_digest_;
   std::string index_version_;  // as the server tells it
 };

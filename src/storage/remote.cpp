@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "base/url.h"
 
 namespace trainer {
 namespace {
@@ -76,24 +77,6 @@ std::string bucket_url(std::string_view bucket, const std::string& region) {
 }
 
 }  // namespace
-
-bool is_url(std::string_view location) {
-  const size_t end = location.find(kAfterScheme);
-  return end != std::string_view::npos && end > 0 && std::ranges::all_of(location.substr(0, end), is_alphanumeric);
-}
-
-std::string without_secrets(std::string_view location) {
-  if (!is_url(location)) return std::string(location);
-  const size_t host = location.find(kAfterScheme) + kAfterScheme.size();
-  std::string_view rest = location.substr(host);
-  // A password may hold a slash or a question mark that should have been encoded: after a colon, trust neither.
-  const std::string_view authority = rest.substr(0, rest.find_first_of("/?#"));
-  const size_t colon = authority.rfind(':');
-  const bool is_broken = colon != std::string_view::npos && authority.find('@') == std::string_view::npos &&
-                         authority.find_first_not_of("0123456789]", colon + 1) != std::string_view::npos;
-  rest.remove_prefix((is_broken ? rest : authority).rfind('@') + 1);
-  return fmt::format("{}{}", location.substr(0, host), rest.substr(0, rest.find_first_of("?#")));
-}
 
 RemoteFolder::RemoteFolder(const std::string& location, std::string_view entry_file) {
   folder_.name = as_folder(without_secrets(location), entry_file);

@@ -7,10 +7,6 @@
 
 namespace trainer {
 
-bool is_url(std::string_view location);
-// The location as it may be shown or saved: a URL loses its user, password and query.
-std::string without_secrets(std::string_view location);
-
 struct S3Access {
   std::string region;
   std::string key_id;  // empty for anonymous requests

@@ -28,6 +28,8 @@ class ChatTemplate {
   void encode(std::span<const Message> messages, std::vector<int32_t>& ids, std::vector<int32_t>& labels) const;
   // The ids that `apply_chat_template` gives with `add_generation_prompt`: they end where the assistant is to speak.
   std::vector<int32_t> encode_prompt(std::span<const Message> messages) const;
+  // Whether text is written in this template already.
+  bool has_marks(std::string_view text) const { return text.find(format_.markup.turn_start) != std::string_view::npos; }
   int32_t turn_end() const { return turn_end_; }
 
  private:

@@ -7,6 +7,8 @@
 #include "base/dealing.h"
 #include "base/error.h"
 #include "base/hash.h"
+#include "base/watched_file.h"
+#include "train/migrations.h"
 
 namespace trainer {
 namespace {
@@ -15,7 +17,18 @@ constexpr std::string_view kFolderPrefix = "step-";
 
 std::string checksum_of(const Json& fields) { return Hasher().add(to_text(fields)).digest(); }
 
+// Nothing unless the file is as it was written.
+std::optional<Json> checked_fields(const std::string& text) {
+  Json fields = Json::parse(text, nullptr, /*allow_exceptions=*/false);
+  if (!fields.contains("checksum")) return std::nullopt;
+  const Json checksum = fields["checksum"];
+  fields.erase("checksum");
+  return checksum == checksum_of(fields) ? std::optional<Json>(std::in_place, std::move(fields)) : std::nullopt;
+}
+
 }  // namespace
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Batching, first_step, global, mini, keep_tail, iterations)
 
 std::vector<SavedState> plan_saved_states(int ranks, const Weights& weights, Optimizer& optimizer,
                                           const std::vector<KeptState>& kept) {
@@ -56,7 +69,10 @@ std::string Manifest::to_text() const {
                  {"polyak_weight", progress.counters.average_weight},
                  {"evaluation_owed", progress.evaluation_owed},
                  {"notebook", progress.notebook},
+                 {"batching", nlohmann::json(batching)},
+                 {"build", build},
                  {"config", *identity},
+                 {"inputs", inputs},
                  {"files", checksums}};
   const std::string checksum = checksum_of(fields);
   fields["checksum"] = checksum;
@@ -65,23 +81,48 @@ std::string Manifest::to_text() const {
 
 std::optional<Manifest> Manifest::read(const fs::path& checkpoint) {
   if (!fs::exists(checkpoint / kFileName)) return std::nullopt;
-  Json fields = Json::parse(read_file(checkpoint / kFileName), nullptr, /*allow_exceptions=*/false);
-  if (!fields.contains("checksum")) return std::nullopt;
-  const Json checksum = fields["checksum"];
-  fields.erase("checksum");
-  if (checksum != checksum_of(fields)) return std::nullopt;
-  if (fields["format_version"] != kFormatVersion) {
+  std::optional<Json> checked = checked_fields(read_file(checkpoint / kFileName));
+  if (!checked) return std::nullopt;
+  Json& fields = *checked;
+  if (fields["format_version"] != 1 && fields["format_version"] != kFormatVersion) {
     throw InputError("{} has format version {}, and this trainer reads only up to {}; use a newer one",
                      checkpoint.string(), quote(fields["format_version"]), kFormatVersion);
   }
+  upgrade_fields(fields);
   const Clock clock{
       fields["step"], fields["updates"], fields["skipped"], {fields["samples"], fields["tokens"], fields["targets"]}};
-  return Manifest{{clock,
+  return Manifest{fields["format_version"],
+                  {clock,
                    {fields["optimizer_steps"], fields["polyak_weight"]},
                    fields["evaluation_owed"],
                    fields.value("notebook", Notebook{})},
+                  nlohmann::json(fields["batching"]).get<std::vector<Batching>>(),
+                  fields["build"],
                   std::make_shared<Json>(fields["config"]),
+                  fields["inputs"],
                   fields["files"]};
+}
+
+void verify_weights(const fs::path& model, int rank, int ranks) {
+  const fs::path folder = fs::canonical(model);
+  const fs::path checkpoint = folder.filename() == kPolyakFolder ? folder.parent_path() : folder;
+  const fs::path manifest = checkpoint / Manifest::kFileName;
+  if (!fs::is_regular_file(manifest)) return;
+  const std::string text = read_file(manifest);
+  if (text.find("\"polyak_weight\"") == std::string::npos) return;  // people call their configs so too
+  const auto refuse = [&](const fs::path& path) {
+    throw InputError(
+        "{} is damaged: it is not as the checkpoint was written. Copy it again; or if you changed it, remove {}",
+        path.string(), manifest.string());
+  };
+  const std::optional<Json> fields = checked_fields(text);
+  if (!fields) refuse(manifest);
+  int turn = 0;
+  for (const fs::path& path : list_weight_files(folder)) {
+    if (turn++ % ranks != rank) continue;
+    if (digest_of_file(path) != fields->at("files").value(path.lexically_relative(checkpoint).string(), ""))
+      refuse(path);
+  }
 }
 
 fs::path checkpoint_path(const fs::path& output, int64_t step) {

@@ -7,6 +7,7 @@
 #include "metrics/clock.h"
 #include "model/weight_files.h"
 #include "optim/optimizer.h"
+#include "train/timeline.h"
 
 namespace trainer {
 
@@ -36,17 +37,25 @@ struct Progress {
 
 // run.json: the run's own state, and a checksum of every other file and of itself.
 struct Manifest {
-  static constexpr int kFormatVersion = 1;
+  static constexpr int kFormatVersion = 2;
   static constexpr const char* kFileName = "run.json";
 
+  int format_version = kFormatVersion;  // that it was written in
   Progress progress;
+  std::vector<Batching> batching;
+  std::string build;
   std::shared_ptr<const Json> identity;
+  std::map<std::string, std::string> inputs;     // see InputDigests
   std::map<std::string, std::string> checksums;  // by path within the checkpoint
 
   std::string to_text() const;
   // Nothing if it is missing or damaged. Throws InputError if a later release wrote it.
   static std::optional<Manifest> read(const fs::path& checkpoint);
 };
+
+// If a model's folder is a checkpoint or its average, throws InputError unless the weights are as they were written. Of
+// `ranks` that share the reading, this is `rank`.
+void verify_weights(const fs::path& model, int rank = 0, int ranks = 1);
 
 fs::path checkpoint_path(const fs::path& output, int64_t step);
 // The steps that have a folder, newest first.

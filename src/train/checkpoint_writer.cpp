@@ -1,5 +1,7 @@
 #include "train/checkpoint_writer.h"
 
+#include <algorithm>
+#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
@@ -13,6 +15,11 @@ constexpr std::string_view kPartialPrefix = ".partial-";
 
 fs::path partial_path(const fs::path& output, int64_t step) {
   return output / fmt::format("{}{}", kPartialPrefix, step);
+}
+
+// Counting, unlike leaving at the first, is vectorised.
+bool are_finite(std::span<const float> values) {
+  return std::ranges::count_if(values, [](float value) { return !std::isfinite(value); }) == 0;
 }
 
 // A full disk should at least get back the space of the save that filled it.
@@ -29,8 +36,8 @@ void or_give_up(const fs::path& partial, const Write& write) {
 
 }  // namespace
 
-CheckpointWriter::CheckpointWriter(Engine& engine, std::shared_ptr<const Json> identity, Job& job, Log& log)
-    : engine_(engine), identity_(std::move(identity)), job_(job), log_(log), output_(engine.recipe.config.output) {}
+CheckpointWriter::CheckpointWriter(Engine& engine, RunIdentity& identity, Job& job, Log& log)
+    : engine_(engine), identity_(identity), job_(job), log_(log), output_(engine.recipe.config.output) {}
 
 void CheckpointWriter::remove_leftovers(const fs::path& output) {
   for (const fs::directory_entry& entry : fs::directory_iterator(output)) {
@@ -101,7 +108,14 @@ void CheckpointWriter::write(int64_t step, const SavedState& saved, const Weight
   const fs::path partial = partial_path(output_, step);
   or_give_up(partial, [&] {
     fs::create_directories(partial / saved.folder);
-    checksums_[saved.folder / file.name] = write_weight_file(partial / saved.folder, file, values_of);
+    checksums_[saved.folder / file.name] = write_weight_file(partial / saved.folder, file, [&](const Piece& piece) {
+      const std::span<const float> values = values_of(piece);
+      // An update may overflow although its gradient was finite, and after the last no loss would show that.
+      if (saved.stem == kModelStem && !are_finite(values)) {
+        throw Error("{} is not finite after step {}; a lower optimizer.lr may help", piece.name, step);
+      }
+      return values;
+    });
   });
 }
 
@@ -129,9 +143,9 @@ void CheckpointWriter::write_descriptions(int64_t step) {
 void CheckpointWriter::publish(const Progress& progress) {
   const std::vector<std::string> reports = job_.all_gather(to_text(std::exchange(checksums_, {})));
   const int64_t step = progress.clock.step;
+  Manifest manifest = identity_.manifest(progress);
   if (job_.rank() == 0) {
     const fs::path partial = partial_path(output_, step);
-    Manifest manifest{progress, identity_};
     for (const std::string& report : reports) manifest.checksums.merge(Json::parse(report).get<Checksums>());
     or_give_up(partial, [&] {
       for (const auto& [name, checksum] : manifest.checksums) {

@@ -5,14 +5,14 @@
 
 #include "comm/job.h"
 #include "metrics/log.h"
-#include "train/engine.h"
+#include "train/run_identity.h"
 
 namespace trainer {
 
 // All members but `writing` and `pending` are collective.
 class CheckpointWriter {
  public:
-  CheckpointWriter(Engine& engine, std::shared_ptr<const Json> identity, Job& job, Log& log);
+  CheckpointWriter(Engine& engine, RunIdentity& identity, Job& job, Log& log);
 
   // Copies this rank's files to the host, and writes them while training goes on. Waits for the save before.
   void start(const Progress& progress);
@@ -42,7 +42,7 @@ class CheckpointWriter {
   void retire_old_checkpoints();
 
   Engine& engine_;
-  std::shared_ptr<const Json> identity_;
+  RunIdentity& identity_;
   Job& job_;
   Log& log_;
   fs::path output_;

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "base/url.h"
 
 namespace trainer {
 namespace {
@@ -95,10 +96,12 @@ Config read_config(ConfigReader& reader, const std::string& name) {
   Section root = reader.root();
   Config config;
   root.nullable<std::string>("$schema", "Where an editor finds the schema. It means nothing to the run.");
-  config.output = root.get("output", "runs/" + name, "The run's folder. `NAME` is the config file's stem.");
+  config.output =
+      local_path("output", root.get("output", "runs/" + name, "The run's folder. `NAME` is the config file's stem."));
   config.duration = root.get("duration", Length{1, Length::Unit::kEpochs}, "The length of the run.", kPositive);
   config.seed = root.get<int64_t>("seed", 0, "For initial weights, sample order and dropout.", kNotNegative);
-  config.device = root.choice("device", "auto", {"auto", "cpu", "cuda"}, "`auto` takes GPUs if there are any.");
+  config.device = root.choice("device", "auto", {"auto", "cpu", "cuda"},
+                              "`auto` takes GPUs if there are any, and refuses a driver that cannot be used.");
   config.precision = root.choice("precision", "auto", {"auto", "fp32", "bf16"},
                                  "`fp32` uses no TF32. `bf16` needs a GPU, where it is the default, and keeps master "
                                  "weights and gradients in fp32.");
@@ -106,8 +109,9 @@ Config read_config(ConfigReader& reader, const std::string& name) {
   config.model = read_model_options(root.section("model"));
   config.objective = read_objective_options(root.section("objective"), config.model.mlp.has_value());
   config.data = read_data_options(root.section("data"), config.sample_kind());
+  config.data.seed = config.seed;
   config.batch = read_batch_options(root.section("batch"));
-  config.optimizer = read_optimizer_options(root.section("optimizer"));
+  config.optimizer = read_optimizer_options(root.section("optimizer"), config.model.from && !config.model.mlp);
   config.schedule = read_schedule_options(root.section("schedule"), config.optimizer.lr);
   if (auto polyak = root.nullable_section("polyak", "An object turns the running average of the weights on.")) {
     config.polyak = read_polyak_options(*polyak);
@@ -118,6 +122,8 @@ Config read_config(ConfigReader& reader, const std::string& name) {
   Json resolved = reader.finish();
   resolved.erase("$schema");
   config.resolved = std::make_shared<Json>(std::move(resolved));
+  config.declarations = reader.declarations();
+  config.token_lengths = reader.token_lengths();
   check_across_sections(config);
   refuse_combinations(config);
   return config;

@@ -58,6 +58,8 @@ struct Config {
   bool log_rollouts = false;
 
   std::shared_ptr<const Json> resolved;  // as given, with every default filled in
+  std::vector<Declaration> declarations;
+  std::vector<std::string> token_lengths;  // the keys whose value is a length in tokens
 };
 
 // `name` is the run's, for the default output folder.

@@ -1,5 +1,8 @@
 #include "train/evaluation.h"
 
+#include <algorithm>
+#include <cmath>
+
 #include "base/error.h"
 #include "data/loader.h"
 
@@ -62,6 +65,11 @@ Evaluations evaluate(Engine& engine, const StopConditions& stop, std::exception_
   }
   if (engine.previewer && engine.layout.mesh.world.index == 0) results.preview = preview(engine);
   return results;
+}
+
+bool Evaluations::is_finite() const {
+  const auto is_finite = [](const Figure& figure) { return std::isfinite(figure.value.value_or(0)); };
+  return std::ranges::all_of(sets, [&](const Evaluation& set) { return std::ranges::all_of(set.figures, is_finite); });
 }
 
 void Evaluations::report(int64_t step, const Config& config, Log& log) const {

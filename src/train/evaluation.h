@@ -13,6 +13,7 @@ struct Evaluations {
   std::optional<std::string> preview;  // on the first rank
   std::optional<Votes> cut_short;      // the votes to leave that came before the end, if any did
 
+  bool is_finite() const;
   void report(int64_t step, const Config& config, Log& log) const;
 };
 

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "base/text.h"
 #include "train/evaluation.h"
 
 namespace trainer {
@@ -134,6 +135,7 @@ std::optional<Loop::Ending> Loop::evaluate_if_owed() {
     const int signal = agreed_signal(*votes);
     return Ending{signal != 0 ? "signal" : votes->unreadable > 0 ? "error" : "stopped", signal};
   }
+  evaluation_is_finite_ = results.is_finite();
   if (!logged) results.report(clock_.step, config_, log_);
   events_.fire(clock_.step, &Algorithm::after_evaluation, results.sets, engine_.notebook);
   return std::nullopt;
@@ -153,7 +155,18 @@ void Loop::save(const Votes& votes, bool is_last) {
   events_.fire(clock_.step, &Algorithm::after_checkpoint);
 }
 
+void Loop::fail_unless_trained() const {
+  if (2 * clock_.skipped > clock_.updates) {
+    throw Error("the run has failed: {} of its {} were skipped as not finite. A lower optimizer.lr may help",
+                with_commas(clock_.skipped), counted(clock_.updates, "update"));
+  }
+  if (!evaluation_is_finite_)
+    throw Error("the run has failed: its last evaluation is not finite. A lower optimizer.lr may help");
+}
+
 int Loop::end(const Ending& ending) {
+  job_.all_gather("");  // a rank that fails ends the others, so rank 0 must have published the checkpoint
+  if (ending.reason == "finished" || ending.reason == "early_stopping") fail_unless_trained();
   if (ending.reason == "error") {
     // The ranks that could not read or score say why. All is saved, so the run goes on from here once that is mended.
     if (unreadable_) std::rethrow_exception(unreadable_);
@@ -165,8 +178,6 @@ int Loop::end(const Ending& ending) {
   return ending.signal != 0 ? 128 + ending.signal : 0;
 }
 
-bool Loop::is_due(const std::optional<Length>& every) const {
-  return every && clock_.step % std::max<int64_t>(1, timeline_.steps_in(*every)) == 0;
-}
+bool Loop::is_due(const std::optional<Length>& every) const { return every && timeline_.is_due(*every, clock_.step); }
 
 }  // namespace trainer

@@ -32,6 +32,7 @@ class Loop {
   std::optional<Ending> decide_ending(const Votes& votes) const;
   std::optional<Ending> evaluate_if_owed();
   void save(const Votes& votes, bool is_last);
+  void fail_unless_trained() const;
   int end(const Ending& ending);
   void settle_spans();
   bool is_due(const std::optional<Length>& every) const;
@@ -51,6 +52,7 @@ class Loop {
   int64_t saved_step_;
   bool evaluation_owed_;
   bool evaluation_logged_;
+  bool evaluation_is_finite_ = true;
   std::exception_ptr unreadable_;
   StepFacts facts_;
   SpanSeconds step_spans_;

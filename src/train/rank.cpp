@@ -6,11 +6,13 @@
 
 #include <algorithm>
 
+#include "base/build_id.h"
 #include "base/error.h"
 #include "base/text.h"
 #include "kernels/devices.h"
 #include "train/description.h"
 #include "train/fitting.h"
+#include "train/run_identity.h"
 
 namespace trainer {
 
@@ -52,6 +54,7 @@ void Rank::agree_on_run() {
   Json mine = {{"run", recipe_.identity()}, {"free_bytes", free_bytes_per_rank(device(), job_.local_size())}};
   // These are compared by what they turned out to be. A model may lie at another path on another node.
   mine["run"]["device"] = recipe_.config.exact ? device().instruction_set : device_name(device());
+  if (recipe_.config.exact) mine["run"][RunIdentity::kBuildKey] = build_id();
   mine["run"]["model"]["from"] = recipe_.config.model.from ? fingerprint_of_model(*recipe_.config.model.from) : "";
 
   const std::vector<std::string> all = job_.all_gather(to_text(mine));
@@ -80,6 +83,14 @@ Engine& Rank::build_engine() {
   connect(mesh.replicas, mesh.replica.count);
   engine_.emplace(recipe_, layout_, *backend_, Memory::on(*backend_)).prepare();
   return *engine_;
+}
+
+void Rank::start_afresh() {
+  if (const auto& folder = recipe_.config.model.from) {
+    at_place("model.from", [&] { verify_weights(*folder, job_.rank(), job_.size()); });
+    job_.all_gather("");
+  }
+  engine_->start_afresh();
 }
 
 void Rank::announce(int64_t step) {

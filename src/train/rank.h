@@ -25,8 +25,12 @@ class Rank {
   const DeviceInfo& device() const { return backend_->info(); }
   Log& log() { return *log_; }
 
+  // See Recipe::follow.
+  void follow(const Manifest& checkpoint) { recipe_.follow(checkpoint.batching, checkpoint.progress.clock.step); }
   // Connects the ranks and takes all memory. Collective.
   Engine& build_engine();
+  // Gives the engine the weights of `model.from`, once they are checked, or those of a new model. Collective.
+  void start_afresh();
   // Logs the `start` record.
   void announce(int64_t step);
 

@@ -5,29 +5,17 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "base/url.h"
 #include "data/examples.h"
+#include "data/foreign_ids.h"
 #include "data/prompts.h"
+#include "data/token_counter.h"
 #include "data/tokenizer_files.h"
 #include "model/layout.h"
 #include "train/feed.h"
 
 namespace trainer {
 namespace {
-
-void collect_differences(const Json& one, const Json& other, const std::string& path, std::vector<std::string>& keys) {
-  if (one.is_object() && other.is_object()) {
-    for (const auto& [key, value] : one.items()) {
-      if (other.contains(key))
-        collect_differences(value, other[key], path.empty() ? key : fmt::format("{}.{}", path, key), keys);
-    }
-  } else if (one.is_array() && other.is_array() && one.size() == other.size()) {
-    std::vector<std::string> inside;
-    for (size_t i = 0; i < one.size(); ++i) collect_differences(one[i], other[i], path, inside);
-    if (!inside.empty()) keys.push_back(path);
-  } else if (one != other) {
-    keys.push_back(path);
-  }
-}
 
 // A run that read its own output would have other data at each restart.
 void refuse_output_in_data(const Config& config) {
@@ -43,49 +31,81 @@ void refuse_output_in_data(const Config& config) {
   }
 }
 
-Tokenizer choose_tokenizer(const Config& config, const CorpusFiles& files, std::vector<std::string>& notes) {
-  const TokenizerOptions& options = config.data.tokenizer;
-  const auto prepared = files.prepared_with();
-  const Content content = config.preview ? std::max(files.content(), Content::kText) : files.content();
-  if (config.preview && files.content() == Content::kIds && !prepared && options.source == "auto" &&
-      !config.model.from) {
-    throw InputError("eval.prompt: the data is token ids, so data.tokenizer must name their tokenizer");
-  }
-  if (!prepared) return {options, config.model.from, content};
-  TokenizerOptions as_prepared = options;
-  as_prepared.source = *prepared;
-  if (options.source == "auto" && !config.model.from) return {as_prepared, std::nullopt, content};
-
-  Tokenizer chosen(options, config.model.from, content);
-  const auto definition = chosen.files().find(kDefinitionFile);
-  if (definition != chosen.files().end() && definition->second != read_file(*prepared / kDefinitionFile)) {
-    notes.push_back(
-        fmt::format("{} was prepared with another tokenizer than this run's, {}", prepared->string(), chosen.name()));
-  }
-  return chosen;
+// The tokenizer.json of a model's folder, if it has one.
+std::optional<std::string> own_definition(const std::optional<fs::path>& model) {
+  if (!model || !fs::exists(*model / kDefinitionFile)) return std::nullopt;
+  return read_file(*model / kDefinitionFile);
 }
 
-void choose_transformer(Recipe& recipe) {
+// A trained model reads any ids as those that it was trained on. `prepared` is the data that brings a tokenizer.
+void refuse_foreign_tokenizer(const Recipe& recipe, const std::vector<PreparedSet>& prepared) {
+  const Config& config = recipe.config;
+  const Tokenizer& tokenizer = recipe.tokenizer;
+  const int64_t vocab = recipe.transformer->vocab;
+  if (const auto own = own_definition(config.model.from)) {
+    const auto chosen = tokenizer.files().find(kDefinitionFile);
+    const auto why =
+        chosen == tokenizer.files().end() ? std::nullopt : find_misreading(*own, chosen->second, Growth::kAny);
+    if (!why) return;
+    throw InputError("data.tokenizer: the model in {} has another tokenizer than {}: {}. Leave the key out",
+                     config.model.from->string(), tokenizer.name(), *why);
+  }
+  if (!config.model.from || config.data.tokenizer.source != "auto") return;
+  if (tokenizer.name() == "bytes" && vocab != tokenizer.vocab()) {
+    throw InputError(
+        R"(data.tokenizer: {} has no {}, and with a vocabulary of {} its model does not read bytes. Name its tokenizer, or "bytes" to feed it those anyway)",
+        config.model.from->string(), kDefinitionFile, with_commas(vocab));
+  }
+  if (!prepared.empty() && tokenizer.name() != "bytes") {
+    throw InputError(
+        "data.tokenizer: {} has no {}, so nothing shows that {} was prepared for its model. Name its tokenizer",
+        config.model.from->string(), kDefinitionFile, prepared.front().name);
+  }
+}
+
+Tokenizer choose_tokenizer(const Config& config, const CorpusFiles& files) {
+  TokenizerOptions options = config.data.tokenizer;
+  const Content content = config.preview ? std::max(files.content(), Content::kText) : files.content();
+  if (options.source != "auto" || config.model.from) return {options, config.model.from, content};
+  for (const PreparedSet& set : files.prepared()) {
+    if (is_url(set.name)) continue;
+    options.source = set.name;
+    return {options, std::nullopt, content};
+  }
+  if (config.preview && files.content() == Content::kIds) {
+    throw InputError("eval.prompt: the data is token ids, so data.tokenizer must name their tokenizer");
+  }
+  return {options, std::nullopt, content};
+}
+
+void choose_transformer(Recipe& recipe, const std::vector<PreparedSet>& prepared = {}) {
   const DataOptions& data = recipe.config.data;
   const Tokenizer& tokenizer = recipe.tokenizer;
-  const Architecture& model = recipe.transformer.emplace(
+  Architecture& model = recipe.transformer.emplace(
       choose_architecture(recipe.config.model, {data.seq_len, tokenizer.vocab(), tokenizer.end_token()}));
-  if (data.tokenizer.source == "auto" && tokenizer.name() == "bytes" && model.vocab != tokenizer.vocab()) {
-    recipe.notes.push_back(fmt::format(
-        "text is read as bytes, although the model's vocabulary is {}; data.tokenizer can name its tokenizer",
-        with_commas(model.vocab)));
+  refuse_foreign_tokenizer(recipe, prepared);
+  if (data.seq_len <= model.context) return;
+  // Or whatever loads the result would stop at the old length.
+  Json saved = Json::parse(model.config_json);
+  saved["max_position_embeddings"] = data.seq_len;
+  model.config_json = to_text(saved, 2) + "\n";
+  recipe.notes.push_back(
+      fmt::format("data.seq_len lengthens the model's context from {} to {} positions", model.context, data.seq_len));
+}
+
+std::vector<int32_t> readable_prompt(std::vector<int32_t> ids, int64_t vocab) {
+  if (ids.empty()) throw InputError("the prompt has no tokens");
+  if (const int32_t highest = std::ranges::max(ids); highest >= vocab) {
+    throw InputError("the prompt has the token {}, and the model's vocabulary is {}", highest, vocab);
   }
-  if (data.seq_len > model.context) {
-    recipe.notes.push_back(fmt::format("data.seq_len, {}, is beyond the {} positions that the model was made for",
-                                       data.seq_len, model.context));
-  }
+  return ids;
 }
 
 Corpus open_tokens(Recipe& recipe) {
   const Config& config = recipe.config;
   const CorpusFiles files(config.data, recipe.task == Task::kTrain, recipe.notes);
-  recipe.tokenizer = choose_tokenizer(config, files, recipe.notes);
-  choose_transformer(recipe);
+  recipe.tokenizer = choose_tokenizer(config, files);
+  choose_transformer(recipe, files.prepared());
   return files.open(recipe.tokenizer, {config.data.seq_len, recipe.transformer->vocab, recipe.notes},
                     config.eval_samples);
 }
@@ -93,25 +113,26 @@ Corpus open_tokens(Recipe& recipe) {
 Corpus open_prompts(Recipe& recipe) {
   const Config& config = recipe.config;
   const GrpoOptions& grpo = *config.objective.grpo;
-  recipe.tokenizer = {config.data.tokenizer, config.model.from, Content::kText};
+  recipe.tokenizer = {config.data.tokenizer, config.model.from, Content::kConversations};
   recipe.tokenizer.detokenizer();  // or else refused now
   choose_transformer(recipe);
   if (const int32_t end = *recipe.tokenizer.end_token(); end >= recipe.transformer->vocab) {
     throw InputError("model: its vocabulary of {} lacks the end token, {}", recipe.transformer->vocab, end);
   }
-  const auto check = [&](const Json& record) {
-    // A chat template that cannot be reproduced matters only once a prompt needs it.
-    if (record["prompt"].is_array() && !recipe.tokenizer.has_chat_template()) {
-      recipe.tokenizer = {config.data.tokenizer, config.model.from, Content::kConversations};
-    }
-    const int64_t needed = std::ssize(recipe.encode_prompt(record)) + grpo.max_new_tokens - 1;
+  const auto render = [&](const Json& record) {
+    RenderedPrompt rendered{recipe.encode_prompt(record)};
+    const Record prompt = Record::of_prompt(record);
+    rendered.adds_turns = record["prompt"].is_array() ? prompt.messages->size() > record["prompt"].size()
+                                                      : recipe.tokenizer.takes_template(prompt);
+    const int64_t needed = std::ssize(rendered.ids) + grpo.max_new_tokens - 1;
     if (needed > config.data.seq_len) {
       throw InputError("the prompt and objective.max_new_tokens need a data.seq_len of {}, not {}", needed,
                        config.data.seq_len);
     }
     grpo.reward.check(record);
+    return rendered;
   };
-  return open_prompts(config.data, recipe.task == Task::kTrain, check, config.eval_samples);
+  return open_prompts(config.data, recipe.task == Task::kTrain, render, config.eval_samples, recipe.notes);
 }
 
 Corpus open_examples(Recipe& recipe) {
@@ -123,12 +144,17 @@ Corpus open_examples(Recipe& recipe) {
         "sigmoid_cross_entropy");
   }
   const ExampleShape shape{widths.front(), widths.back(), config.objective.likelihood != Likelihood::kGaussian};
-  return open_examples(config.data, recipe.task == Task::kTrain, shape, config.eval_samples, recipe.notes);
+  const auto of_model = config.model.from ? ExampleSchema::of_model(*config.model.from) : std::nullopt;
+  ExampleCorpus opened =
+      open_examples(config.data, recipe.task == Task::kTrain, shape, of_model, config.eval_samples, recipe.notes);
+  recipe.example_schema = std::move(opened.schema);
+  return std::move(opened.corpus);
 }
 
 void check_preview(const Recipe& recipe) {
   recipe.tokenizer.detokenizer();
-  const int64_t length = std::ssize(recipe.encode_prompt({{"prompt", recipe.config.preview->prompt}}));
+  const int64_t length = std::ssize(
+      readable_prompt(recipe.tokenizer.encode_prompt(recipe.config.preview->prompt), recipe.transformer->vocab));
   if (length > recipe.config.data.seq_len) throw InputError("its {} tokens are more than data.seq_len", length);
 }
 
@@ -149,12 +175,35 @@ Recipe::Recipe(Config given, Task task) : config(std::move(given)), task(task) {
   if (config.preview) at_place("eval.prompt", [&] { check_preview(*this); });
   if (task == Task::kEvaluate) return;
 
-  timeline.emplace(Timeline::Sizes{corpus.train.size(), config.batch.global, config.batch.mini, data.seq_len,
-                                   data.keep_tail, config.objective.iterations()},
-                   config.duration);
-  schedule = config.schedule({timeline->updates_in(timeline->total_steps()), [steps = *timeline](const Length& length) {
-                                return steps.updates_in(steps.steps_in(length));
-                              }});
+  // Some are first needed long after the start.
+  for (const std::string& key : config.token_lengths)
+    at_place(key, [&] { const TokenCounter can_count(corpus.train, shuffle()); });
+  follow({}, 0);
+}
+
+void Recipe::follow(std::vector<Batching> history, int64_t steps_done) {
+  std::erase_if(history, [&](const Batching& batching) { return batching.first_step >= steps_done; });
+  Batching now{config.batch.global, config.batch.mini, config.data.keep_tail, config.objective.iterations(),
+               history.empty() ? 0 : history.back().first_step};
+  if (history.empty() || history.back() != now) {
+    now.first_step = steps_done;
+    history.push_back(now);
+  }
+  const auto count_tokens = [this] { return std::make_unique<TokenCounter>(corpus.train, shuffle()); };
+  const Timeline& steps = timeline.emplace(Timeline::Data{corpus.train.size(), config.data.seq_len, count_tokens},
+                                           history, config.duration);
+  schedule = config.schedule({steps.updates_in(steps.total_steps()),
+                              [&](const Length& length) { return steps.updates_in(steps.steps_in(length)); },
+                              [&](const Length& length) { return steps.updates_spanned(length); }});
+  schedule(0);  // a rule's length may be refused
+}
+
+std::optional<Shuffle> Recipe::shuffle() const {
+  return config.data.shuffle ? std::optional(Shuffle{config.seed, config.data.shuffle_shards}) : std::nullopt;
+}
+
+std::string Recipe::config_json() const {
+  return transformer ? transformer->config_json : config.model.mlp->config_json(example_schema->to_json());
 }
 
 ParameterTable Recipe::parameters() const {
@@ -173,33 +222,21 @@ SampleShape Recipe::sample_shape() const {
 }
 
 std::vector<int32_t> Recipe::encode_prompt(const Json& record) const {
-  const Json& prompt = record["prompt"];
-  std::vector<Message> messages;
-  if (prompt.is_array()) add_messages(prompt, messages);
-  std::vector<int32_t> ids =
-      prompt.is_array() ? tokenizer.encode_prompt(messages) : tokenizer.encode_prompt(prompt.get<std::string>());
-  if (ids.empty()) throw InputError("the prompt has no tokens");
-  if (const int32_t highest = std::ranges::max(ids); highest >= transformer->vocab) {
-    throw InputError("the prompt has the token {}, and the model's vocabulary is {}", highest, transformer->vocab);
-  }
-  return ids;
+  return readable_prompt(tokenizer.encode_prompt(Record::of_prompt(record)), transformer->vocab);
 }
 
 Json Recipe::identity() const {
   Json settings = *config.resolved;
   settings["data"]["train"] = corpus.train.fingerprint();
   if (config.data.tokenizer.is_path()) settings["data"]["tokenizer"] = tokenizer.definition_hash();
-  for (const char* key : {"cache", "cache_gib"}) settings["data"].erase(key);
+  for (const char* key : {"cache", "cache_gib", "encoding"}) settings["data"].erase(key);
+  // By what they came to, so that "auto" and the choice that it made are one run.
+  settings["data"]["eval_split"] = corpus.is_split_at_random ? "random" : "end";
+  if (settings["data"].contains("long_rows")) settings["data"]["long_rows"] = corpus.has_dropped_rows ? "drop" : "cut";
   if (config.model.from) settings["model"]["from"] = (*config.model.from / "").lexically_normal().parent_path();
   Json& eval = settings["data"]["eval"] = Json::array();
   for (const EvalSet& set : corpus.eval) eval.push_back(Json::array({set.name, set.samples.fingerprint()}));
   return settings;
-}
-
-std::vector<std::string> differing_keys(const Json& one, const Json& other) {
-  std::vector<std::string> keys;
-  collect_differences(one, other, "", keys);
-  return keys;
 }
 
 }  // namespace trainer

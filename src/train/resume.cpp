@@ -5,8 +5,7 @@
 #include <thread>
 
 #include "base/error.h"
-#include "base/hash.h"
-#include "base/text.h"
+#include "base/watched_file.h"
 #include "train/checkpoint_writer.h"
 
 namespace trainer {
@@ -26,19 +25,6 @@ File lock_output(const fs::path& output) {
   return lock;
 }
 
-bool matches(const fs::path& path, const std::string& checksum) {
-  if (!fs::exists(path)) return false;
-  constexpr int64_t kBlock = 1 << 20;
-  Hasher hasher;
-  std::string block;
-  for (int64_t at = 0, size = File::open(path).size(); at < size; at += kBlock) {
-    block.resize(std::min(kBlock, size - at));
-    read_part(path, at, block);
-    hasher.add(block);
-  }
-  return hasher.digest() == checksum;
-}
-
 // The name of a file that is not as it was written, or nothing. The ranks share the reading.
 std::string find_damage(const fs::path& checkpoint, const std::optional<Manifest>& manifest, Job& job) {
   std::string mine = manifest ? "" : Manifest::kFileName;
@@ -46,33 +32,11 @@ std::string find_damage(const fs::path& checkpoint, const std::optional<Manifest
     int turn = 0;
     for (const auto& [name, checksum] : manifest->checksums) {
       const bool my_turn = name.ends_with(".safetensors") ? turn++ % job.size() == job.rank() : job.rank() == 0;
-      if (my_turn && mine.empty() && !matches(checkpoint / name, checksum)) mine = name;
+      if (!my_turn || !mine.empty()) continue;
+      if (!fs::exists(checkpoint / name) || digest_of_file(checkpoint / name) != checksum) mine = name;
     }
   }
   return std::ranges::max(job.all_gather(mine));
-}
-
-Json::json_pointer pointer_to(std::string key) {
-  std::ranges::replace(key, '.', '/');
-  return Json::json_pointer("/" + key);
-}
-
-void refuse_another_run(const fs::path& checkpoint, const Json& then, const Json& now,
-                        const std::vector<std::string>& allowed) {
-  std::vector<std::string> changes;
-  std::string flags;
-  for (const std::string& key : differing_keys(then, now)) {
-    const auto covers = [&](const std::string& given) { return key == given || key.starts_with(given + "."); };
-    if (std::ranges::any_of(allowed, covers)) continue;
-    changes.push_back(
-        key == "data.train"
-            ? "data.train holds other samples or weights, or data.eval holds out another part"
-            : fmt::format("{} was {} and is now {}", key, quote(then[pointer_to(key)]), quote(now[pointer_to(key)])));
-    flags += " --allow-change " + key;
-  }
-  if (changes.empty()) return;
-  throw InputError("{} is of another run: {}. Choose another output, or go on from it with{}", checkpoint.string(),
-                   joined(changes, "; "), flags);
 }
 
 // Kept for whoever wants to look, but out of the way of the save that will take its name.
@@ -101,23 +65,7 @@ std::optional<File> claim_output(const fs::path& output, Job& job) {
   return lock;
 }
 
-Json lasting_identity(const Recipe& recipe, const Layout& layout, const DeviceInfo& device) {
-  Json identity = recipe.identity();
-  for (const char* key : {"output", "device", "precision", "parallel", "eval", "checkpoint", "log"})
-    identity.erase(key);
-  identity["batch"].erase("micro");
-  identity["model"].erase("recompute");
-  identity["data"].erase("eval");
-  if (recipe.config.exact) {
-    identity["device"] = device.instruction_set;
-    identity["precision"] = layout.precision();
-    identity["parallel"]["tensor"] = recipe.config.resolved->at("parallel").at("tensor");
-    identity["batch"]["micro"] = layout.micro;
-  }
-  return identity;
-}
-
-std::optional<Manifest> find_checkpoint(const fs::path& output, const Json& identity,
+std::optional<Manifest> find_checkpoint(const fs::path& output, RunIdentity& identity,
                                         const std::vector<std::string>& allowed, Job& job) {
   const std::string listed = job.all_gather(job.rank() == 0 ? to_text(list_checkpoints(output)) : "").front();
   std::vector<std::pair<fs::path, std::string>> damaged;
@@ -125,7 +73,7 @@ std::optional<Manifest> find_checkpoint(const fs::path& output, const Json& iden
     const fs::path checkpoint = checkpoint_path(output, step);
     std::optional<Manifest> manifest = Manifest::read(checkpoint);
     if (manifest && manifest->progress.clock.step != step) manifest.reset();
-    if (manifest) refuse_another_run(checkpoint, *manifest->identity, identity, allowed);
+    if (manifest) identity.require_same_run(checkpoint, *manifest, allowed);
     if (std::string file = find_damage(checkpoint, manifest, job); !file.empty()) {
       damaged.emplace_back(checkpoint, std::move(file));
       continue;
@@ -141,6 +89,20 @@ std::optional<Manifest> find_checkpoint(const fs::path& output, const Json& iden
       "output: no checkpoint is whole; in {}, {} is missing or damaged. To start afresh, choose another "
       "output or remove them",
       damaged[0].first.string(), damaged[0].second);
+}
+
+void set_earlier_records_aside(const fs::path& output) {
+  if (std::error_code absent; fs::is_symlink(output / "latest") && !fs::exists(output / "latest", absent))
+    fs::remove(output / "latest");
+  if (!fs::is_regular_file(output / "metrics.jsonl") || fs::is_empty(output / "metrics.jsonl")) return;
+  fs::path aside;
+  for (int number = 1; aside.empty() || fs::exists(aside); ++number) aside = output / fmt::format("earlier-{}", number);
+  fs::create_directory(aside);
+  for (const char* name : {"rollouts", "tensorboard", "trace.json", "report.html", "metrics.jsonl"}) {
+    if (fs::exists(output / name)) fs::rename(output / name, aside / name);
+  }
+  note(fmt::format("{} has no checkpoint, so the run starts from step 0; the records that it had are now in {}",
+                   output.string(), aside.filename().string()));
 }
 
 void load_checkpoint(const Manifest& manifest, Engine& engine) {

@@ -8,6 +8,21 @@
 #include "comm/job.h"
 
 namespace trainer {
+namespace {
+
+// Without the special tokens, and the stop token, that `keeps` does not ask for.
+std::string decode(const Tokenizer& tokenizer, std::span<const int32_t> ids, const KeepsToken& keeps) {
+  std::vector<int32_t> kept;
+  for (const int32_t& id : ids) {
+    const bool is_stop = &id == &ids.back() && std::ranges::count(tokenizer.stop_tokens(), id) > 0;
+    const std::string token = tokenizer.decode({&id, 1}, SpecialTokens::kKeep);
+    const bool is_plain = !is_stop && token == tokenizer.decode({&id, 1});
+    if (is_plain || keeps(token, is_stop)) kept.push_back(id);
+  }
+  return tokenizer.decode(kept, SpecialTokens::kKeep);
+}
+
+}  // namespace
 
 Roller::Roller(const Recipe& recipe, const TransformerLayout& parameters, DType dtype, int64_t rows,
                const Group& replicas, Backend& backend, Memory& memory)
@@ -53,7 +68,10 @@ std::vector<Rollout> Roller::complete(const Batch& prompts, const Tensor& weight
 void Roller::score(const Batch& prompts, std::vector<Rollout>& rollouts) {
   std::vector<Attempt> attempts;
   attempts.reserve(rollouts.size());
-  for (const Rollout& rollout : rollouts) attempts.push_back({prompts.record(rollout.sample), rollout.text});
+  for (const Rollout& rollout : rollouts) {
+    attempts.push_back({prompts.record(rollout.sample), rollout.text,
+                        [&](const KeepsToken& keeps) { return decode(recipe_.tokenizer, rollout.completion, keeps); }});
+  }
   const std::vector<double> rewards = reward_->score(attempts);
   for (size_t i = 0; i < rollouts.size(); ++i) {
     if (std::abs(rewards[i]) > FLT_MAX) throw Error("objective.reward: {} is too large for fp32", rewards[i]);

@@ -14,9 +14,7 @@ Stepper::Stepper(Engine& engine, Spans& spans, Job& job)
       spans_(spans),
       job_(job),
       events_(engine),
-      loader_(engine.recipe.corpus.train,
-              config_.data.shuffle ? std::optional(Shuffle{config_.seed, config_.data.shuffle_shards}) : std::nullopt) {
-}
+      loader_(engine.recipe.corpus.train, engine.recipe.shuffle()) {}
 
 std::exception_ptr Stepper::fetch(int64_t steps_done) {
   const auto span = spans_.open(Span::kData);

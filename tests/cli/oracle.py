@@ -101,7 +101,7 @@ def make_optimizer(model, options):
         {"params": [weight for weight in model.parameters() if weight.ndim > 1]},
         {"params": [weight for weight in model.parameters() if weight.ndim == 1], "weight_decay": 0},
     ]
-    return kind(groups, **{"weight_decay": 0.1} | defaults | settings)
+    return kind(groups, **{"weight_decay": 0 if kind is torch.optim.SGD else 0.1} | defaults | settings)
 
 
 class Training:

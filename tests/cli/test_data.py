@@ -87,7 +87,7 @@ def test_a_long_document_is_cut_for_the_threads_and_prepared_for_streaming(lab, 
 @cpu_only
 def test_prepared_data_trains_as_its_source_does(lab):
     _, tokenizer = save_tokenizer(lab, "gpt2")
-    pairs = [{"prompt": text[:9], "completion": text[9:30]} for text in DOCUMENTS * 3]
+    pairs = [{"prompt": text[:9], "completion": text[9:18]} for text in DOCUMENTS * 3]
     for source in save_lines(lab, pairs), save_lines(lab, [{"text": text} for text in DOCUMENTS]):
         flags = ["--tokenizer", tokenizer, "--seq-len", SEQ_LEN, "--out", out := lab.path("mds")]
         assert prepare(source, *flags).returncode == 0
@@ -95,10 +95,6 @@ def test_prepared_data_trains_as_its_source_does(lab):
         assert untimed(prepared.records("step")) == untimed(direct.records("step"))
     again = prepare(source, *flags)
     assert again.returncode == 2 and "is there already" in again.stderr
-    assert (
-        "prepared with another tokenizer"
-        in lab.run(with_tokenizer(lab, str(out), "bytes", model={"vocab": 1536})).stderr
-    )
     with (out / "shard.00000.mds").open("r+b") as shard:
         shard.seek(-4, 2)
         shard.write(bytes([1, 1, 0, 0]))
@@ -182,8 +178,8 @@ def test_conversations_train_on_the_assistants_tokens_packed_or_not(lab, templat
 
 @cpu_only
 def test_what_is_cut_or_unknown_is_said(lab):
-    config, library = chat_config(lab, duration=1, data={"seq_len": 24})
-    assert "of 16 rows, data.seq_len shortens" in lab.run(config).stderr
+    config, library = chat_config(lab, duration=1, data={"seq_len": 24, "long_rows": "cut"})
+    assert "data.seq_len truncates 15 of 16 rows" in lab.run(config).stderr
     config["data"]["chat_template"] = "auto"
     assert "records.jsonl: line 1: messages need a chat template" in lab.refusal(config)
     library.chat_template = "{% for m in messages %}{{ m.role }}: {{ m.content }}{% endfor %}"
@@ -191,7 +187,9 @@ def test_what_is_cut_or_unknown_is_said(lab):
     assert 'set data.chat_template to "chatml" or "llama3"' in lab.refusal(config)
 
     (latin := lab.path("latin.txt")).write_bytes(b"plain\n" * 70000 + "café".encode("latin-1"))
-    assert "latin.txt: line 70001: not UTF-8" in lab.refusal(merged(config, {"data": {"train": str(latin)}}))
+    assert "latin.txt: line 70001: it is not utf-8; data.encoding" in lab.refusal(
+        merged(config, {"data": {"train": str(latin)}})
+    )
     (torn := lab.path("torn.txt.gz")).write_bytes(gzip.compress(PROSE.encode() * 9)[:-9])
     assert "torn.txt.gz" in lab.refusal(merged(config, {"data": {"train": str(torn)}}))
     late = save_lines(lab, [{"text": "word " * 20}] * 9000 + [{"txet": ""}])

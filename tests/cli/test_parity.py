@@ -104,7 +104,7 @@ def test_each_tensors_gradient_in_bf16(lab, name, ranks):
 @pytest.mark.parametrize(
     "optimizer",
     [
-        {"type": "sgd", "lr": 0.05, "momentum": 0.8, "nesterov": True, "clip_norm": 0.5},
+        {"type": "sgd", "lr": 0.05, "momentum": 0.8, "nesterov": True, "clip_norm": 0.5, "weight_decay": 0.1},
         {"lr": 1e-3, "betas": [0.7, 0.9], "eps": 1e-5, "weight_decay": 2, "clip_norm": None},
     ],
 )

@@ -245,13 +245,14 @@ def test_torchrun_brings_a_killed_job_back(lab):
 
 
 def poisoned(lab, **changes):
-    """A model in which one token's embedding is NaN, and data in which only the fifth sample has that token."""
-    model = {"type": "llama", "layers": 1}
+    """A model in which one token's embedding is so large that its norm is NaN, and data in which only the fifth sample has that token."""
+    model = {"layers": 1, "tie_embeddings": False}
     folder = lab.run(lab.config(duration=1, model=model)).output / "step-1"
     content = bytearray((folder / "model.safetensors").read_bytes())
     header_end = 8 + int.from_bytes(content[:8], "little")
-    end = header_end + json.loads(content[8:header_end])["model.embed_tokens.weight"]["data_offsets"][1]
-    content[end - 4 : end] = np.float32("nan").tobytes()
+    end = header_end + json.loads(content[8:header_end])["transformer.wte.weight"]["data_offsets"][1]
+    content[end - 256 : end] = np.full(64, 3e38, np.float32).tobytes()
+    (folder / "run.json").unlink()
     (folder / "model.safetensors").write_bytes(content)
     rows = lab.random.integers(0, VOCAB - 1, (9, 12))
     rows[4, 3] = VOCAB - 1
@@ -289,7 +290,10 @@ def test_bad_data_found_late_saves_first(lab):
     ids[-1, 1] = VOCAB  # beyond what is checked before training
     np.save(path := lab.path("rows.npy"), ids)
     config = lab.config(
-        str(path), duration="1ep", data={"shuffle": False, "seq_len": 1}, batch={"global": 1 << 14, "micro": "auto"}
+        str(path),
+        duration="1ep",
+        data={"shuffle": False, "seq_len": 1, "long_rows": "cut"},
+        batch={"global": 1 << 14, "micro": "auto"},
     )
     run = lab.start(config, ranks=2, launcher="script").exits(2)
     assert run.stderr.count(f"{path}: element") == 1 and (run.output / "step-1/run.json").exists()
@@ -308,7 +312,9 @@ def test_a_data_file_that_shrinks_is_named(lab):
     config = lab.config(lab.stream(9999), duration=10**6)
     run = lab.start(config).reaches(1)
     os.truncate(config["data"]["train"], 0)
-    assert "a data file became shorter" in run.exits(1).stderr
+    # The second comes only if it shrinks in the very moment in which it is read.
+    complaint = {2: "tokens.npy has changed since the run began", 1: "a data file became shorter"}
+    assert complaint[run.processes[0].wait(60)] in run.stderr
 
 
 @cpu_only

@@ -26,7 +26,7 @@ def test_a_pattern_that_matches_nothing_is_named_among_good_sources(lab):
 def test_data_whose_only_targets_are_cut_off_is_refused(lab, key):
     row = {"input_ids": [5] * 9, "labels": [-100] * 7 + [5, 5]}
     (path := lab.path("rows.jsonl")).write_text(json.dumps(row))
-    error = lab.refusal(lab.config(data={key: str(path), "seq_len": 6}))
+    error = lab.refusal(lab.config(data={key: str(path), "seq_len": 6, "long_rows": "cut"}))
     assert f"data.{key}" in error and "no sample has a target" in error
 
 
@@ -41,8 +41,9 @@ def test_rows_that_are_cut_or_left_without_a_target_are_counted_once(lab):
     (path := lab.path("rows.jsonl")).write_text("\n".join(map(json.dumps, rows)))
     np.save(table := lab.path("rows.npy"), np.ones((3, 11), np.uint8))
     run = lab.run(lab.config([str(path), str(table)], duration=1, data={"seq_len": 6}), ranks=2)
-    assert run.stderr.count(f"{path}: of 6 rows, data.seq_len shortens 4, and 2 are left without a target") == 1
-    assert run.stderr.count(f"{table}: data.seq_len cuts all 3 rows from 11 to 7 ids") == 1
+    lost = "data.seq_len truncates 4 of 6 rows, which loses 37.5% of the targets; no target is left in 2 of 6 rows"
+    assert run.stderr.count(f"{path}: {lost}") == 1
+    assert run.stderr.count(f"{table}: data.seq_len truncates 3 of 3 rows, which loses 40% of the targets") == 1
 
 
 def test_the_launcher_and_the_threads_are_said(lab):

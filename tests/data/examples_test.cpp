@@ -33,7 +33,10 @@ Examples examples_of(const Mixture& data, const std::optional<Shuffle>& shuffle 
 struct ExampleFolder : Folder {
   Corpus open(const std::string& json, const ExampleShape& shape, bool for_training = true) {
     notes.clear();
-    return open_examples(options_from(json, *this, SampleKind::kExamples), for_training, shape, std::nullopt, notes);
+    ExampleCorpus opened = open_examples(options_from(json, *this, SampleKind::kExamples), for_training, shape, model,
+                                         std::nullopt, notes);
+    schema = opened.schema;
+    return std::move(opened.corpus);
   }
 
   Examples csv(const std::string& text, const ExampleShape& shape, const std::string& keys = "") {
@@ -48,7 +51,14 @@ struct ExampleFolder : Folder {
     return examples_of(open(R"({"train": {"path": "@x", "labels": "@y"})" + keys + "}", shape).train);
   }
 
+  // Through its config.json, as a checkpoint keeps it.
+  void keep_as_model() {
+    model = ExampleSchema::of_model(write("model/config.json", to_text({{"data", schema.to_json()}})).parent_path());
+  }
+
   std::vector<std::string> notes;
+  ExampleSchema schema;  // of the last corpus
+  std::optional<ExampleSchema> model;
 };
 
 std::string idx(char type, const std::vector<char>& shape, const std::string& elements) {
@@ -121,10 +131,90 @@ TEST_CASE("CSV reads alike however a spreadsheet saved it") {
                "a;b, in cm;kind;;\r\n1,5;-2;dog;;\r\n;;;;\r\n3;400,0;cat;;\r\n;;;;\r\n"s,
                "a,b,kind\r\"1,5\",-2,dog\r3,400,cat\r"s, "sep=:\na:b:kind\n1.5:-2:dog\n3:400:cat\n"s,
                "Label, a, b\ndog, 1.5, -2\ncat , +3, 400\n"s, "Animals,,,\n\n,a,b,kind\n,1.5,-2,dog\n,3,400,cat\n"s,
-               "# a b kind\n  1.5   -2 dog\n  3.0  400 cat\n"s,
-               utf16("a\tb\tkind\r\n1,5\t-2\tdog\r\n3\t400\tcat\r\n", false), utf16("1.5,-2,dog\n3,400,cat\n", true));
+               "# a b kind\n  1.5   -2 dog\n  3.0  400 cat\n"s);
   CAPTURE(text);
   CHECK(ExampleFolder().csv(text, kTwoToThreeClasses) == Examples{{{1.5, -2}, {0, 1, 0}}, {{3, 400}, {1, 0, 0}}});
+}
+
+TEST_CASE("CSV is in the encoding that the config names") {
+  const Examples expected{{{1.5, -2}, {0, 1, 0}}, {{3, 400}, {1, 0, 0}}};
+  const std::string text = "a\tb\tkind\r\n1,5\t-2\tdog\r\n3\t400\tcat\r\n";
+  for (const std::string& bytes : {utf16(text, false), utf16(text, true), utf16(text, false).substr(2)}) {
+    CHECK(ExampleFolder().csv(bytes, kTwoToThreeClasses, R"(, "encoding": "utf-16")") == expected);
+    CHECK_THAT(refusal_of([&] { ExampleFolder().csv(bytes, kTwoToThreeClasses); }), ContainsSubstring("data.encoding"));
+  }
+  CHECK(ExampleFolder().csv("1.5,-2,\xe9lan\n3,400,cat\n", kTwoToThreeClasses, R"(, "encoding": "cp1252")") ==
+        expected);
+}
+
+TEST_CASE("totals in a table are no examples") {
+  const std::string rows = "a,1,10.5\nb,2,20\nc,4,30\nd,9,40\n";
+  const auto size = [](const std::string& table) {
+    return ExampleFolder().csv("name,x,label\n" + table, {1, 1}, R"(, "ignore_columns": "name")").size();
+  };
+  for (const char* total : {"Total,16,100.5\n", "TOTAL:,,100.5\n", ",16,100.5\n", "Yhteens\xc3\xa4,16,100.5\n",
+                            "Grand Total,3,7\n", "Sum,16,100.5\nAverage,4,25.1\n"}) {
+    CAPTURE(total);
+    CHECK(size(rows + total) == 4);
+  }
+  CHECK(size("Total,16,100.5\n" + rows) == 4);
+  CHECK(size("a,1,2\nb,2,3\nNorth Total,3,5\nc,4,1\nd,4,2\nSouth Total,8,3\nTotal,11,8\n") == 4);
+  CHECK(size(rows + "e,16,99\n") == 5);
+  CHECK(size("Total Recall,3,7\n" + rows + "Average,4,26\n") == 6);
+  CHECK(size("a,1,1\nb,2,2\nc,3,3\nd,6,6\n") == 4);
+}
+
+TEST_CASE("a guessed label must vary, and be the only likely one") {
+  ExampleFolder folder;
+  const std::string pixels = "1,5,0\n2,6,0\n0,7,0\n";
+  CHECK_THAT(refusal_of([&] { folder.csv(pixels, kTwoToThreeClasses); }),
+             ContainsSubstring("column 3 is the same in every example"));
+  CHECK_THAT(refusal_of([&] { folder.csv(pixels, kTwoToOne); }),
+             ContainsSubstring("column 3 is the same in every example"));
+  CHECK(folder.csv(pixels, kTwoToThreeClasses, R"(, "label_column": 3)").size() == 3);
+  folder.write("by-class/0.csv", pixels);
+  folder.write("by-class/1.csv", "4,4,1\n");
+  CHECK(folder.open(R"({"train": "@by-class"})", kTwoToThreeClasses).train.size() == 4);
+  CHECK_THAT(refusal_of([&] { folder.csv("Class,a,b\n1,5,0\n2,6,1\n", kTwoToThreeClasses); }),
+             ContainsSubstring(R"(the label may be column 1 ("Class") or the last)"));
+}
+
+TEST_CASE("later data is held to the model's columns, classes and scale") {
+  ExampleFolder folder;
+  folder.csv("kind,id,a,b\ncat,1,10,20\ndog,2,30,40\nemu,3,50,60\n", kTwoToThreeClasses,
+             R"(, "label_column": "kind", "ignore_columns": "id", "divide_by": 10)");
+  folder.keep_as_model();
+  const Examples expected{{{1, 2}, {0, 0, 1}}};
+  for (const char* table : {"b,a,kind\n20,10,emu\n", "a,note,Kind,b\n10,x,emu,20\n", "emu,7,10,20\n"})
+    CHECK(folder.csv(table, kTwoToThreeClasses) == expected);
+  const auto refusal = [&](const char* table, const char* keys = "") {
+    return refusal_of([&] { folder.csv(table, kTwoToThreeClasses, keys); });
+  };
+  CHECK_THAT(refusal("a,c,kind\n1,2,emu\n"), ContainsSubstring(R"(the model is trained on: there is no column "b")"));
+  CHECK_THAT(refusal("a,b,id\n1,2,0\n"), ContainsSubstring(R"(there is no column "kind")"));
+  CHECK_THAT(refusal("a,b,kind\n1,2,ant\n"), ContainsSubstring(R"("ant" is none of the classes)"));
+  CHECK_THAT(refusal("a,b,kind\n1,2,emu\n", R"(, "classes": ["emu", "dog", "cat"])"),
+             ContainsSubstring("data.classes: the model's"));
+  CHECK_THAT(refusal("a,b,kind\n1,2,emu\n", R"(, "divide_by": 1)"), ContainsSubstring("were divided by 10"));
+}
+
+TEST_CASE("the same pixels are never on two scales") {
+  ExampleFolder folder;
+  const Examples expected{{{0.2F, 1}, {0, 0, 1}}};
+  const std::string images = idx(8, {1, 2}, "\x33\xff"), labels = idx(8, {1}, "\2"), table = "51,255,2\n";
+  CHECK(folder.arrays(images, labels, kTwoToThreeClasses) == expected);
+  folder.write("a.csv", table);
+  CHECK_THAT(refusal_of([&] { folder.arrays(images, labels, kTwoToThreeClasses, R"(, "eval": "@a.csv")"); }),
+             ContainsSubstring("x has bytes, which are divided by 255, and"));
+  folder.keep_as_model();
+  CHECK_THAT(refusal_of([&] { folder.csv(table, kTwoToThreeClasses); }), ContainsSubstring("set it to 255"));
+  CHECK(folder.csv(table, kTwoToThreeClasses, R"(, "divide_by": 255)") == expected);
+  CHECK(folder.csv("0.2,1,2\n", kTwoToThreeClasses) == expected);
+
+  folder.model.reset();
+  folder.csv(table, kTwoToThreeClasses);
+  folder.keep_as_model();
+  CHECK_THAT(refusal_of([&] { folder.arrays(images, labels, kTwoToThreeClasses); }), ContainsSubstring("set it to 1 "));
 }
 
 TEST_CASE("a CSV cell that is no number is refused by line and column") {
@@ -140,6 +230,8 @@ TEST_CASE("a CSV cell that is no number is refused by line and column") {
       {"1,2,0\n1,2,1.5\n", "line 2, column 3: the label 1.5 is none of"},
       {"1,5;2;0\n1.234;2;0\n", "line 2, column 1: \"1.234\" is not a finite number; this file's decimal mark is ','"},
       {"1,\"2,345\",0\n", "line 1, column 2: 2,345 may have decimals or thousands"},
+      {"1;2.345;0\n", "line 1, column 2: 2.345 may have decimals or thousands"},
+      {"1;987;0\n1;2,345;1\n", "line 2, column 2: 2,345 may have decimals or thousands"},
       {"0,1,2\n1,2,0\n", "set data.header"},
       {"1,2,0\n1,\"2,0\n", "line 2, column 2: its quote is never closed"},
       {"1,2,a\n1,2,b\n1,2,c\n1,2,d\n", "4 classes, and the model has only 3 outputs"},
@@ -185,7 +277,7 @@ TEST_CASE("a class has one number in all files") {
   ExampleFolder folder;
   folder.write("train/1.csv", "a,b,y\n1,1,\xc3\xa9lan\n2,2,\"a \"\"b\"\"\"\n");
   folder.write("train/2.csv", "a,b,y\n3,3,cat\n");
-  folder.write("eval.csv", "a;b;y\n4;4;\xe9lan\n");
+  folder.write("eval.csv", "a;b;y\n4;4;\xc3\xa9lan\n");
   const auto evaluated = [&](const std::string& keys, bool for_training) {
     return examples_of(
         folder.open(R"({"eval": "@eval.csv")" + keys + "}", kTwoToThreeClasses, for_training).eval.at(0).samples);
@@ -199,8 +291,8 @@ TEST_CASE("a class has one number in all files") {
   CHECK_THAT(refusal_of([&] { evaluated("", false); }), ContainsSubstring("give data.classes or data.train"));
   CHECK_THAT(refusal_of([&] { evaluated(R"(, "train": "@train/2.csv")", true); }),
              ContainsSubstring("eval.csv: line 2"));
-  folder.write("eval.csv", "b,a,y\n4,4,cat\n");
-  CHECK_THAT(refusal_of([&] { evaluated(R"(, "train": "@train")", true); }), ContainsSubstring(R"(column "b" where)"));
+  folder.write("eval.csv", "y,b,a\ncat,5,4\n");
+  CHECK(evaluated(R"(, "train": "@train")", true) == Examples{{{4, 5}, {0, 1, 0}}});
 }
 
 TEST_CASE("MDS examples come from their columns, shard by shard") {
@@ -228,7 +320,8 @@ TEST_CASE("examples are mixed, held out and identified as tokens are") {
   folder.write("a.csv", "1,1,1\n2,2,2\n3,3,3\n4,4,4\n");
   folder.write("b.csv", "5,5,5\n6,6,6\n");
   const Corpus corpus = folder.open(
-      R"({"train": [{"path": "@a.csv", "weight": 1}, {"path": "@b.csv", "weight": 3}], "eval": 0.25})", kTwoToOne);
+      R"({"train": [{"path": "@a.csv", "weight": 1}, {"path": "@b.csv", "weight": 3}], "eval": 0.25, "eval_split": "end"})",
+      kTwoToOne);
   CHECK(std::ranges::count(examples_of(corpus.train), Examples::value_type{{5, 5}, {5}}) == 3);
   CHECK(examples_of(corpus.eval.at(0).samples) == Examples{{{4, 4}, {4}}, {{6, 6}, {6}}});
   CHECK(folder.open(R"({"train": "@a.csv", "eval": {"path": "@b.csv", "name": "b"}})", kTwoToOne).eval.at(0).name ==

@@ -15,9 +15,11 @@ Corpus prompts_in(const std::string& text, const std::string& keys = "") {
   folder.write("a.jsonl", text);
   const auto check = [](const Json& record) {
     if (record.contains("bad")) throw InputError("it is bad");
+    return RenderedPrompt{};
   };
+  std::vector<std::string> notes;
   return open_prompts(options_from(R"({"train": "@a.jsonl", "seq_len": 8)" + keys + "}", folder, SampleKind::kPrompts),
-                      /*for_training=*/true, check, std::nullopt);
+                      /*for_training=*/true, check, std::nullopt, notes);
 }
 
 Records records_of(const Mixture& data) {
@@ -38,7 +40,7 @@ TEST_CASE("prompts keep their text, and may be held out") {
   CHECK(corpus.train.fingerprint() == prompts_in(plain + "\n" + chat + "\n").train.fingerprint());
   CHECK(corpus.train.fingerprint() != prompts_in(chat + "\n" + plain + "\n").train.fingerprint());
 
-  const Corpus halves = prompts_in(plain + "\n" + chat, R"(, "eval": 0.5)");
+  const Corpus halves = prompts_in(plain + "\n" + chat, R"(, "eval": 0.5, "eval_split": "end")");
   CHECK(records_of(halves.train) == Records{plain});
   CHECK(records_of(halves.eval.at(0).samples) == Records{chat});
   CHECK_THAT(refusal_of([] { prompts_in("\n"); }), ContainsSubstring("holds no record"));

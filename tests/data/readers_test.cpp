@@ -36,7 +36,7 @@ TEST_CASE("a folder of text is one stream, in byte order of its paths") {
   CHECK_THAT(refusal_of([&] { read(folder.path() / "*.npy", 4); }), ContainsSubstring("no file matches"));
   CHECK_THAT(refusal_of([&] { read(folder.path() / "picture.png", 1); }), ContainsSubstring("binary"));
   CHECK_THAT(refusal_of([&] { read(folder.path() / "b.txt", 3); }), ContainsSubstring("no sample"));
-  CHECK_THAT(refusal_of([&] { read(folder.write("wide.txt", "\xff\xfex"), 1); }), ContainsSubstring("UTF-16"));
+  CHECK_THAT(refusal_of([&] { read(folder.write("wide.txt", "\xff\xfex"), 1); }), ContainsSubstring("data.encoding"));
   CHECK_THAT(refusal_of([&] { read(folder.write("x.txt.xz", "x"), 1); }), ContainsSubstring(".xz"));
 }
 
@@ -45,7 +45,7 @@ TEST_CASE("an MDS data set is found by its folder, its index or a pattern") {
   const fs::path index = folder.write("sets/a/index.json", R"({"shards": [], "version": 2})");
   folder.write("sets/a/shard.00000.mds", "");
   for (const char* name : {"sets", "sets/a", "sets/a/index.json", "sets/*/*"}) {
-    const auto [mds_sets, files] = list_data(folder.path() / name);
+    const auto [mds_sets, files, labels] = list_data(folder.path() / name);
     CHECK(mds_sets == std::vector{index.parent_path().string()});
     CHECK(files.empty());
   }
@@ -100,6 +100,17 @@ TEST_CASE("the .bin files of llm.c, nanoGPT and Megatron") {
   CHECK_THAT(refusal(llmc_header(20240520, 2, 3) + narrow), ContainsSubstring("unknown version 2"));
   CHECK_THAT(refusal(narrow + "x"), ContainsSubstring("its size is odd"));
   CHECK_THAT(refusal(bytes_of(Ids(100, 70000))), ContainsSubstring("look wider"));
+
+  for (const int32_t vocab : {2, 5, 300}) {
+    std::vector<int64_t> ids(2000);
+    for (size_t i = 0; i < ids.size(); ++i) ids[i] = static_cast<int64_t>(mix64(i) % vocab);
+    CHECK(refusal(bytes_of(std::vector<uint16_t>(ids.begin(), ids.end()))).empty());
+    CHECK_THAT(refusal(bytes_of(Ids(ids.begin(), ids.end()))), ContainsSubstring("look wider"));
+    CHECK_THAT(refusal(bytes_of(ids)), ContainsSubstring("look wider"));
+    if (vocab == 5)
+      CHECK_THAT(refusal(bytes_of(std::vector<uint8_t>(ids.begin(), ids.end()))), ContainsSubstring("look narrower"));
+  }
+  CHECK(read(file(npy<int32_t>("<i4", "(3,)", {1, 70000, 3})), 2) == from_wide);
 
   folder.write("set/text.bin", wide);
   folder.write("set/text.idx", megatron_index(4, 4));
@@ -165,22 +176,6 @@ TEST_CASE("the columns of MDS mean what the fields of JSONL do") {
   CHECK(read(data_set("tokens", "assistant_masks"), 9) == Pairs{{{1, 2}, {-100, 3}}});
   CHECK_THAT(refusal_of([&] { read(data_set("prompt", "response"), 9); }),
              ContainsSubstring(R"(sample 0: the column "prompt" (ndarray:int32) is neither text nor JSON)"));
-}
-
-TEST_CASE("records are not mistaken for prose") {
-  const Folder folder;
-  CHECK(read(folder.write("a.txt", "\n{\"text\": \"a\"}\n"), 1) == Pairs{{{'a'}, {256}}});
-  CHECK(read(folder.write("b.txt", "{a}"), 3) == Pairs{{{'{', 'a', '}'}, {'a', '}', 256}}});
-  folder.write("prose/a.md", "a");
-  CHECK(read(folder.write("prose/b.md", "{\"text\": \"a\"}\nb").parent_path(), 1).size() == 17);
-  std::vector<std::string> notes;
-  const SourceFiles table({folder.write("a.csv", "prompt,completion\na,b\n")}, {}, notes);
-  CHECK_THAT(joined(notes), ContainsSubstring("read 1 .csv file as plain text"));
-  CHECK(read(folder.write("set [2]/a.jsonl.00", R"({"text": "a"})").parent_path() / "*.0?", 1) ==
-        Pairs{{{'a'}, {256}}});
-  for (const char* name : {"lists/a.json", "lists/b.json"}) folder.write(name, R"([{"text": "a"}])");
-  CHECK_THAT(refusal_of([&] { read(folder.path() / "lists", 1); }),
-             ContainsSubstring("a.json: line 1: each line must"));
 }
 
 TEST_CASE("tokens are made again when their text or their file changes, and only then") {

@@ -9,6 +9,8 @@
 #include <csignal>
 #include <nlohmann/json.hpp>
 
+#include "base/random.h"
+#include "reward/command.h"
 #include "reward/last_number.h"
 #include "tests/support/catch.h"
 #include "tests/support/folder.h"
@@ -106,9 +108,54 @@ TEST_CASE("the last number of a text") {
                                                                    {"5 eggs", 5},
                                                                    {"so...9", 9},
                                                                    {"Done.4", 4},
-                                                                   {"\\boxed{12}", 12}}));
+                                                                   {"\\boxed{12}", 12},
+                                                                   {"\\boxed{12{,}400}", 12400},
+                                                                   {"$12\\,400$", 12400},
+                                                                   {"12,\\!400", 12400},
+                                                                   {"12\u202f400", 12400},
+                                                                   {"1{,}234{,}567.5", 1234567.5},
+                                                                   {"\\boxed{\\$18.50}, as in step 2", 18.5},
+                                                                   {"\\boxed{1} or \\boxed{\\text{7 eggs}}", 7},
+                                                                   {"\\(\\mathbf{-4}\\)", -4},
+                                                                   {"**42**.", 42},
+                                                                   {"3/4", 0.75},
+                                                                   {"-\\dfrac{1}{4}", -0.25},
+                                                                   {"\\frac12", 0.5},
+                                                                   {"\\frac{-1{,}000}{8}", -125},
+                                                                   {"2\\frac{1}{2}", 2.5},
+                                                                   {"1.5 \\times 10^{3}", 1500},
+                                                                   {"2\\cdot10^-1", 0.2},
+                                                                   {"2^{10}", 1024},
+                                                                   {"3 \\times 4", 4},
+                                                                   {"25\\text{ cm}^2", 25},
+                                                                   {"9 m^{2}", 9},
+                                                                   {"5 = x_1", 5},
+                                                                   {"45^\\circ", 45},
+                                                                   {"50\\%", 50},
+                                                                   {"\\sqrt{16} = 4", 4},
+                                                                   {"$1$2", 2}}));
   CAPTURE(text);
-  CHECK(last_number(text) == number);
+  CHECK(final_number(text) == number);
+}
+
+TEST_CASE("a part of a value is not its number") {
+  for (const char* text : {"\\sqrt{2}", "3\\sqrt2", "2\\pi", "\\frac{\\pi}{2}", "\\frac{1}{x}", "2^n", "1/0",
+                           "4 is \\boxed{x}", "\\frac"}) {
+    CAPTURE(text);
+    CHECK_FALSE(final_number(text));
+  }
+}
+
+TEST_CASE("any text has a number or none") {
+  constexpr std::string_view kParts[] = {"\\frac", "\\sqrt", "\\boxed", "\\text{", "{",   "}", "^", "_",   "-",
+                                         ".",      ",",      "/",       "1",       "000", "e", " ", "\\,", "x10^"};
+  uint64_t numbers = 0;
+  for (uint64_t trial = 0; trial < 20 * fuzz_trials(); ++trial) {
+    std::string text;
+    for (uint64_t part = 0; part < trial % 12; ++part) text += kParts[random_bits(trial, part) % std::size(kParts)];
+    numbers += final_number(text) || only_number(text) ? 1 : 0;
+  }
+  CHECK((numbers > fuzz_trials() && numbers < 19 * fuzz_trials()));
 }
 
 TEST_CASE("the numeric reward") {
@@ -117,7 +164,9 @@ TEST_CASE("the numeric reward") {
   CHECK(scores_of(numeric, R"({"answer": "2 * 600\n#### 1,200"})", {"1200", "600"}) == Scores{1, 0});
   CHECK(scores_of(R"({"type": "numeric", "tolerance": 0.5})", R"({"answer": "-3"})", {"-3.5", "-3.6", "3"}) ==
         Scores{1, 0, 0});
-  CHECK_THAT(refusal_of([&] { scores_of(numeric, R"({"answer": "1/2"})", {}); }),
+  CHECK(scores_of(numeric, R"({"answer": "1/2"})", {"0.5", "2", "\\frac{2}{4}"}) == Scores{1, 0, 1});
+  CHECK(scores_of(numeric, R"({"answer": "So 3 give \\boxed{1{,}200}."})", {"1200", "3"}) == Scores{1, 0});
+  CHECK_THAT(refusal_of([&] { scores_of(numeric, R"({"answer": "1 or 2"})", {}); }),
              ContainsSubstring("must be a number"));
 }
 
@@ -140,9 +189,21 @@ TEST_CASE("a reward program is started once, and gets text as text") {
   CHECK(reward->score(std::vector<Attempt>{{R"({"id": 1})", "\"{}\n%s\xff"}, {"{}", ""}}) == Scores{1.5, 2.5});
   CHECK(reward->score({}).empty());
   CHECK(reward->score(one_attempt()) == Scores{3.5});
-  CHECK(read_file(log) ==
-        "{\"record\":{\"id\": 1},\"completion\":\"\\\"{}\\n%s\xef\xbf\xbd\"}\n"
-        "{\"record\":{},\"completion\":\"\"}\n{\"record\":{},\"completion\":\"a\"}\n");
+  const std::string odd = "\"\\\"{}\\n%s\xef\xbf\xbd\"";
+  CHECK(read_file(log) == "{\"record\":{\"id\": 1},\"completion\":" + odd + ",\"raw_completion\":" + odd + "}\n" +
+                              R"({"record":{},"completion":"","raw_completion":""})"
+                              "\n"
+                              R"({"record":{},"completion":"a","raw_completion":"a"})"
+                              "\n");
+}
+
+TEST_CASE("of a command, only the program and its scripts are shown") {
+  using Words = std::vector<std::string>;
+  CHECK(concealed({"python3", "rewards/a.py"}) == Words{"python3", "rewards/a.py"});
+  CHECK(public_words({"env", "KEY=sesame.py", "python3", "a.py", "--key", "sesame"}) == Words{"env", "a.py"});
+  CHECK(public_words({"python3 a.py --key=sesame"}) == Words{"python3..."});
+  // As Python's hashlib.pbkdf2_hmac("sha256", b"sh\0a", b"trainer", 200000, 8) gives it. Checkpoints hold such hashes.
+  CHECK(concealed({"sh", "a"}) == Words{"sh", "(hidden: 89bd24314676718c)"});
 }
 
 TEST_CASE("a batch may be far larger than the pipes") {
@@ -153,8 +214,7 @@ TEST_CASE("a batch may be far larger than the pipes") {
 
 TEST_CASE("a reward program that fails is named") {
   const auto failure = [](const std::string& script) { return failure_of("read -r line; " + script, one_attempt()); };
-  CHECK(failure("exit 0") ==
-        R"(the reward program "sh -c read -r line; exit 0 sh" exited with status 0 before it had answered)");
+  CHECK(failure("exit 0") == R"(the reward program "sh" exited with status 0 before it had answered)");
   CHECK_THAT(failure("kill -s KILL $$"), ContainsSubstring("signal 9"));
   CHECK_THAT(failure("sleep 600 & exit 4"), ContainsSubstring("status 4"));
   CHECK_THAT(failure("echo hello"), ContainsSubstring(R"(answered "hello")"));

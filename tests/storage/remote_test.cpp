@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <map>
 
+#include "base/url.h"
 #include "tests/support/catch.h"
 #include "tests/support/folder.h"
 

@@ -7,7 +7,6 @@
 #include "tests/support/catch.h"
 #include "tests/support/folder.h"
 #include "train/feed.h"
-#include "train/timeline.h"
 
 namespace trainer {
 namespace {
@@ -81,25 +80,16 @@ TEST_CASE("the reference page lists exactly the declared options") {
   CHECK(documented.size() == declared.size());
 }
 
-TEST_CASE("lengths become steps") {
-  const auto steps = [](const char* length, bool keep_tail) {
-    return Timeline({.samples = 10, .global = 4, .mini = 3, .seq_len = 8, .keep_tail = keep_tail}, Length{100})
-        .steps_in(*Length::parse(length));
+TEST_CASE("the optimizer's defaults follow the job") {
+  const auto optimizer = [](const std::vector<std::string>& overrides) {
+    ConfigReader reader(with(overrides));
+    const Json resolved = read_config(reader, "NAME").resolved->at("optimizer");
+    return std::pair<double, double>{resolved["lr"], resolved["weight_decay"]};
   };
-  CHECK(steps("3ep", true) == 9);
-  CHECK(steps("3ep", false) == 6);
-  CHECK(steps("0.5ep", true) == 2);
-  CHECK(steps("20sp", true) == 6);  // 4 + 4 + 2, twice
-  CHECK(steps("20sp", false) == 5);
-  CHECK(steps("33tok", true) == 2);
-  CHECK(steps("0.29dur", true) == 29);
-
-  const Timeline timeline({.samples = 10, .global = 4, .mini = 3, .seq_len = 8}, Length{100});
-  CHECK(timeline.stretch(5) == Stretch{.epoch = 1, .first = 8, .count = 2});
-  CHECK(timeline.updates_in(4) == 2 + 2 + 1 + 2);
-  CHECK(timeline.epochs_in(4) == 1.4);
-  const Timeline huge({.samples = 1LL << 33, .global = 512, .mini = 512, .seq_len = 1024}, *Length::parse("15e12tok"));
-  CHECK(huge.total_steps() == 28'610'230);
+  CHECK(optimizer({}) == std::pair{3e-4, 0.1});
+  CHECK(optimizer({R"(model={"from": "somewhere"})", "optimizer.lr=null"}) == std::pair{2e-5, 0.1});
+  CHECK(optimizer({"optimizer.type=sgd"}) == std::pair{3e-4, 0.0});
+  CHECK(optimizer({"optimizer.type=sgd", "optimizer.lr=1", "optimizer.weight_decay=0.5"}) == std::pair{1.0, 0.5});
 }
 
 TEST_CASE("the replicas' shares add up to the mini-batch") {

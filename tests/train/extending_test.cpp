@@ -14,7 +14,7 @@ TEST_CASE("the manual's algorithm hides its share of the targets, anew in each s
   ConfigReader reader(Json{{"rate", 0.5}});
   Section options = reader.root();
   const std::unique_ptr<Algorithm> algorithm = read_algorithm<TargetDropout>(options)();
-  const Timeline timeline({.samples = 2, .global = 2, .mini = 2, .seq_len = 1000}, Length{2});
+  const Timeline timeline({.samples = 2, .seq_len = 1000}, {{.global = 2, .mini = 2}}, Length{2});
   const auto targets_after = [&](int64_t steps_done) {
     Batch batch;
     for (const int32_t id : {3, 4}) {

@@ -18,11 +18,18 @@ class EarlyStopping final : public Algorithm {
                  .value_or("")),
         patience_(options.get("patience", Length{1, Length::Unit::kEpochs},
                               "`early_stopping`: it stops at an evaluation more than this long after the best.")),
-        min_delta_(options.get("min_delta", 0.0, "`early_stopping`: less than this is no improvement.", kNotNegative)) {
-  }
+        min_delta_(options.get("min_delta", 0.0, "`early_stopping`: less than this is no improvement.", kNotNegative)),
+        patience_lacks_unit_(options.lacks_unit("patience")) {}
 
   void set_up(const Recipe& recipe, const KeepState& /*keep*/) override {
     require(recipe.config.eval_every.has_value(), "early_stopping", "eval.every");
+    const int64_t period = recipe.timeline->steps_spanned(*recipe.config.eval_every);
+    if (const auto patience = static_cast<int64_t>(patience_.amount); patience_lacks_unit_ && patience < period) {
+      // It stops at the first evaluation that comes more than its patience after the best.
+      throw InputError(
+          R"(algorithms: early_stopping's patience counts steps, and {} is less than the {} of eval.every. To stop after {} without a gain, as transformers would, write "{}step"; or write "{}step" if steps were meant)",
+          patience, period, counted(patience, "evaluation"), std::max<int64_t>(0, patience - 1) * period, patience);
+    }
     require(std::ranges::count(recipe.corpus.eval, set_, &EvalSet::name) > 0, "early_stopping",
             set_.empty() ? "a set in data.eval that has no name, or else the name of one"
                          : "a set in data.eval with that name");
@@ -48,7 +55,7 @@ class EarlyStopping final : public Algorithm {
   bool ends_run(const Moment& now, const Notebook& notebook) const override {
     if (!notebook.contains(key("best"))) return false;
     const double waited = notebook.at(key("last_step")) - notebook.at(key("best_step"));
-    return waited > static_cast<double>(now.timeline.steps_in(patience_));
+    return waited > static_cast<double>(now.timeline.steps_spanned(patience_));
   }
 
  private:
@@ -58,6 +65,7 @@ class EarlyStopping final : public Algorithm {
   std::string set_;
   Length patience_;
   double min_delta_;
+  bool patience_lacks_unit_;
   std::string prefix_;
 };
 

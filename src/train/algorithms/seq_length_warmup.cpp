@@ -13,6 +13,8 @@ class SeqLengthWarmup final : public Algorithm {
 
   void set_up(const Recipe& recipe, const KeepState& /*keep*/) override {
     require(recipe.config.sample_kind() == SampleKind::kTokens, "seq_length_warmup", "rows of tokens");
+    require(recipe.config.duration.unit != Length::Unit::kTokens, "seq_length_warmup",
+            "a duration in steps, samples or epochs, since it truncates rows and fewer tokens would be trained on");
   }
 
   void after_dataloader(const Moment& now, Batch& batch) const override {

@@ -24,7 +24,7 @@ class Swa final : public Algorithm {
     if (since_start < 0 || now.steps_done > end) return;
     // A run that is made longer may start its mean again later.
     const std::string snapshots = fmt::format("swa.snapshots_since_{}", first_step(now.timeline));
-    if (since_start % std::max<int64_t>(1, now.timeline.steps_in(every_)) == 0) {
+    if (since_start % std::max<int64_t>(1, now.timeline.steps_spanned(every_)) == 0) {
       mean_->move_towards(weights.master(), 1 / ++notebook[snapshots]);
     }
     if (now.steps_done == end && notebook.contains(snapshots)) weights.assign(*mean_);

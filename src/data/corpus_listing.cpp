@@ -1,0 +1,91 @@
+#include "data/corpus_listing.h"
+
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <set>
+#include <span>
+
+#include "base/error.h"
+#include "base/text.h"
+#include "base/url.h"
+
+namespace trainer {
+namespace {
+
+using Places = std::set<std::string>;
+
+// The same for any spelling of a path, and any link to it.
+std::string place_of(const std::string& location) {
+  struct stat status {};
+  if (::stat(location.c_str(), &status) == 0) return fmt::format("{}:{}", status.st_dev, status.st_ino);
+  const fs::path url = without_secrets(location);
+  return (url.filename() == "index.json" ? url : url / "").parent_path();
+}
+
+// A README that two folders share is no overlap.
+Places places_of(std::span<const Listing> listings) {
+  Places places;
+  for (const Listing& listing : listings) {
+    for (const std::string& set : listing.mds_sets) places.insert(place_of(set));
+    for (const fs::path& file : listing.files) {
+      if (!is_description(file)) places.insert(place_of(file));
+    }
+  }
+  return places;
+}
+
+// Returns what it took out.
+std::vector<std::string> leave_out(const Places& places, Listing& listing) {
+  std::vector<std::string> taken;
+  const auto takes = [&](const std::string& location) {
+    if (!places.contains(place_of(location))) return false;
+    taken.push_back(without_secrets(location));
+    return true;
+  };
+  Listing left{listing.mds_sets};
+  std::erase_if(left.mds_sets, takes);
+  for (size_t i = 0; i < listing.files.size(); ++i) {
+    if (takes(listing.files[i])) continue;
+    left.files.push_back(listing.files[i]);
+    if (!listing.labels.empty()) left.labels.push_back(listing.labels[i]);
+  }
+  listing = std::move(left);
+  return taken;
+}
+
+// Whoever names all the training data, as evaluation sets of its own, wants the loss on just that.
+bool evaluates_on_training_data(const Places& train, const std::vector<Listing>& eval) {
+  Places named;
+  for (const Listing& entry : eval) {
+    Places places = places_of({&entry, 1});
+    if (std::ranges::includes(train, places)) named.merge(places);
+  }
+  return named == train;
+}
+
+}  // namespace
+
+CorpusListing::CorpusListing(const DataOptions& options, bool for_training, const List& list,
+                             std::vector<std::string>& notes) {
+  if (for_training || options.held_out > 0) {
+    if (options.train.empty()) throw InputError("data.train is missing. Name a file, a folder or a pattern.");
+    for (const auto& entry : options.train) train.push_back(at_place("data.train", [&] { return list(entry); }));
+  }
+  for (const auto& entry : options.eval) eval.push_back(at_place("data.eval", [&] { return list(entry); }));
+  if (eval.empty() || evaluates_on_training_data(places_of(train), eval)) return;
+
+  const Places evaluated = places_of(eval);
+  for (size_t i = 0; i < train.size(); ++i) {
+    const std::vector<std::string> taken = leave_out(evaluated, train[i]);
+    if (taken.empty()) continue;
+    const std::string name = without_secrets(options.train[i].path);
+    if (places_of({&train[i], 1}).empty()) {
+      throw InputError("data.train: all of {} is in data.eval too; take it out of one of them", name);
+    }
+    notes.push_back(
+        fmt::format("{}: left out {} of data.eval, such as {}", name, counted(std::ssize(taken), "file"), taken[0]));
+  }
+}
+
+}  // namespace trainer

@@ -1,0 +1,32 @@
+// Rows that are longer than `data.seq_len`: what truncating them loses, and leaving them out instead.
+#pragma once
+
+#include "data/dataset.h"
+
+namespace trainer {
+
+// Of the rows that were looked at, each weighted by how many it stands for.
+class Truncation {
+ public:
+  // Looks at about `count` of its rows.
+  void measure(const TokenSource& source, int64_t count);
+
+  double lost_share() const { return lost_targets_ == 0 ? 0 : lost_targets_ / (lost_targets_ + kept_targets_); }
+  int64_t longest() const { return longest_; }
+  // "data.seq_len truncates 3 of 40 rows, which loses 2% of the targets"; empty if all rows are whole and have targets.
+  std::string describe() const;
+
+ private:
+  double rows_ = 0;
+  double long_rows_ = 0;
+  double rows_without_target_ = 0;
+  double kept_targets_ = 0;
+  double lost_targets_ = 0;
+  int64_t longest_ = 0;
+  bool is_estimate_ = false;
+};
+
+// `name` is the source's, for messages.
+Dataset without_long_rows(const Dataset& rows, const std::string& name, std::vector<std::string>& notes);
+
+}  // namespace trainer
