@@ -1,6 +1,6 @@
 add_library(trainer_comm STATIC
-  channel.cpp cores.cpp hub.cpp job.cpp last_words.cpp link.cpp placement.cpp rendezvous.cpp ring.cpp
-  shared_memory.cpp socket.cpp spawn.cpp spoke.cpp torch_store.cpp)
+  channel.cpp cores.cpp hub.cpp job.cpp last_words.cpp link.cpp nccl_settings.cpp placement.cpp rendezvous.cpp ring.cpp
+  shared_memory.cpp slurm.cpp socket.cpp spawn.cpp spoke.cpp torch_store.cpp vigil.cpp)
 target_link_libraries(trainer_comm PUBLIC trainer_base PRIVATE OpenMP::OpenMP_CXX)
 
 # Each optional library has one source file, and another that takes its place.

@@ -84,6 +84,10 @@ int count_on_host(const std::vector<Seat>& seats, int rank) {
   return static_cast<int>(std::ranges::count(seats, seats[rank].host, &Seat::host));
 }
 
+int index_on_host(const std::vector<Seat>& seats, int rank) {
+  return static_cast<int>(std::ranges::count(seats.begin(), seats.begin() + rank, seats[rank].host, &Seat::host));
+}
+
 int share_of_cores(const std::vector<Seat>& seats, int rank, std::optional<double> quota) {
   const Seat& mine = seats[rank];
   const auto rivals = std::ranges::count_if(

@@ -25,6 +25,8 @@ struct Seat {
 void bind_for_child(int child, int children);
 
 int count_on_host(const std::vector<Seat>& seats, int rank);
+// How many lower ranks are on the rank's host.
+int index_on_host(const std::vector<Seat>& seats, int rank);
 
 // The rank's cores are shared equally by the ranks of its host that have the same ones, and the quota by all ranks of
 // its host. Ranks advance in step, so giving the remainder to some of them would gain nothing. At least 1.

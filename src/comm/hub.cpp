@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "comm/role.h"
+#include "comm/vigil.h"
 
 namespace trainer {
 namespace {
@@ -32,6 +33,9 @@ class Hub final : public Role {
   Outcome turn(Seconds elapsed) override {
     age_ += elapsed;
     if (listener_) admit();
+    if (listener_ && age_ >= kSilentWait && !std::exchange(has_named_the_absent_, true)) {
+      note(fmt::format("rank 0 is waiting for {} to arrive at {}", name_the_absent(), name_the_place()));
+    }
     for (auto& [rank, link] : spokes_) {
       while (std::optional<Packet> message = link.receive()) take(rank, std::move(*message));
     }
@@ -122,9 +126,14 @@ class Hub final : public Role {
       }
     }
     if (!listener_ || age_ < timeout_) return std::nullopt;
+    return fmt::format("{} did not arrive at {} within {:g} s (TRAINER_TIMEOUT)", name_the_absent(), name_the_place(),
+                       timeout_.count());
+  }
+
+  std::string name_the_place() const {
     const Endpoint here = local_endpoint(listener_);
-    return fmt::format("{} did not arrive at {} port {} within {:g} s (TRAINER_TIMEOUT)", name_the_absent(),
-                       here.address, here.port, timeout_.count());
+    return fmt::format("{} port {}{}", here.address, here.port,
+                       is_loopback(here.address) ? " (this machine only)" : "");
   }
 
   std::string name_the_absent() const {
@@ -162,6 +171,7 @@ class Hub final : public Role {
   Seconds age_{0};
 
   Descriptor listener_;
+  bool has_named_the_absent_ = false;
   std::list<Link> strangers_;
   std::map<int, Link> spokes_;
   std::map<int, Packet> contributions_;

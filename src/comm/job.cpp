@@ -3,13 +3,14 @@
 #include <sys/resource.h>
 
 #include <csignal>
-#include <cstdlib>
 
 #include "base/error.h"
 #include "comm/channel.h"
 #include "comm/cores.h"
 #include "comm/last_words.h"
+#include "comm/nccl_settings.h"
 #include "comm/rendezvous.h"
+#include "comm/slurm.h"
 #include "comm/transports.h"
 #include "kernels/backend.h"
 
@@ -45,16 +46,16 @@ Job::Job(const Placement& placement)
   if (size() > 1) {
     try {
       channel_ = meet(placement_, *last_words_);
+      prepare_for_nccl(is_loopback(channel_->address()));
     } catch (const std::exception& error) {
       last_words_->exit({exit_status(error), error.what(), /*unrivalled=*/false});
     }
-    // NCCL would listen on an outward interface even for a job that never leaves this machine.
-    if (is_loopback(channel_->address())) setenv("NCCL_SOCKET_IFNAME", "lo", /*replace=*/0);
   }
 
   std::vector<Seat> seats;
   for (const std::string& bytes : all_gather(Seat::of_this_process().packed())) seats.push_back(Seat::unpack(bytes));
   if (placement_.local_size == 0) placement_.local_size = count_on_host(seats, rank());
+  if (placement_.local_rank < 0) placement_.local_rank = index_on_host(seats, rank());
   share_of_cores_ = trainer::share_of_cores(seats, rank(), cpu_quota());
   threads_ = requested_threads(current_environment()).value_or(share_of_cores_);
 }
@@ -71,9 +72,13 @@ std::vector<std::string> Job::gather(const std::string& mine) {
 
 std::unique_ptr<Communicator> Job::communicator(Backend& backend, const Grouping& grouping) {
   if (grouping.size == 1) return std::make_unique<LoneCommunicator>();
-  std::optional<Transport> transport = backend.info().kind == DeviceKind::kCpu
-                                           ? connect_shared_memory(channel(), grouping)
-                                           : connect_nccl(channel(), grouping, backend);
+  const bool on_cpu = backend.info().kind == DeviceKind::kCpu;
+  const bool is_first = disconnects_.empty();
+  if (!on_cpu && is_first && rank() == 0 && slurm_hides_peers(current_environment(), local_size())) {
+    note(fmt::format("{}; {}", kHiddenPeers, kHiddenPeersRemedy));
+  }
+  std::optional<Transport> transport =
+      on_cpu ? connect_shared_memory(channel(), grouping) : connect_nccl(channel(), grouping, backend);
   if (!transport) transport = connect_gloo(channel(), grouping);
   disconnects_.push_back(std::move(transport->disconnect));
   return std::move(transport->communicator);

@@ -21,8 +21,8 @@ class LastWords;
 // Collective members must be called by all ranks in the same order, and by one thread at a time.
 class Job {
  public:
-  // Meets the other ranks, or else ends the process as `fail` does. A job of one rank has no socket and no thread.
-  // From here on the process ignores SIGPIPE and SIGXFSZ.
+  // Meets the other ranks, or else ends the process as `fail` does, also if a stop signal comes while it waits.
+  // A job of one rank has no socket and no thread. From here on the process ignores SIGPIPE and SIGXFSZ.
   explicit Job(const Placement& placement);
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
@@ -36,6 +36,7 @@ class Job {
   // For computing: OMP_NUM_THREADS if it is set, and else this rank's share of the cores.
   int threads() const { return threads_; }
   int share_of_cores() const { return share_of_cores_; }
+  Seconds timeout() const { return placement_.timeout; }
 
   // Collective. Returns every rank's bytes, by rank, and waits for as long as the others are alive.
   std::vector<std::string> all_gather(const std::string& mine);

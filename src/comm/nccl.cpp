@@ -10,6 +10,7 @@
 #include "base/error.h"
 #include "base/signals.h"
 #include "comm/channel.h"
+#include "comm/nccl_settings.h"
 #include "comm/transports.h"
 #include "kernels/backend.h"
 
@@ -67,6 +68,7 @@ class Connection {
  public:
   Connection(Channel& channel, const Grouping& grouping) {
     const StopSignalsBlocked blocked;
+    const NcclBannerDiverted diverted;
     // It overrides the program's choice, and at 0 a call may return before its work is on the stream.
     unsetenv("NCCL_COMM_BLOCKING");
     const int rank = channel.placement().rank;

@@ -10,6 +10,7 @@
 
 #include "base/error.h"
 #include "comm/directory.h"
+#include "comm/slurm.h"
 #include "comm/socket.h"
 #include "comm/wire.h"
 
@@ -76,21 +77,22 @@ Placement read_ranks(const Variables& variables, const Names& names, const char*
   placement.rank = variables.integer(names.rank, 0, size - 1);
   if (size == 1) return placement;
   placement.local_size = variables.has(names.local_size) ? variables.integer(names.local_size, 1, size) : 0;
+  const int most_on_host = placement.local_size > 0 ? placement.local_size : size;
   placement.local_rank =
-      variables.integer(names.local_rank, 0, (placement.local_size > 0 ? placement.local_size : size) - 1);
+      variables.has(names.local_rank) ? variables.integer(names.local_rank, 0, most_on_host - 1) : -1;
   return placement;
 }
 
 // Below the ports that Linux gives to outgoing connections, and those that Kubernetes gives to services.
 int port_of_job(const std::string& job) { return 15000 + static_cast<int>(fingerprint(job) % 14000); }
 
-// MASTER_ADDR and MASTER_PORT win. What they leave open comes from PMIx, and else from what the launcher has said.
+// MASTER_ADDR and MASTER_PORT win, and what they leave open follows from what the launcher has said. PMIx is used even
+// if both are set, because Open MPI does not pass them on to the ranks that it starts over ssh.
 MeetingPoint meet_anywhere(const Variables& variables, const Placement& placement, const std::string& job,
                            const std::string& node_list = "") {
   MeetingPoint meeting{.host = variables["MASTER_ADDR"], .job = job};
   if (placement.world_size == 1) return meeting;
   if (variables.has("MASTER_PORT")) meeting.port = variables.integer("MASTER_PORT", 1, kLastPort);
-  if (!meeting.host.empty() && meeting.port != 0) return meeting;
   if (variables.has("PMIX_NAMESPACE") && pmix_is_installed()) {
     meeting.directory = DirectoryKind::kPmix;
     return meeting;
@@ -158,7 +160,8 @@ Placement under_srun(const Variables& variables) {
 }
 
 // Launchers nest, and a process inherits the variables of the outer ones, so the likely innermost is asked first.
-std::optional<Placement> ask_launchers(const Variables& variables) {
+std::optional<Placement> ask_launchers(const Environment& environment) {
+  const Variables variables(environment);
   // A batch script has a SLURM_PROCID too, though no other task is running. Only srun sets the step's size.
   const bool in_slurm_step = variables.has(kSlurm.world_size);
   if (variables.has(kSpawned.rank)) return under_nproc(variables);
@@ -166,7 +169,7 @@ std::optional<Placement> ask_launchers(const Variables& variables) {
   if (variables.has(kOpenMpi.rank)) return under_open_mpi(variables);
   // `srun --mpi=pmi2` sets PMI_RANK as well, but no local rank.
   if (variables.has(kMpich.rank) && (variables.has(kMpich.local_rank) || !in_slurm_step)) return under_mpich(variables);
-  if (in_slurm_step) return under_srun(variables);
+  if (in_slurm_step) return in_interactive_shell(environment) ? std::nullopt : std::optional(under_srun(variables));
   // A script that forgot RANK would otherwise start several jobs of one rank, all writing to the same place.
   if (variables.has(kTorch.world_size) && variables[kTorch.world_size] != "1") variables.required(kTorch.rank);
   return std::nullopt;
@@ -177,8 +180,10 @@ std::optional<Placement> ask_launchers(const Variables& variables) {
 std::optional<Placement> find_placement() { return find_placement(current_environment()); }
 
 std::optional<Placement> find_placement(const Environment& environment) {
-  std::optional<Placement> placement = ask_launchers(Variables(environment));
-  if (placement) placement->timeout = read_timeout(environment);
+  std::optional<Placement> placement = ask_launchers(environment);
+  if (!placement) return std::nullopt;
+  placement->timeout = read_timeout(environment);
+  placement->in_pod = Variables(environment).has("KUBERNETES_SERVICE_HOST");
   return placement;
 }
 

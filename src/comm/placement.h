@@ -28,11 +28,12 @@ struct MeetingPoint {
 struct Placement {
   int rank = 0;
   int world_size = 1;
-  int local_rank = 0;
+  int local_rank = 0;             // -1 if the launcher does not say
   int local_size = 1;             // 0 if the launcher does not say
   std::string launcher = "none";  // for people: "none", "--nproc", "torchrun", "environment", "mpirun" or "srun"
   MeetingPoint meeting;
   Seconds timeout = kDefaultTimeout;  // how long a rank may stay absent or silent
+  bool in_pod = false;                // of Kubernetes
 
   bool on_one_host() const { return local_size == world_size; }
 };

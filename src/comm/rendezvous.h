@@ -12,7 +12,7 @@ class Channel;
 class LastWords;
 
 // Returns when all ranks have arrived. Throws if rank 0 cannot listen or cannot be found; the absence of any other
-// rank is for the channel's watchdog to report.
+// rank is for the channel's watchdog to report. A stop signal ends the process.
 std::unique_ptr<Channel> meet(const Placement& placement, LastWords& last_words);
 
 std::string random_job_name();

@@ -113,6 +113,16 @@ std::optional<std::string> outward_address() {
   return first;
 }
 
+std::optional<std::string> address_towards(const std::string& address) {
+  constexpr int kAnyPort = 9;
+  const AddressList far = look_up(address, kAnyPort, AI_NUMERICHOST);
+  if (!far) return std::nullopt;
+  // Connecting a datagram socket only chooses a route.
+  const Descriptor probe(socket(far->ai_family, SOCK_DGRAM | kSocketFlags, 0));
+  if (!probe || connect(probe.number(), far->ai_addr, far->ai_addrlen) != 0) return std::nullopt;
+  return local_endpoint(probe).address;
+}
+
 Descriptor listen_on(const Endpoint& endpoint) {
   const AddressList address = look_up(endpoint.address, endpoint.port, AI_NUMERICHOST);
   if (!address) throw std::system_error(std::make_error_code(std::errc::address_not_available));

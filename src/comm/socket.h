@@ -52,6 +52,8 @@ bool is_loopback(const std::string& address);
 std::string host_name();
 // The IPv4 address of the interface with the default route, or else of the first one that is up and not loopback.
 std::optional<std::string> outward_address();
+// The address that this machine would send from to reach `address`. Sends nothing.
+std::optional<std::string> address_towards(const std::string& address);
 
 // Port 0 picks a free one. Throws std::system_error.
 Descriptor listen_on(const Endpoint& endpoint);

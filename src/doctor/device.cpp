@@ -4,6 +4,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "comm/job.h"
+#include "comm/slurm.h"
 #include "doctor/checks.h"
 #include "kernels/devices.h"
 
@@ -51,7 +52,7 @@ void compare_ranks(bool wants_gpu, const std::string& gpu, Job& job, Findings& f
   const std::vector<std::string> gpus = job.all_gather(gpu);
   if (const auto first = std::ranges::find(gpus, gpu) - gpus.begin(); !gpu.empty() && first != job.rank()) {
     findings.push_back(Finding::failure("sharing", fmt::format("it takes the GPU of rank {}", first),
-                                        "start one rank for each GPU, and let each see its own or all of them"));
+                                        "start one rank for each GPU, and let each see all of them"));
   }
 }
 
@@ -64,6 +65,9 @@ Findings check_device(const std::string& device, Job& job, std::unique_ptr<Backe
   const bool wants_gpu = gpus.count > 0 || device == "cuda";
   if (gpus.count > 0 || !wants_gpu) findings.push_back(open_device(wants_gpu, job, backend));
   if (findings.back().verdict == Finding::Verdict::kFailure) backend.reset();
+  if (wants_gpu && slurm_hides_peers(current_environment(), job.local_size())) {
+    findings.push_back(Finding::warning("peers", kHiddenPeers, kHiddenPeersRemedy));
+  }
   compare_ranks(wants_gpu, wants_gpu && backend ? gpu_uuid(job.local_rank()) : "", job, findings);
   return findings;
 }

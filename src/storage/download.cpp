@@ -21,6 +21,8 @@ constexpr long kSlowestBytesPerSecond = 1024;
 constexpr size_t kLongestComplaint = 4096;
 // Damage that comes back this often is in the file, not in the transfer.
 constexpr int kMostAttemptsIfDamaged = 3;
+constexpr int kMostPatiencesAskedFor = 10;
+constexpr std::chrono::seconds kLongestSilentPause{5};
 constexpr std::string_view kSha256OfNothing = "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855";
 
 // The first word of what a server wrote. Messages show no more, since servers echo requests and their secrets.
@@ -30,10 +32,20 @@ std::string first_word(std::string_view text) {
   return {text.begin(), std::ranges::find_if(text, [](unsigned char c) { return std::isalnum(c) == 0 && c != '-'; })};
 }
 
+// The server has said how long to stay away.
+class Busy : public Unavailable {
+ public:
+  Busy(const std::string& message, std::chrono::seconds pause) : Unavailable("{}", message), pause_(pause) {}
+  std::chrono::milliseconds pause() const { return pause_; }
+
+ private:
+  std::chrono::seconds pause_;
+};
+
 class Transfer {
  public:
   Transfer(const Request& request, const ByteSink& sink, std::chrono::milliseconds patience)
-      : request_(request), sink_(sink) {
+      : request_(request), sink_(sink), keys_(request.s3 ? request.s3->key_ring->keys() : S3Keys{}) {
     if (!easy_ || !multi_) throw std::bad_alloc();
     const long seconds = std::chrono::ceil<std::chrono::seconds>(patience).count();
     set(CURLOPT_URL, request.url.c_str());
@@ -58,7 +70,7 @@ class Transfer {
     // libcurl keeps a password from other hosts, but would send them the header with S3's session token.
     set(CURLOPT_FOLLOWLOCATION, request.s3 ? 0L : 1L);
     set(CURLOPT_MAXREDIRS, kMostRedirects);
-    if (request.s3 && !request.s3->key_id.empty()) sign(*request.s3);
+    if (request.s3 && !keys_.id.empty()) sign(request.s3->region);
     if (curl_multi_add_handle(multi_.get(), easy_.get()) != CURLM_OK) throw std::bad_alloc();
   }
   Transfer(const Transfer&) = delete;
@@ -88,13 +100,14 @@ class Transfer {
     set(CURLOPT_HTTPHEADER, list);
   }
 
-  void sign(const S3Access& access) {
-    set(CURLOPT_AWS_SIGV4, fmt::format("aws:amz:{}:s3", access.region).c_str());
-    set(CURLOPT_USERNAME, access.key_id.c_str());
-    set(CURLOPT_PASSWORD, access.secret.c_str());
+  void sign(const std::string& region) {
+    require_signable(keys_, curl_version_info(CURLVERSION_NOW)->version_num);
+    set(CURLOPT_AWS_SIGV4, fmt::format("aws:amz:{}:s3", region).c_str());
+    set(CURLOPT_USERNAME, keys_.id.c_str());
+    set(CURLOPT_PASSWORD, keys_.secret.c_str());
     // S3 insists on this header, which libcurl 7 does not add.
     send_header("x-amz-content-sha256", kSha256OfNothing);
-    if (!access.session_token.empty()) send_header("x-amz-security-token", access.session_token);
+    if (!keys_.session_token.empty()) send_header("x-amz-security-token", keys_.session_token);
   }
 
   // No exception may pass through libcurl.
@@ -147,19 +160,29 @@ class Transfer {
     if (code == 404) return "; there is no such file";
     if (code != 401 && code != 403) return "";
     if (!request_.s3) return "; access is denied";
-    return request_.s3->key_id.empty()
-               ? "; access is denied, and AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY are not set"
-               : "; access is denied to the keys in the environment, or there is no such file";
+    return keys_.id.empty() ? "; access is denied, and AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY are not set"
+                            : "; access is denied to these keys, or there is no such file";
   }
 
   [[noreturn]] void fail_with_status() const {
     constexpr std::string_view kS3Reason = "<Code>";
     const long code = status();
     std::string message = fmt::format("cannot fetch {}: HTTP status {}", request_.name, code);
-    if (const size_t at = complaint_.find(kS3Reason); request_.s3 && at != std::string::npos) {
-      message += fmt::format(" ({})", first_word(complaint_.substr(at + kS3Reason.size())));
+    const size_t at = request_.s3 ? complaint_.find(kS3Reason) : std::string::npos;
+    const std::string reason = at == std::string::npos ? "" : first_word(complaint_.substr(at + kS3Reason.size()));
+    if (!reason.empty()) message += fmt::format(" ({})", reason);
+    if (request_.s3 && (reason == "ExpiredToken" || reason == "TokenRefreshRequired")) {
+      request_.s3->key_ring->reread();
+      throw Unavailable("{}; the keys have expired, so keep fresh ones in {}", message,
+                        request_.s3->key_ring->source());
     }
-    if (code == 408 || code == 429 || code >= 500) throw Unavailable("{}", message);
+    // S3 gives its timeout the status of a bad request.
+    if (code == 408 || code == 429 || code >= 500 || reason == "RequestTimeout") {
+      constexpr curl_off_t kDay = 86'400;
+      curl_off_t seconds = 0;
+      curl_easy_getinfo(easy_.get(), CURLINFO_RETRY_AFTER, &seconds);
+      throw Busy(message, std::chrono::seconds(std::clamp<curl_off_t>(seconds, 0, kDay)));
+    }
     throw InputError("{}{}", message, advice_on(code));
   }
 
@@ -183,6 +206,7 @@ class Transfer {
 
   const Request& request_;
   const ByteSink& sink_;
+  S3Keys keys_;
   std::map<std::string, std::string> headers_{{"etag", ""}, {"last-modified", ""}, {"x-amz-bucket-region", ""}};
   std::string complaint_;  // the body of a response that is not the file
   std::exception_ptr failure_;
@@ -201,18 +225,39 @@ std::string download(const Request& request, const ByteSink& sink, std::chrono::
 }
 
 void with_retries(int attempts, std::chrono::milliseconds patience, const std::stop_token& stop,
-                  const std::function<void()>& attempt) {
+                  const RetryBudget* budget, const std::function<void()>& attempt) {
   int damaged = 0;
   for (int count = 1;; ++count) {
+    std::chrono::milliseconds pause = patience * (1 << count) / 256;
     try {
-      return attempt();
+      attempt();
+      if (budget != nullptr) budget->refill();
+      return;
     } catch (const Damaged&) {
       if (++damaged == kMostAttemptsIfDamaged || count == attempts) throw;
     } catch (const Unavailable& error) {
-      if (count == attempts) throw Error("{} (tried {} times)", error.what(), count);
+      if (count == attempts || (budget != nullptr && budget->is_spent())) {
+        if (budget != nullptr) budget->spend();
+        throw Error("{} (tried {}{})", error.what(), counted(count, "time"),
+                    count == attempts ? "" : ", and the job's other attempts have failed too");
+      }
+      if (const auto* busy = dynamic_cast<const Busy*>(&error); busy != nullptr && busy->pause() > pause) {
+        pause = std::min(busy->pause(), patience * kMostPatiencesAskedFor);
+        if (pause > kLongestSilentPause) {
+          note(fmt::format("{}; waiting {} s, as the server asks", error.what(), pause / std::chrono::seconds(1)));
+        }
+      }
     }
-    wait_for(patience * (1 << count) / 256, stop);
+    wait_for(pause, stop);
   }
+}
+
+void require_signable(const S3Keys& keys, unsigned curl_version) {
+  // Before it, libcurl leaves added headers out of the signature, and S3 answers only that access is denied.
+  constexpr unsigned kFirstToSignTokens = 0x07'56'00;
+  if (keys.session_token.empty() || curl_version >= kFirstToSignTokens) return;
+  throw InputError("libcurl {}.{} cannot sign a session token for S3; use 7.86 or newer, or keys without a token",
+                   curl_version >> 16, (curl_version >> 8) & 0xff);
 }
 
 }  // namespace trainer

@@ -39,6 +39,14 @@ void check_index_size(int64_t bytes, const std::string& name) {
     throw InputError("{}: an index may be {} at most", name, format_bytes(kLargestMdsIndex));
 }
 
+// There is one for each server or bucket, in the folder of the cache's file `target`.
+fs::path mark_beside(const File& target, const Request& request) {
+  const std::string server = request.name.substr(0, request.name.find('/', request.name.find("//") + 2));
+  std::error_code unknown;
+  const fs::path path = fs::read_symlink(fmt::format("/proc/self/fd/{}", target.descriptor()), unknown);
+  return unknown ? fs::path() : path.parent_path() / ("unavailable-" + Hasher().add(server).digest());
+}
+
 // Holds a stream of bytes to the size and the hash that the index gives.
 class Verifier {
  public:
@@ -139,7 +147,7 @@ std::string MdsFiles::download_whole(const Request& request, std::string& text) 
     check_index_size(std::ssize(text) + std::ssize(bytes), request.name);
     text += bytes;
   };
-  with_retries(kIndexAttempts, patience_, {}, [&] {
+  with_retries(kIndexAttempts, patience_, {}, nullptr, [&] {
     text.clear();
     version = download(request, append, patience_, {});
   });
@@ -205,7 +213,8 @@ void MdsFiles::verify(const MdsShardEntry& shard, const fs::path& path) {
 void MdsFiles::copy(const MdsShardEntry& shard, File& target, const std::stop_token& stop) const {
   if (remote_) {
     const Request request = remote_->request(shard.stored().name);
-    return with_retries(kShardAttempts, patience_, stop, [&] {
+    const RetryBudget budget(mark_beside(target, request), opened_, patience_);
+    return with_retries(kShardAttempts, patience_, stop, &budget, [&] {
       Unpacker unpacker(shard, request.name, target, stop);
       const ByteSink unpack = [&](std::string_view bytes) { unpacker.add(bytes); };
       download(request, unpack, patience_, stop);

@@ -10,6 +10,7 @@
 #include "base/watched_file.h"
 #include "storage/mds_index.h"
 #include "storage/remote.h"
+#include "storage/retry_budget.h"
 
 namespace trainer {
 
@@ -43,6 +44,7 @@ class MdsFiles {
   void read_index(std::string_view text, const std::string& origin);
 
   std::chrono::milliseconds patience_;
+  RetryBudget::Time opened_ = RetryBudget::Time::clock::now();
   std::optional<RemoteFolder> remote_;
   fs::path folder_;  // if there is no remote one
   std::vector<MdsShardEntry> shards_;

@@ -48,16 +48,30 @@ std::string variable(std::initializer_list<const char*> names, bool (*is_allowed
   return "";
 }
 
-S3Access s3_access() {
-  S3Access access{.region = variable({"AWS_REGION", "AWS_DEFAULT_REGION"}, is_unreserved),
-                  .key_id = variable({"AWS_ACCESS_KEY_ID"}, is_visible),
-                  .secret = variable({"AWS_SECRET_ACCESS_KEY"}),
-                  .session_token = variable({"AWS_SESSION_TOKEN"}, is_visible)};
-  if (access.key_id.empty() != access.secret.empty()) {
+std::shared_ptr<S3KeyRing> s3_key_ring() {
+  const S3Keys keys{.id = variable({"AWS_ACCESS_KEY_ID"}, is_visible),
+                    .secret = variable({"AWS_SECRET_ACCESS_KEY"}),
+                    .session_token = variable({"AWS_SESSION_TOKEN"}, is_visible)};
+  if (keys.id.empty() != keys.secret.empty()) {
     throw InputError("set both AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or neither for a public bucket");
   }
-  if (access.region.empty()) access.region = "us-east-1";
-  return access;
+  const std::string file = variable({"AWS_SHARED_CREDENTIALS_FILE"});
+  const std::string profile = variable({"AWS_PROFILE"}, is_visible);
+  auto ring = std::make_shared<S3KeyRing>(keys, file.empty() ? variable({"HOME"}) + "/.aws/credentials" : file,
+                                          profile.empty() ? "default" : profile);
+  // A file that nobody has named may hold stale keys, with which even a public bucket would refuse.
+  if (keys.id.empty() && !(file.empty() && profile.empty()) && !ring->reread()) {
+    throw InputError(
+        "{} has no usable aws_access_key_id and aws_secret_access_key; for a public bucket, unset "
+        "AWS_PROFILE and AWS_SHARED_CREDENTIALS_FILE",
+        ring->source());
+  }
+  return ring;
+}
+
+S3Access s3_access() {
+  const std::string region = variable({"AWS_REGION", "AWS_DEFAULT_REGION"}, is_unreserved);
+  return {region.empty() ? "us-east-1" : region, s3_key_ring()};
 }
 
 std::string bucket_url(std::string_view bucket, const std::string& region) {

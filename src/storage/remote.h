@@ -1,17 +1,18 @@
 // Turns an http://, https:// or s3:// location, and the environment, into requests. Sends nothing.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
+
+#include "storage/s3_keys.h"
 
 namespace trainer {
 
 struct S3Access {
   std::string region;
-  std::string key_id;  // empty for anonymous requests
-  std::string secret;
-  std::string session_token;
+  std::shared_ptr<S3KeyRing> key_ring;  // shared by all requests to a folder
 };
 
 struct Request {

@@ -35,6 +35,8 @@ TEST_CASE("ranks share cores with those of their host that have the same ones") 
   CHECK(share_of_cores(seats, 3, std::nullopt) == 9);
   CHECK(count_on_host(seats, 2) == 3);
   CHECK(count_on_host(seats, 3) == 1);
+  CHECK(index_on_host(seats, 2) == 2);
+  CHECK(index_on_host(seats, 3) == 0);
 }
 
 TEST_CASE("a quota is shared by the whole host, and every rank gets a thread") {

@@ -1,6 +1,7 @@
 #include "comm/placement.h"
 
 #include "base/error.h"
+#include "comm/slurm.h"
 #include "tests/support/catch.h"
 
 namespace trainer {
@@ -44,6 +45,27 @@ TEST_CASE("a shell or a batch script is no launcher") {
   CHECK_FALSE(find_placement({{"RANK", ""}, {"WORLD_SIZE", "1"}}));
 }
 
+TEST_CASE("an interactive shell of Slurm is no launcher, but what is started from it may be") {
+  const Environment first_task = with(kSrun, {{"SLURM_PROCID", "0"}, {"SLURM_LOCALID", "0"}});
+  const Environment shell = with(first_task, {{"SLURM_PTY_PORT", "40405"}});
+  CHECK_FALSE(find_placement(shell));
+  CHECK_FALSE(find_placement(with(shell, {{"PMI_RANK", "0"}, {"PMI_SIZE", "6"}})));
+  CHECK_FALSE(find_placement(with(first_task, {{"SLURM_STEP_ID", "4294967290"}})));
+  CHECK(summary(with(shell, kScript)) == "environment 1/2 0/0");
+  CHECK(summary(with(shell, kSrun)) == "srun 5/6 1/0");
+}
+
+TEST_CASE("GPUs that Slurm binds to tasks are hidden from their peers") {
+  const Environment bound = with(kSrun, GENERATE(Environment{{"SLURM_GPUS_PER_TASK", "1"}},
+                                                 Environment{{"SLURM_TRES_PER_TASK", "cpu=8,gres/gpu=1"}}));
+  CHECK(slurm_hides_peers(bound, 2));
+  CHECK_FALSE(slurm_hides_peers(bound, 1));
+  CHECK_FALSE(slurm_hides_peers(with(bound, {{"SLURM_GPU_BIND", "none"}}), 2));
+  CHECK_FALSE(slurm_hides_peers(with(bound, {{"SLURM_TRES_BIND", "gres/gpu:none"}}), 2));
+  CHECK_FALSE(slurm_hides_peers(with(bound, kScript), 2));
+  CHECK_FALSE(slurm_hides_peers(with(kSrun, {{"SLURM_TRES_PER_TASK", "cpu=8"}}), 2));
+}
+
 TEST_CASE("all values come from the innermost launcher") {
   CHECK(summary(kSrun) == "srun 5/6 1/0");
   CHECK(summary(with(kSrun, {{"WORLD_SIZE", "48"}})) == "srun 5/6 1/0");
@@ -68,7 +90,6 @@ TEST_CASE("rank 0 serves MASTER_PORT unless torchrun's agent does") {
 TEST_CASE("MASTER_ADDR and MASTER_PORT win wherever they are set") {
   const Environment launcher = GENERATE(kOpenMpi, kMpich, kSrun);
   const MeetingPoint point = meeting(with(with(launcher, kMaster), {{"PMIX_NAMESPACE", "17"}}));
-  CHECK(point.directory == DirectoryKind::kNone);
   CHECK(point.host == "boss");
   CHECK(point.port == 29500);
 }
@@ -94,7 +115,7 @@ TEST_CASE("a bad or missing value is named") {
       {kScript, "RANK", ""},
       {kScript, "WORLD_SIZE", "0"},
       {kScript, "WORLD_SIZE", "99999999999"},
-      {kScript, "LOCAL_RANK", ""},
+      {kScript, "LOCAL_RANK", "2"},
       {kScript, "LOCAL_WORLD_SIZE", "3"},
       {kScript, "MASTER_ADDR", ""},
       {kScript, "MASTER_PORT", "65536"},

@@ -1,6 +1,7 @@
 // A rank that does what its arguments say, for the tests to launch.
 //
-// Usage: probe [--nproc N] [--gpu] [RANK:]ACTION[=NUMBER]...
+// Usage: probe [--nproc N] [--gpu] [--hold] [RANK:]ACTION[=NUMBER]...
+// With --hold, stop signals are held as trainer holds them, and otherwise they interrupt system calls.
 // An action with a rank is for that rank alone. Each thing worth knowing is one line of JSON on standard output.
 #include <unistd.h>
 
@@ -9,13 +10,16 @@
 #include <csignal>
 #include <cstdio>
 #include <ctime>
+#include <fstream>
 #include <functional>
 #include <map>
 #include <regex>
 #include <thread>
 
 #include "base/error.h"
+#include "base/signals.h"
 #include "comm/job.h"
+#include "comm/nccl_settings.h"
 #include "comm/spawn.h"
 #include "kernels/devices.h"
 
@@ -25,7 +29,7 @@ namespace {
 std::atomic<int> received_signal = 0;
 
 // Without SA_RESTART, so that system calls are interrupted.
-void catch_stop_signals() {
+void handle_stop_signals() {
   struct sigaction action {};
   action.sa_handler = [](int signal) { received_signal = signal; };
   sigset_t signals;
@@ -51,6 +55,17 @@ void require_gpus(int64_t count) {
   if (census.count < count) throw InputError("{} GPUs are needed, and there are {}", count, census.count);
 }
 
+// Writes where the real library does, which the simulator does not.
+void act_as_nccl(const Job& job) {
+  Environment settings = current_environment();
+  if (settings.contains("NCCL_DEBUG")) {
+    const NcclBannerDiverted diverted;
+    std::puts("NCCL version");
+    std::ofstream(settings.contains("NCCL_DEBUG_FILE") ? settings["NCCL_DEBUG_FILE"] : "/dev/stdout") << "NCCL INFO\n";
+  }
+  report(job, "nccl", fmt::format(R"(, "nvls": "{}")", settings["NCCL_NVLS_ENABLE"]));
+}
+
 class Probe {
  public:
   Probe(Job& job, bool on_gpu) : job_(job), on_gpu_(on_gpu) {}
@@ -64,6 +79,7 @@ class Probe {
         {"queue", [&] { communicator_->all_reduce(busywork_.tensor()); }},
         {"train", [&] { train(); }},
         {"report", [&] { report(job_, "report"); }},
+        {"nccl", [&] { act_as_nccl(job_); }},
         {"sleep", [&] { std::this_thread::sleep_for(std::chrono::milliseconds(number)); }},
         {"fail", [&] { job_.fail(static_cast<int>(number), "asked to fail"); }},
         {"throw", [] { throw InputError("asked to throw"); }},
@@ -176,7 +192,7 @@ int run(int argc, char** argv) {
   const std::optional<Placement> placement = find_placement();
   if (!placement && arguments.size() > 1 && arguments[0] == "--nproc")
     return spawn_ranks(std::stoi(arguments[1]), argv);
-  catch_stop_signals();
+  std::ranges::count(arguments, "--hold") > 0 ? catch_stop_signals() : handle_stop_signals();
 
   Job job(placement.value_or(Placement{}));
   job.on_failure([&] { report(job, "failed"); });

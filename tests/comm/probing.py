@@ -23,6 +23,7 @@ PATIENCE_S = 60
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--no-python"]
 MPIRUN = ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe"]
 LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "SLURM_", "OMPI_", "PMI", "TORCHELASTIC_", "OMP_")
+LAUNCHER_VARIABLES += ("KUBERNETES_", "NCCL_NVLS_", "PET_")
 
 needs_torchrun = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="PyTorch is not installed")
 needs_mpirun = pytest.mark.skipif(not shutil.which(MPIRUN[0]), reason="Open MPI is not installed")
@@ -111,6 +112,10 @@ class Job:
         return self
 
     @property
+    def stdout(self) -> str:
+        return self._stdout.read_text()
+
+    @property
     def stderr(self) -> str:
         return self._stderr.read_text()
 
@@ -119,7 +124,7 @@ class Job:
         return [line.removeprefix("error: ") for line in self.stderr.splitlines() if line.startswith("error: ")]
 
     def events(self, kind: str) -> list[dict[str, Any]]:
-        whole_lines = self._stdout.read_text().split("\n")[:-1]
+        whole_lines = self.stdout.split("\n")[:-1]
         records = [json.loads(line) for line in whole_lines if line.startswith("{")]
         return sorted((record for record in records if record["event"] == kind), key=lambda record: record["rank"])
 
@@ -130,6 +135,10 @@ class Job:
         """Waits until that many ranks have reported, and returns their process ids by rank."""
         wait_until(lambda: len(self.events(kind)) >= ranks, lambda: self.stderr)
         return self.values(kind, "pid")
+
+    def say(self, *texts: str) -> None:
+        """Waits until standard error holds them all."""
+        wait_until(lambda: all(text in self.stderr for text in texts), lambda: self.stderr)
 
     def statuses(self, but: int | None = None) -> list[int]:
         return [process.wait(PATIENCE_S) for index, process in enumerate(self.processes) if index != but]

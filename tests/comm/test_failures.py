@@ -2,10 +2,11 @@
 
 import os
 import signal
+import socket
 import time
 
 import pytest
-from probing import Job, children_of, is_running, wait_until
+from probing import MPIRUN, PROBE, TORCHRUN, Job, children_of, is_running, needs_mpirun, needs_torchrun, wait_until
 
 SHORT_TIMEOUT_S = 2
 
@@ -38,6 +39,49 @@ def test_a_rank_that_never_arrives_is_named(job: Job, absent: int) -> None:
     job.script(3, only={0, 1, 2} - {absent}, TRAINER_TIMEOUT=1)
     assert job.statuses() == [1, 1]
     assert len(job.errors) == 1 and job.errors[0].startswith(f"rank {absent} did not")
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_ranks_say_whom_they_wait_for_and_a_signal_ends_all_that_have_met(job: Job, victim: int) -> None:
+    job.script(3, "--hold", only=[0, 1])
+    job.say(f"rank 0 is waiting for rank 2 to arrive at 127.0.0.1 port {job.port}", "rank 1 is waiting for the other")
+    job.processes[victim].send_signal(signal.SIGINT)
+    assert job.statuses() == [128 + signal.SIGINT] * 2
+    assert job.errors == ["rank 1: " * victim + "a signal came while waiting for the other ranks"]
+
+
+@pytest.mark.parametrize("awaited", ["rank 0", "torchrun's store"])
+def test_a_signal_ends_the_wait_for_a_first_contact(job: Job, awaited: str) -> None:
+    job.script(2, "--hold", only=[1], TORCHELASTIC_USE_AGENT_STORE=awaited != "rank 0")
+    job.say(f"rank 1 is waiting for {awaited} at 127.0.0.1 port {job.port}")
+    job.processes[0].terminate()
+    assert job.statuses() == [128 + signal.SIGTERM]
+
+
+def test_a_signal_ends_the_wait_for_a_mute_server(job: Job) -> None:
+    with socket.create_server(("127.0.0.1", job.port)) as server:
+        job.script(2, "--hold", only=[1])
+        with server.accept()[0]:
+            job.processes[0].terminate()
+            assert job.statuses() == [128 + signal.SIGTERM]
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        pytest.param([*MPIRUN, "-np", "2"], marks=needs_mpirun),
+        pytest.param([*TORCHRUN, "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"], marks=needs_torchrun),
+    ],
+)
+def test_a_signal_ends_a_wait_at_the_launcher(job: Job, confined: list[str], launcher: list[str]) -> None:
+    script = """
+        test "$RANK$OMPI_COMM_WORLD_RANK" = 0 && exec sleep 600
+        "$0" --hold & echo "pid $! " >&2
+        wait $!; echo "status $? " >&2
+    """
+    job.start([*confined, *launcher, "sh", "-c", script, PROBE]).say("rank 1 is waiting for rank 0 to tell")
+    os.kill(int(job.stderr.split("pid ")[1].split()[0]), signal.SIGTERM)
+    job.say(f"status {128 + signal.SIGTERM} ")
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import os
 import signal
 
 import pytest
-from probing import Job, NewJob
+from probing import PROBE, Job, NewJob
 
 
 def require_gpus(job: Job, count: int) -> None:
@@ -55,3 +55,13 @@ def test_an_exception_ends_a_job_whose_other_rank_is_in_a_collective(new_job: Ne
     job = new_job().script(2, "--gpu", "connect", "1:sleep=300", "1:throw", "train")
     assert job.statuses() == [2, 2]
     assert job.errors == ["rank 1: asked to throw"]
+
+
+def test_gpus_per_task_is_advised_against(new_job: NewJob) -> None:
+    require_gpus(new_job(), 2)
+    job = new_job()
+    step = {"SLURM_JOB_ID": 7, "SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 2, "SLURM_GPUS_PER_TASK": 1}
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": job.port}
+    for rank in range(2):
+        job.start([PROBE, "--gpu", "collectives=9"], {**step, **meeting, "SLURM_PROCID": rank})
+    assert job.succeed(2).stderr.count("--gpus-per-node") == 1

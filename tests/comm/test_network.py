@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import struct
+import sys
 from pathlib import Path
 
 import pytest
@@ -91,6 +92,58 @@ def test_two_hosts(job: Job, hosts: list[Host], master: str) -> None:
     assert job.succeed(3).values("met", "local_size") == [2, 2, 1]
 
 
+def test_local_ranks_are_counted_on_each_host(job: Job, hosts: list[Host]) -> None:
+    for rank in range(4):
+        job.script(4, only=[rank], prefix=hosts[rank % 2].enter, MASTER_ADDR="node0", LOCAL_RANK="")
+    assert job.succeed(4).values("met", "local_rank") == [0, 0, 1, 1]
+
+
+def test_a_name_that_resolves_late(job: Job, new_host: NewHost, tmp_path: Path) -> None:
+    host, names = new_host(), tmp_path / "names"
+    names.touch()
+    host.run(f"mount --bind {names} /etc/hosts")
+    job.script(2, "collectives=10", prefix=host.enter, MASTER_ADDR="late")
+    job.say("rank 0 is waiting for the name late to be known")
+    names.write_text("127.0.0.1 late\n")
+    job.succeed(2)
+
+
+def test_a_name_that_never_resolves_is_named(job: Job, new_host: NewHost) -> None:
+    assert job.script(2, only=[0], prefix=new_host().enter, MASTER_ADDR="never", TRAINER_TIMEOUT=1).statuses() == [2]
+    assert f"never port {job.port}: the name is not known after 1 s" in job.stderr
+
+
+def test_the_address_of_a_service(job: Job, hosts: list[Host]) -> None:
+    service = "10.77.0.99"
+    forward = f"""
+import select, socket
+near = socket.create_server(("{service}", {job.port})).accept()[0]
+far = socket.create_connection(("{ADDRESSES[0]}", {job.port}))
+while data := (ready := select.select([near, far], [], [])[0][0]).recv(65536):
+    (far if ready is near else near).sendall(data)
+"""
+    hosts[1].run(f"ip address add {service}/24 dev cable")
+    job.script(2, "gather=10", only=[0], prefix=hosts[0].enter, MASTER_ADDR=service)
+    job.say(f"{service} is no address of rank 0's machine")
+    assert hosts[0].listening() == {ADDRESSES[0]}
+    job.start([*hosts[1].enter, sys.executable, "-c", forward])
+    job.script(2, "gather=10", only=[1], prefix=hosts[1].enter, MASTER_ADDR=service).reach("finished", 2)
+
+
+def test_localhost_on_the_first_pod_alone(job: Job, hosts: list[Host]) -> None:
+    pod = {"KUBERNETES_SERVICE_HOST": "unused", "LOCAL_RANK": ""}
+    job.script(3, "collectives=10", only=[0, 1], prefix=hosts[0].enter, MASTER_ADDR="localhost", **pod)
+    wait_until(hosts[0].listening, lambda: job.stderr)
+    assert hosts[0].listening() == {ADDRESSES[0]}
+    job.script(3, "collectives=10", only=[2], prefix=hosts[1].enter, MASTER_ADDR="node0", **pod).succeed(3)
+
+
+def test_localhost_stays_on_loopback_outside_a_pod(job: Job, hosts: list[Host]) -> None:
+    job.script(2, only=[0], prefix=hosts[0].enter, MASTER_ADDR="localhost")
+    wait_until(hosts[0].listening, lambda: job.stderr)
+    assert hosts[0].listening() == {"127.0.0.1"}
+
+
 def test_slurm_step_on_two_hosts(job: Job, hosts: list[Host]) -> None:
     step = {"SLURM_JOB_ID": 7, "SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 2, "SLURM_STEP_NODELIST": "node[0-1]"}
     for rank, host in enumerate(hosts):
@@ -99,12 +152,18 @@ def test_slurm_step_on_two_hosts(job: Job, hosts: list[Host]) -> None:
 
 
 @needs_mpirun
-def test_open_mpi_on_two_hosts(job: Job, hosts: list[Host], tmp_path: Path) -> None:
+@pytest.mark.parametrize("master", ["", "node0", "localhost"])
+def test_open_mpi_on_two_hosts(job: Job, hosts: list[Host], tmp_path: Path, master: str) -> None:
     remote_shell = tmp_path / "remote-shell"
-    remote_shell.write_text(f'#!/bin/sh\nshift\nexec {" ".join(hosts[1].enter)} sh -c "$*"\n')
+    # As ssh does, it leaves the user's variables behind.
+    enter = " ".join(hosts[1].enter)
+    remote_shell.write_text(f'#!/bin/sh\nshift\nunset MASTER_ADDR MASTER_PORT\nexec {enter} sh -c "$*"\n')
     remote_shell.chmod(0o755)
     mpirun = [*MPIRUN, "--mca", "plm_rsh_agent", str(remote_shell), "--host", "node0:2,node1:1", "-np", "3"]
-    job.start([*hosts[0].enter, *mpirun, PROBE, "collectives=10"])
+    job.start(
+        [*hosts[0].enter, *mpirun, PROBE, "collectives=10"],
+        {"MASTER_ADDR": master, "MASTER_PORT": job.port} if master else {},
+    )
     assert job.succeed(3).values("met", "local_size") == [2, 2, 1]
 
 

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "base/url.h"
+#include "storage/download.h"
 #include "tests/support/catch.h"
 #include "tests/support/folder.h"
 
@@ -14,9 +15,10 @@ namespace {
 using Variables = std::map<std::string, std::string>;
 
 Request request_for(const std::string& location, const Variables& variables = {}, std::string_view file = "a.mds") {
-  for (const char* name : {"AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_REGION",
-                           "AWS_DEFAULT_REGION", "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "S3_ENDPOINT_URL",
-                           "AWS_CA_BUNDLE", "SSL_CERT_FILE", "CURL_CA_BUNDLE"}) {
+  for (const char* name :
+       {"AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_DEFAULT_REGION",
+        "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "S3_ENDPOINT_URL", "AWS_CA_BUNDLE", "SSL_CERT_FILE",
+        "CURL_CA_BUNDLE", "AWS_PROFILE", "AWS_SHARED_CREDENTIALS_FILE"}) {
     ::unsetenv(name);
   }
   for (const auto& [name, value] : variables) ::setenv(name.c_str(), value.c_str(), 1);
@@ -45,6 +47,34 @@ TEST_CASE("the most specific variable wins") {
   CHECK(request_for("s3://data", variables).url == "https://a/s3/data/a.mds");
   CHECK(request_for("s3://data", variables).ca_bundle == "a.pem");
   CHECK(request_for("https://host", variables).ca_bundle == "b.pem");
+}
+
+TEST_CASE("keys come from the environment, or from a credentials file that it names") {
+  const test::Folder home;
+  const fs::path file = home.write(".aws/credentials",
+                                   "[default]\naws_access_key_id=a\naws_secret_access_key=b\n"
+                                   "[ other ]\r\n# aws_session_token = no\r\nAWS_ACCESS_KEY_ID = c\r\n"
+                                   "aws_secret_access_key = d=\r\n[half]\naws_access_key_id=e\n");
+  const auto keys = [&](Variables variables) {
+    variables["HOME"] = home.path();
+    const S3Keys found = request_for("s3://data", variables).s3.value_or(S3Access{}).key_ring->keys();
+    return found.id + "," + found.secret + "," + found.session_token;
+  };
+  CHECK(keys({}) == ",,");
+  CHECK(keys({{"AWS_SHARED_CREDENTIALS_FILE", file}}) == "a,b,");
+  CHECK(keys({{"AWS_PROFILE", "other"}}) == "c,d=,");
+  CHECK(keys({{"AWS_PROFILE", "other"}, {"AWS_ACCESS_KEY_ID", "x"}, {"AWS_SECRET_ACCESS_KEY", "y"}}) == "x,y,");
+  CHECK_THAT(refusal("s3://data", {{"AWS_PROFILE", "half"}, {"AWS_SHARED_CREDENTIALS_FILE", file}}),
+             ContainsSubstring("the profile [half] of " + file.string() + " has no usable"));
+}
+
+TEST_CASE("a session token needs libcurl 7.86") {
+  const auto objection = [](const char* token, unsigned version) {
+    return test::refusal_of([&] { require_signable({"id", "secret", token}, version); });
+  };
+  CHECK_THAT(objection("token", 0x075501), ContainsSubstring("libcurl 7.85 cannot sign a session token"));
+  CHECK(objection("token", 0x075600).empty());
+  CHECK(objection("", 0x075100).empty());
 }
 
 TEST_CASE("names are encoded once, and a query goes with every file") {

@@ -174,7 +174,8 @@ def s3(tmp_path_factory: pytest.TempPathFactory) -> Iterator[S3]:
 class FaultyServer(http.server.ThreadingHTTPServer):
     """Serves http. `faults[file name]` lists what becomes of the next requests for that file.
 
-    A fault is a status, a URL to redirect to, or one of "drop", "stall", "damage" and "endless".
+    A fault is a status, a status with headers and a body, a URL to redirect to, or one of "drop", "stall", "damage"
+    and "endless".
     """
 
     def __init__(self) -> None:
@@ -182,7 +183,7 @@ class FaultyServer(http.server.ThreadingHTTPServer):
         self.url = f"http://{LOOPBACK}:{self.server_port}"
         self.env: dict[str, str] = {}
         self.folders: list[Path] = []
-        self.faults: dict[str, list[int | str]] = defaultdict(list)
+        self.faults: dict[str, list[int | str | tuple[int, dict[str, object], str]]] = defaultdict(list)
         self.requests: list[FaultyHandler] = []
         self.closing = threading.Event()
 
@@ -202,10 +203,14 @@ class FaultyHandler(http.server.BaseHTTPRequestHandler):
         path = self.server.folders[int(number)] / self.name
         faults = self.server.faults[self.name]
         fault = faults.pop(0) if faults else "" if path.exists() else 404
+        self.time = time.time()
         self.server.requests.append(self)
         with contextlib.suppress(ConnectionError):
             if isinstance(fault, int):
                 self.send_error(fault, explain=f"{self.path} {self.headers}")
+            elif isinstance(fault, tuple):
+                self.begin(*fault[:2])
+                self.wfile.write(fault[2].encode())
             elif "://" in fault:
                 self.begin(307, {"Location": fault, "Content-Length": 0})
             else:

@@ -3,7 +3,9 @@
 import contextlib
 import os
 import random
+import time
 from concurrent.futures import ThreadPoolExecutor
+from email.utils import formatdate
 from pathlib import Path
 from threading import Barrier
 
@@ -58,6 +60,84 @@ def test_a_lasting_fault_is_reported_without_secrets(
     assert faulty.requests[-1].path.endswith("?key=hidden") and "Authorization" in faulty.requests[-1].headers
     assert not probe.cached("*.*")
     assert probe.read([0]) == rows[:1]
+
+
+def s3_error(code: str) -> tuple[int, dict[str, object], str]:
+    return 400, {}, f"<Error><Code>{code}</Code></Error>"
+
+
+@pytest.mark.parametrize("as_date", [False, True])
+def test_retry_after_is_honoured(probe: Probe, faulty: FaultyServer, data: Path, as_date: bool) -> None:
+    rows = write_rows(data)
+    probe.open(faulty.publish(data), patience=1000)
+    then = int(time.time()) + 3
+    faulty.faults[FIRST] = [(429, {"Retry-After": formatdate(then, usegmt=True) if as_date else 2}, "")]
+    assert probe.read([0]) == rows[:1]
+    refused, served = faulty.requests[-2:]
+    assert served.time >= (then if as_date else refused.time + 2)
+
+
+def test_retry_after_has_a_limit(probe: Probe, faulty: FaultyServer, data: Path) -> None:
+    rows = write_rows(data)
+    faulty.faults[FIRST] = [(503, {"Retry-After": 3600}, "")]
+    assert probe.read_all(faulty.publish(data)) == rows
+
+
+def test_a_timeout_of_s3_is_no_bad_request(new_probe: NewProbe, faulty: FaultyServer, data: Path) -> None:
+    rows, probe = write_rows(data), new_probe(AWS_ENDPOINT_URL=faulty.url)
+    faulty.publish(data)
+    faulty.faults.update({FIRST: [s3_error("RequestTimeout")], shard_name(1): [s3_error("InvalidArgument")]})
+    probe.open("s3://0")
+    assert probe.read([0]) == rows[:1]
+    with pytest.raises(Refusal, match="400 .InvalidArgument"):
+        probe.read([ROWS_PER_SHARD])
+
+
+@pytest.mark.parametrize("code", ["ExpiredToken", "TokenRefreshRequired"])
+def test_expired_keys_are_read_again(
+    new_probe: NewProbe, faulty: FaultyServer, data: Path, tmp_path: Path, code: str
+) -> None:
+    rows, file = write_rows(data), tmp_path / ".aws" / "credentials"
+    keys = {"AWS_ACCESS_KEY_ID": "old", "AWS_SECRET_ACCESS_KEY": "hidden", "AWS_SESSION_TOKEN": "stale"}
+    probe = new_probe(**keys, AWS_ENDPOINT_URL=faulty.url, HOME=str(tmp_path))
+    faulty.publish(data)
+    faulty.faults[FIRST] = [s3_error(code)] * 8
+    probe.open("s3://0")
+    with pytest.raises(Failure, match=f"expired, so keep fresh ones in the profile .default. of {file}"):
+        probe.read([0])
+    assert probe.read([0]) == rows[:1]
+
+    file.parent.mkdir()
+    file.write_text("[default]\naws_access_key_id = new\naws_secret_access_key = hidden\naws_session_token = fresh==\n")
+    faulty.faults[shard_name(1)] = [s3_error(code)]
+    assert probe.read(range(len(rows))) == rows
+    assert [request.headers["x-amz-security-token"] for request in faulty.requests[-3:]] == [
+        "stale",
+        "fresh==",
+        "fresh==",
+    ]
+    assert "Credential=new/" in faulty.requests[-1].headers["Authorization"]
+
+
+def test_the_ranks_of_a_job_share_one_budget_of_retries(new_probe: NewProbe, faulty: FaultyServer, data: Path) -> None:
+    rows, url = write_rows(data), faulty.publish(data)
+    ranks = [new_probe() for _ in range(3)]
+    for rank in ranks:
+        rank.open(url, patience=1000)
+    faulty.faults[FIRST] = [503] * 10
+    for rank in ranks:
+        rank("start", "a", "tokens", 0)
+    for rank in ranks:
+        with pytest.raises(Failure, match="503"):
+            rank("join")
+    assert faulty.count(FIRST) == 8 + 1 + 1
+
+    # A later job has a budget of its own, and a success restores everyone's.
+    faulty.faults.update({FIRST: [503], shard_name(1): [503]})
+    later = new_probe()
+    later.open(url, patience=30_000)
+    assert later.read([0]) == rows[:1]
+    assert ranks[0].read([ROWS_PER_SHARD]) == [rows[ROWS_PER_SHARD]]
 
 
 def test_a_failure_ahead_is_reported_by_the_read(probe: Probe, faulty: FaultyServer, data: Path) -> None:

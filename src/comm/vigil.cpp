@@ -1,0 +1,55 @@
+#include "comm/vigil.h"
+
+#include <condition_variable>
+
+#include "base/error.h"
+#include "base/signals.h"
+#include "comm/channel.h"
+
+namespace trainer {
+namespace {
+
+// Ranks that were started together get this long to meet, so that an early signal stops them all in the usual way.
+constexpr Seconds kTimeToMeet{2};
+constexpr Seconds kTick{0.05};
+
+}  // namespace
+
+Vigil::Vigil(int rank, LastWords& last_words)
+    : rank_(rank),
+      last_words_(last_words),
+      watcher_(start_background_thread([this](const std::stop_token& stop) { watch(stop); })) {}
+
+void Vigil::await(std::string what) {
+  const std::lock_guard lock(mutex_);
+  awaited_ = std::move(what);
+}
+
+void Vigil::join(Channel& channel) {
+  const std::lock_guard lock(mutex_);
+  awaited_ = "the other ranks";
+  channel_ = &channel;
+}
+
+void Vigil::watch(const std::stop_token& stop) {
+  const Deadline speaks = deadline_in(kSilentWait);
+  std::condition_variable_any sleeper;
+  std::unique_lock lock(mutex_);
+  std::string said;
+  const auto over = [&] { return stop.stop_requested(); };
+  for (Deadline next = deadline_in(kTimeToMeet); !sleeper.wait_until(lock, stop, next, over);
+       next = deadline_in(kTick)) {
+    if (const int signal = stop_signal()) {
+      const Interrupted error(signal, "waiting for " + awaited_);
+      if (channel_ != nullptr) channel_->fail(Blame::kCause, exit_status(error), error.what());
+      last_words_.exit({exit_status(error), error.what(), /*unrivalled=*/false});
+    }
+    // The hub speaks for rank 0, as it knows who is absent.
+    const bool hub_speaks = rank_ == 0 && channel_ != nullptr;
+    if (Clock::now() < speaks || hub_speaks || said == awaited_) continue;
+    note(fmt::format("rank {} is waiting for {}", rank_, awaited_));
+    said = awaited_;
+  }
+}
+
+}  // namespace trainer
