@@ -161,7 +161,7 @@ class Transfer {
     if (code != 401 && code != 403) return "";
     if (!request_.s3) return "; access is denied";
     return keys_.id.empty() ? "; access is denied, and AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY are not set"
-                            : "; access is denied to these keys, or there is no such file";
+                            : "; access is denied to the keys in use, or there is no such file";
   }
 
   [[noreturn]] void fail_with_status() const {
