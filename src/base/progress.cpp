@@ -6,8 +6,8 @@
 #include <cstdlib>
 
 #include "base/error.h"
-#include "base/signals.h"
 #include "base/text.h"
+#include "base/wait.h"
 
 namespace trainer {
 
@@ -19,7 +19,7 @@ ProgressReport::~ProgressReport() {
 
 // Short work goes on, so that the run gets to a step that it can save.
 void ProgressReport::heed_signal() const {
-  if (stop_signal() != 0 && Clock::now() - began_ > 2s) throw Interrupted(stop_signal(), work_);
+  if (Clock::now() - began_ > 2s) throw_if_asked_to_stop(work_);
 }
 
 void ProgressReport::reach(int64_t done) {

@@ -8,12 +8,12 @@
 
 namespace trainer {
 
-inline constexpr int kStopSignals[] = {SIGTERM, SIGINT, SIGUSR1};
+inline constexpr int kStopSignals[] = {SIGTERM, SIGINT, SIGUSR1, SIGHUP};
 
 // Keeps them pending, until it is known whether this process trains or starts others that do.
 void hold_stop_signals();
-// From here on those signals are only noted, and SIGBUS ends the process with a message. Call it before any
-// thread is started.
+// From here on the first of those signals is only noted, a second ends the process, and so does SIGBUS, with a message.
+// Call it before any thread is started.
 void catch_stop_signals();
 // The first that came, or 0.
 int stop_signal();

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <cstdlib>
 
 #include "base/error.h"
 
@@ -45,7 +46,14 @@ std::string with_clean_urls(std::string_view text) {
 
 std::string local_path(std::string_view key, const std::string& location) {
   if (is_url(location)) throw InputError("{}: {} is a URL, and this must be on a disk", key, without_secrets(location));
-  return location;
+  return with_home(location);
+}
+
+std::string with_home(const std::string& location) {
+  if (location != "~" && !location.starts_with("~/")) return location;
+  const char* home = std::getenv("HOME");
+  if (home == nullptr || *home == '\0') throw InputError("{}: HOME is not set, so write the path out", location);
+  return home + location.substr(1);
 }
 
 }  // namespace trainer

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "comm/job.h"
+#include "base/wait.h"
 
 namespace trainer {
 
@@ -80,6 +81,9 @@ int or_fail(Job& job, const Work& work) {
     return work();
   } catch (const std::bad_alloc&) {
     job.fail(kExitFailure, "out of memory");
+  } catch (const Stopped& stopped) {
+    remove_stop_file();
+    job.fail(0, stopped.what());
   } catch (const std::exception& error) {
     job.fail(exit_status(error), error.what());
   }

@@ -11,14 +11,16 @@ int eval_command(Config config, const Arguments& arguments, Job& job) {
     rank.start_afresh();
     rank.announce(0);
     std::exception_ptr unreadable;
-    const Evaluations results = evaluate(engine, {}, unreadable);
+    Watchdog watchdog(job, rank.device().kind, /*spans=*/nullptr);
+    const Evaluations results = evaluate(engine, watchdog, unreadable);
     results.report(0, rank.recipe().config, rank.log());
-    const std::optional<Votes>& cut_short = results.cut_short;
-    const int signal = cut_short ? agreed_signal(*cut_short) : 0;
+    const std::optional<Ending>& cut_short = results.cut_short;
+    const int signal = cut_short ? cut_short->signal : 0;
     if (unreadable && signal == 0) std::rethrow_exception(unreadable);
     job.all_gather("");  // a rank that fails ends the others, so rank 0 must have reported
     if (!results.is_finite()) throw Error("the evaluation is not finite, so the model or its inputs are too large");
     if (signal != 0 || !cut_short) rank.log().end(0, signal != 0 ? "signal" : "finished");
+    if (signal == 0) rank.log().require_printed();
     job.finish();
     return signal != 0 ? 128 + signal : 0;
   });

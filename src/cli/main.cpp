@@ -1,3 +1,6 @@
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <array>
 #include <cstdio>
 
@@ -24,17 +27,39 @@ int ranks_to_start(std::optional<int> nproc, int gpus) {
   return ranks;
 }
 
-// The ranks meet before they read anything, so that even a typing error is reported once.
+// Reads the config, and from then on heeds the time limit and the STOP file.
+Config take_up(const Invocation& invocation) {
+  Config config = load_config(invocation.arguments.config, invocation.arguments.overrides,
+                              /*may_resume=*/invocation.command != Invocation::Command::kEval);
+  if (invocation.command != Invocation::Command::kTrain) return config;
+  if (invocation.arguments.deadline) stop_at(*invocation.arguments.deadline);
+  stop_on_file(config.output / "STOP");
+  return config;
+}
+
+struct Request {
+  CommandLine command;
+  std::optional<Config> config;
+};
+
+// An error is kept until the ranks have met, so that even a typing error is reported once.
 int run_as_rank(const Placement& placement, int argc, char** argv) {
+  hold_stop_signals();
+  std::optional<Request> request;
+  std::exception_ptr error;
+  try {
+    request = {parse_command_line(argc, argv)};
+    if (const auto* invocation = std::get_if<Invocation>(&request->command)) request->config = take_up(*invocation);
+  } catch (const std::exception&) {
+    error = std::current_exception();
+  }
   catch_stop_signals();
   Job job(placement);
   return or_fail(job, [&] {
-    const CommandLine parsed = parse_command_line(argc, argv);
-    if (const auto* doctor = std::get_if<DoctorArguments>(&parsed)) return doctor_command(*doctor, job);
-    if (const auto* invocation = std::get_if<Invocation>(&parsed)) {
-      return run_command(*invocation, load_config(invocation->arguments.config, invocation->arguments.overrides), job);
-    }
-    if (job.rank() == 0) std::get<LoneCommand>(parsed)();
+    if (error) std::rethrow_exception(error);
+    if (const auto* doctor = std::get_if<DoctorArguments>(&request->command)) return doctor_command(*doctor, job);
+    if (request->config) return run_command(std::get<Invocation>(request->command), *std::move(request->config), job);
+    if (job.rank() == 0) std::get<LoneCommand>(request->command)();
     job.finish();
     return 0;
   });
@@ -43,7 +68,7 @@ int run_as_rank(const Placement& placement, int argc, char** argv) {
 int start(const Invocation& invocation, char** argv) {
   const bool only_plans = invocation.command == Invocation::Command::kPlan;
   if (!only_plans) hold_stop_signals();
-  Config config = load_config(invocation.arguments.config, invocation.arguments.overrides);
+  Config config = take_up(invocation);
   if (!only_plans) {
     const int ranks = ranks_to_start(invocation.arguments.nproc, gpus_to_use(config.device));
     if (ranks > 1) return spawn_ranks(ranks, argv);
@@ -66,8 +91,27 @@ int start(const LoneCommand& command, char** /*argv*/) {
   return 0;
 }
 
-int run_without_launcher(int argc, char** argv) {
-  return std::visit([&](const auto& command) { return start(command, argv); }, parse_command_line(argc, argv));
+bool asks_for_ranks(const CommandLine& command) {
+  const auto* invocation = std::get_if<Invocation>(&command);
+  const auto* doctor = std::get_if<DoctorArguments>(&command);
+  return (invocation != nullptr && invocation->arguments.nproc > 1) || (doctor != nullptr && doctor->nproc > 1);
+}
+
+int run(int argc, char** argv) {
+  const std::optional<Placement> placement = find_placement();
+  if (placement && placement->world_size > 1) return run_as_rank(*placement, argc, argv);
+  // A launch of one task, such as a pod with several GPUs, may start its own ranks.
+  const CommandLine parsed = parse_command_line(argc, argv);
+  if (placement && !asks_for_ranks(parsed)) return run_as_rank(*placement, argc, argv);
+  return std::visit([&](const auto& command) { return start(command, argv); }, parsed);
+}
+
+// Or the first files that are opened would get those numbers, and with them what is printed. Standard output is opened
+// for reading, so that a result which cannot be printed is still a failure.
+void occupy_closed_descriptors() {
+  for (const int descriptor : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (::fcntl(descriptor, F_GETFD) < 0) ::open("/dev/null", descriptor == STDERR_FILENO ? O_WRONLY : O_RDONLY);
+  }
 }
 
 }  // namespace
@@ -75,8 +119,10 @@ int run_without_launcher(int argc, char** argv) {
 
 int main(int argc, char** argv) {
   try {
-    const std::optional<trainer::Placement> placement = trainer::find_placement();
-    return placement ? trainer::run_as_rank(*placement, argc, argv) : trainer::run_without_launcher(argc, argv);
+    trainer::occupy_closed_descriptors();
+    const int status = trainer::run(argc, argv);
+    if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) throw trainer::Error("cannot write to standard output");
+    return status;
   } catch (const std::exception& error) {
     std::fprintf(stderr, "error: %s\n", trainer::with_clean_urls(error.what()).c_str());
     return trainer::exit_status(error);

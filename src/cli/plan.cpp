@@ -8,6 +8,7 @@
 #include "train/description.h"
 #include "train/fitting.h"
 #include "train/rank.h"
+#include "train/retention.h"
 
 namespace trainer {
 namespace {
@@ -17,6 +18,7 @@ struct Plan {
   Layout layout;
   MemoryPlan memory;
   int64_t free_bytes = 0;
+  DiskPlan disk;
 
   // The samples of a full mini-batch that each replica gets.
   std::vector<int64_t> shares() const {
@@ -46,7 +48,8 @@ Json as_record(const Plan& plan, const DeviceInfo& device) {
           {"total_updates", timeline.updates_in(timeline.total_steps())},
           {"micro", plan.layout.micro},
           {"shares", plan.shares()},
-          {"memory", memory}};
+          {"memory", memory},
+ {"disk", {{"checkpoint", plan.disk.checkpoint_bytes}, {"total", plan.disk.most_checkpoints * plan.disk.checkpoint_bytes}}}};
 }
 
 // A section to a line.
@@ -84,6 +87,12 @@ std::string describe_memory(const Plan& plan) {
                             format_bytes(plan.free_bytes));
 }
 
+std::string describe_disk(const DiskPlan& disk) {
+  return fmt::format("disk\n  {:<14}{:>10}\n  {:<14}{:>10}{}\n", "a checkpoint", format_bytes(disk.checkpoint_bytes), "at most",
+                     format_bytes(disk.most_checkpoints * disk.checkpoint_bytes),
+                     disk.free_bytes ? fmt::format(" of {} free", format_bytes(*disk.free_bytes)) : "");
+}
+
 void print_plan(Config config, const Arguments& arguments, const Job& job) {
   const Recipe recipe(std::move(config), Task::kTrain);
   // Without a launcher the ranks are only imagined, so there may be more of them than this machine could run.
@@ -102,6 +111,7 @@ void print_plan(Config config, const Arguments& arguments, const Job& job) {
   plan.free_bytes = free_bytes_per_rank(device, launched ? job.local_size() : ranks);
   plan.layout.micro = choose_micro_batch(recipe, plan.layout, *place, plan.free_bytes);
   plan.memory = plan_memory(recipe, plan.layout, *place);
+  plan.disk = plan_disk(recipe, checkpoint_bytes(recipe, plan.layout, *place));
   if (recipe.config.model.from) {
     const WeightReader checked(*recipe.config.model.from, kModelStem, recipe.parameters());
   }
@@ -110,9 +120,9 @@ void print_plan(Config config, const Arguments& arguments, const Job& job) {
   if (arguments.json) {
     fmt::print("{}\n", to_text(as_record(plan, device)));
   } else {
-    fmt::print("{}\n{}\n{}\n{}", describe_config(fit_to_show(*recipe.config.resolved)),
+    fmt::print("{}\n{}\n{}\n{}\n{}", describe_config(fit_to_show(*recipe.config.resolved)),
                describe_run(recipe, plan.layout, device, job.launcher(), threads), describe_split(plan),
-               describe_memory(plan));
+               describe_memory(plan), describe_disk(plan.disk));
   }
   require_fit(recipe, plan.layout, *place, plan.free_bytes);
 }

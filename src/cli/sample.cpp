@@ -17,6 +17,7 @@
 #include "model/weight_files.h"
 #include "tokenize/utf8.h"
 #include "train/checkpoint_files.h"
+#include "base/pointer_file.h"
 
 namespace trainer {
 namespace {
@@ -27,7 +28,7 @@ fs::path find_model(const fs::path& given) {
     throw InputError("{} is not a folder; a model from a hub must be downloaded first", given.string());
   }
   // Resolved once, since a run that is still going moves the link.
-  if (fs::exists(given / "latest" / "config.json")) return fs::canonical(given / "latest");
+  if (const fs::path latest = follow_pointer(given / "latest"); fs::exists(latest / "config.json")) return fs::canonical(latest);
   if (fs::exists(given / "config.json")) return given;
   throw InputError("{} has neither a config.json nor a checkpoint named latest", given.string());
 }
@@ -86,7 +87,7 @@ void show(const std::string& text) {
 }  // namespace
 
 void sample_command(const SampleArguments& arguments) {
-  const fs::path folder = find_model(arguments.model);
+  const fs::path folder = find_model(follow_pointer(arguments.model));
   const Architecture model = parse_hf_config(read_json(folder / "config.json"), (folder / "config.json").string());
   const Tokenizer tokenizer = Tokenizer::of_model(folder, arguments.chat);
   const std::vector<int32_t> prompt = encode_prompt(arguments, tokenizer);

@@ -5,6 +5,7 @@
 #include "train/loop.h"
 #include "train/rank.h"
 #include "train/resume.h"
+#include "train/retention.h"
 
 namespace trainer {
 namespace {
@@ -39,9 +40,19 @@ std::optional<std::string> why_idle(const Recipe& recipe, const Progress& progre
                      progress.clock.step);
 }
 
+// A schedule is laid over the whole duration, so a longer run may take up a rate that the shorter one had left behind.
+void name_a_jump(const Recipe& recipe, const Manifest& checkpoint) {
+  const int64_t step = checkpoint.progress.clock.step;
+  if (!checkpoint.lr || step >= recipe.timeline->total_steps()) return;
+  const double now = recipe.last_lr(step);
+  if (std::abs(now - *checkpoint.lr) <= 0.01 * now) return;
+  note(fmt::format("the schedule has changed, so after step {} the learning rate jumps from {:.3g} to {:.3g}", step,
+                   *checkpoint.lr, recipe.schedule(recipe.timeline->updates_in(step))));
+}
+
 int train(Rank& rank, const Arguments& arguments, Job& job) {
   const Config& config = rank.recipe().config;
-  const std::optional<File> lock = claim_output(config.output, job);
+  OutputFolder output(config.output, job);
   RunIdentity identity(rank.recipe(), rank.layout(), rank.device(), job);
   const std::optional<Manifest> checkpoint = find_checkpoint(config.output, identity, arguments.allowed_changes, job);
   if (checkpoint) rank.follow(*checkpoint);
@@ -54,27 +65,26 @@ int train(Rank& rank, const Arguments& arguments, Job& job) {
   if (checkpoint && progress.clock.step < total_steps)
     identity.require_same_build(checkpoint_path(config.output, progress.clock.step), *checkpoint,
                                 arguments.allowed_changes);
+  if (checkpoint && job.rank() == 0) name_a_jump(rank.recipe(), *checkpoint);
+  FailureRecord failure(rank.recipe(), job);
 
   Engine& engine = rank.build_engine();
+  if (job.rank() == 0) plan_disk(rank.recipe(), bytes_of(engine.saved_states)).require_room(config.output);
   checkpoint ? load_checkpoint(*checkpoint, engine) : rank.start_afresh();
   job.all_gather("");  // the history is cut only once every rank is ready to go on
   if (!checkpoint && job.rank() == 0) set_earlier_records_aside(config.output);
   const bool in_history = rank.log().keep_history(config.output, progress.clock.step, config.tensorboard);
   const bool evaluation_logged = !job.all_gather(in_history ? "logged" : "").front().empty();
-  const bool finished = progress.clock.step == total_steps;
-  // Algorithms must still see it, since the checkpoint is older than what they made of it.
-  if (evaluation_logged && (finished || config.algorithms.empty())) progress.evaluation_owed = false;
   if (const auto why = why_idle(rank.recipe(), progress, arguments); why && job.rank() == 0) note(*why);
   rank.announce(progress.clock.step);
 
-  StopConditions stop{arguments.stop_after, arguments.deadline};
-  if (job.rank() == 0) stop.file = config.output / "STOP";
   Spans spans(engine.backend.stopwatch(), config.trace ? kMostSpansInTrace / job.size() : 0);
-  CheckpointWriter checkpoints(engine, identity, job, rank.log());
-  Loop loop(engine, progress, evaluation_logged, stop, checkpoints, spans, rank.log(), job);
+  CheckpointWriter checkpoints(engine, identity, output, job, rank.log());
+  Loop loop(engine, {progress, evaluation_logged, arguments.stop_after}, checkpoints, failure, spans, rank.log(), job);
   const int status = or_fail(job, [&] { return loop.run(); });
-  if (stop.file) fs::remove(*stop.file);  // obeyed, so it must not stop the next launch too
+  if (job.rank() == 0 && !output.is_lost()) remove_stop_file();
   if (config.trace) write_trace(spans, config.output, job);
+  if (status == 0) rank.log().require_printed();
   job.finish();
   return status;
 }

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "comm/role.h"
 #include "comm/vigil.h"
+#include "base/wait.h"
 
 namespace trainer {
 namespace {
@@ -119,8 +120,11 @@ class Hub final : public Role {
   }
 
   std::optional<std::string> find_loss(Seconds elapsed) {
+    int64_t waits = 0;
+    for (const auto& [rank, link] : spokes_) waits += link.waits();
+    wait_counts().elsewhere = waits;
     for (auto& [rank, link] : spokes_) {
-      if (const std::optional<std::string> how = link.keep_alive(elapsed, timeout_)) {
+      if (const std::optional<std::string> how = link.keep_alive(elapsed, timeout_, waits + wait_counts().here)) {
         lost_rank_ = rank;
         return fmt::format("rank {} {}", rank, *how);
       }

@@ -66,16 +66,17 @@ std::optional<Packet> Link::receive() {
     incoming_ = Packet{topic, std::string(size, '\0')};
   }
   if (!fill(incoming_->body)) return std::nullopt;
+  if (incoming_->topic == Topic::kHeartbeat && incoming_->body.size() == sizeof waits_) waits_ = Unpacker(incoming_->body).number<int64_t>();
   return std::exchange(incoming_, std::nullopt);
 }
 
-std::optional<std::string> Link::keep_alive(Seconds elapsed, Seconds timeout) {
+std::optional<std::string> Link::keep_alive(Seconds elapsed, Seconds timeout, int64_t waits) {
   if (ended()) return "died or lost its connection";
   silence_ += elapsed;
   if (silence_ >= timeout) return fmt::format("has been silent for {:g} s (TRAINER_TIMEOUT)", timeout.count());
   since_heartbeat_ += elapsed;
   if (since_heartbeat_ >= std::min(timeout / 10, kLongestHeartbeat) && outbox_.empty()) {
-    send(frame_of({Topic::kHeartbeat}));
+    send(frame_of({Topic::kHeartbeat, pack(waits)}));
     since_heartbeat_ = {};
   }
   return std::nullopt;

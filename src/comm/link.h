@@ -15,9 +15,9 @@
 namespace trainer {
 
 enum class Topic : uint64_t {
-  kHello = 0x7472'6169'6e65'7201,  // to rank 0: job, world size, rank. The value marks the protocol and its version
+  kHello = 0x7472'6169'6e65'7202,  // to rank 0: job, world size, rank. The value marks the protocol and its version
   kWelcome,                        // from rank 0: nothing, or else why the rank is turned away
-  kHeartbeat,
+  kHeartbeat,  // a count of waits; see WaitCounts
   kGather,     // to rank 0: this rank's bytes; from rank 0: those of all ranks
   kReport,     // a gather whose answer only rank 0 gets
   kDone,       // a gather of nothing, when a rank has no more collectives to run
@@ -50,7 +50,9 @@ class Link {
   std::optional<Packet> receive();
 
   // Sends heartbeats. Returns how the far end was lost, if it is; `elapsed` is the time since the last call.
-  std::optional<std::string> keep_alive(Seconds elapsed, Seconds timeout);
+  std::optional<std::string> keep_alive(Seconds elapsed, Seconds timeout, int64_t waits);
+  // What the far end's last heartbeat said.
+  int64_t waits() const { return waits_; }
 
   // Sends a last frame and closes the sending side after it. The link ends when the far end has done likewise.
   void say_last(Frame frame);
@@ -70,6 +72,7 @@ class Link {
   std::optional<Packet> incoming_;  // once its header is whole
   size_t filled_ = 0;               // of the header, or of the body
 
+  int64_t waits_ = 0;
   Seconds silence_{0};
   Seconds since_heartbeat_{0};
 };

@@ -1,6 +1,7 @@
 // The part in the star of every rank but rank 0.
 #include "base/error.h"
 #include "comm/role.h"
+#include "base/wait.h"
 
 namespace trainer {
 namespace {
@@ -28,7 +29,8 @@ class Spoke final : public Role {
       if (message->topic == Topic::kExit) return {.verdict = Verdict{Unpacker(message->body).number<int>()}};
       if (message->topic != Topic::kHeartbeat) return {.gathered = std::move(message)};
     }
-    if (const std::optional<std::string> how = link_.keep_alive(elapsed, timeout_)) {
+    wait_counts().elsewhere = link_.waits();
+    if (const std::optional<std::string> how = link_.keep_alive(elapsed, timeout_, wait_counts().here)) {
       hub_lost_ = true;
       return {.verdict = Verdict{kExitFailure, "rank 0 " + *how, /*unrivalled=*/false}};
     }

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/signals.h"
 #include "comm/channel.h"
+#include "base/wait.h"
 
 namespace trainer {
 namespace {
@@ -39,10 +40,13 @@ void Vigil::watch(const std::stop_token& stop) {
   const auto over = [&] { return stop.stop_requested(); };
   for (Deadline next = deadline_in(kTimeToMeet); !sleeper.wait_until(lock, stop, next, over);
        next = deadline_in(kTick)) {
-    if (const int signal = stop_signal()) {
-      const Interrupted error(signal, "waiting for " + awaited_);
-      if (channel_ != nullptr) channel_->fail(Blame::kCause, exit_status(error), error.what());
-      last_words_.exit({exit_status(error), error.what(), /*unrivalled=*/false});
+    try {
+      throw_if_asked_to_stop("waiting for " + awaited_);
+    } catch (const Error& error) {
+      const int status = stop_signal() != 0 ? exit_status(error) : 0;
+      remove_stop_file();
+      if (channel_ != nullptr) channel_->fail(Blame::kCause, status, error.what());
+      last_words_.exit({status, error.what(), /*unrivalled=*/false});
     }
     // The hub speaks for rank 0, as it knows who is absent.
     const bool hub_speaks = rank_ == 0 && channel_ != nullptr;

@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "base/random.h"
-#include "base/signals.h"
+#include "base/wait.h"
 
 namespace trainer {
 namespace {
@@ -47,9 +47,7 @@ void Loader::start_reading(const Stretch& stretch) {
 
 void Loader::finish_reading() {
   if (!reading_.valid()) return;
-  while (reading_.wait_for(2s) != std::future_status::ready) {
-    if (stop_signal() != 0) throw Interrupted(stop_signal(), "waiting for data");
-  }
+  for (Wait wait("data"); reading_.wait_for(100ms) != std::future_status::ready;) wait.go_on();
   stretch_ahead_.reset();
   reading_.get();
 }

@@ -18,13 +18,13 @@ DataOptions::Entry read_entry(const Section& data, std::string_view key, const J
     }
     return part.get<std::string>();
   };
-  if (!value.is_object()) return {text(value)};
+  if (!value.is_object()) return {with_home(text(value))};
   DataOptions::Entry entry;
   for (const auto& [field, part] : value.items()) {
     if (field == "path") {
-      entry.path = text(part);
+      entry.path = with_home(text(part));
     } else if (field == "labels" && kind == SampleKind::kExamples) {
-      entry.labels = text(part);
+      entry.labels = with_home(text(part));
     } else if (field == "name" && key == "eval") {
       entry.name = text(part);
     } else if (field == "weight" && key == "train") {
@@ -186,7 +186,7 @@ DataOptions read_data_options(Section data, SampleKind kind) {
   options.cache =
       data.nullable<std::string>("cache", "The folder for tokens and shards; by default `~/.cache/trainer/data`.")
           .value_or(default_cache());
-  local_path("data.cache", options.cache);
+  options.cache = local_path("data.cache", options.cache);
   options.cache_bytes = static_cast<int64_t>(
       0x1p30 * data.get("cache_gib", 32.0, "The most GiB of downloaded and unpacked shards that it keeps.",
                         {.low = 0, .high = 1e9, .includes_low = false}));

@@ -3,13 +3,27 @@
 #include <nlohmann/json.hpp>
 
 #include "base/json.h"
+#include "base/error.h"
 
 namespace trainer {
+namespace {
+
+// Those records describe a checkpoint that somebody may have archived.
+void keep_copy(const fs::path& path, int64_t lost_step, int64_t resumed_step) {
+  fs::path copy;
+  for (int number = 1; copy.empty() || fs::exists(copy); ++number) copy = path.parent_path() / fmt::format("metrics-earlier-{}.jsonl", number);
+  fs::copy_file(path, copy);
+  note(fmt::format("the checkpoint of step {} is gone, so the run goes on from step {}; {} keeps the records until now",
+                   lost_step, resumed_step, copy.string()));
+}
+
+}  // namespace
 
 History::History(const fs::path& path, int64_t resumed_step) : file_(File::append_to(path)) {
   // Only the end is read, back to the last step that stands, so a long run resumes as quickly as a short one.
   std::string kept_tail;
   size_t end = 0;
+  std::optional<int64_t> lost_checkpoint;  // the step of the newest
   {
     const MappedFile old(path);
     const std::string_view text = old.bytes();
@@ -22,10 +36,13 @@ History::History(const fs::path& path, int64_t resumed_step) : file_(File::appen
         if (event == "step") break;
         has_evaluation_ |= (event == "eval" || event == "sample") && record["step"] == resumed_step;
         kept_tail.insert(0, line);
+      } else if (!lost_checkpoint && record.contains("step") && record["step"].is_number_integer() && record.value("event", Json()) == "checkpoint") {
+        lost_checkpoint = record["step"].get<int64_t>();
       }
       end = begin;
     }
   }
+  if (lost_checkpoint) keep_copy(path, *lost_checkpoint, resumed_step);
   file_.truncate(static_cast<int64_t>(end));
   file_.write(kept_tail);
 }

@@ -3,19 +3,13 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
-#include <cstdio>
 #include <nlohmann/json.hpp>
 
 #include "base/progress.h"
+#include "base/error.h"
 
 namespace trainer {
 namespace {
-
-// A closed pipe is no reason to lose a run, so errors are not checked here.
-void print(const std::string& text) {
-  std::fwrite(text.data(), 1, text.size(), stdout);
-  std::fflush(stdout);
-}
 
 Json number_or_null(std::optional<double> value) { return value && std::isfinite(*value) ? Json(*value) : Json(); }
 
@@ -46,8 +40,15 @@ void Log::sync() {
   if (history_) history_->sync();
 }
 
+// Whoever closes the output of a run that has a history, as `head` does, has lost nothing.
+void Log::require_printed() const {
+  const std::error_code& error = console_.error();
+  const bool was_closed = error == std::errc::broken_pipe || error == std::errc::bad_file_descriptor || error == std::errc::io_error;
+  if (error && !(history_ && was_closed)) throw Error("cannot write to standard output: {}", error.message());
+}
+
 void Log::introduce(const std::string& text) {
-  if (!settings_.silent && !settings_.json) print(text);
+  if (!settings_.silent && !settings_.json) console_.print(text);
 }
 
 void Log::start(const StartRecord& record) {
@@ -123,9 +124,9 @@ void Log::write(const Json& record) {
   running_ = record["event"] != "end";
   last_step_ = std::max(last_step_.load(), record["step"].get<int64_t>());
   const std::string line = to_text(record);
-  print(settings_.json ? line + "\n" : table_.render(record));
   if (history_) history_->append(line);
   if (tensorboard_) tensorboard_->add(record);
+  console_.print(settings_.json ? line + "\n" : table_.render(record));
 }
 
 }  // namespace trainer

@@ -10,6 +10,7 @@
 #include "metrics/table.h"
 #include "metrics/tensorboard.h"
 #include "metrics/time_sheet.h"
+#include "metrics/console.h"
 
 namespace trainer {
 
@@ -56,6 +57,8 @@ class Log {
   bool keep_history(const fs::path& output, int64_t resumed_step, bool tensorboard);
   // Returns once all records so far are on the disk.
   void sync();
+  // For the very end, since records that could not be printed are no reason to lose a run.
+  void require_printed() const;
 
   // Shown only above the table.
   void introduce(const std::string& text);
@@ -76,6 +79,7 @@ class Log {
 
   Settings settings_;
   Table table_;
+  Console console_;
   std::optional<History> history_;
   std::optional<TensorBoardLog> tensorboard_;
   bool running_ = false;

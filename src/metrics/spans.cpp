@@ -14,6 +14,7 @@ const char* name_of(Span span) { return kSpanNames[static_cast<size_t>(span)]; }
 }  // namespace
 
 Spans::Scope::~Scope() noexcept(false) {
+  spans_.innermost_ = outer_;
   if (std::uncaught_exceptions() > 0) return;  // the job is ending, perhaps because of its device
   spans_.stopwatch_->mark_end();
   spans_.unsettled_[index_].end = spans_.marks_++;

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -50,10 +52,11 @@ class Spans {
 
    private:
     friend class Spans;
-    Scope(Spans& spans, size_t index) : spans_(spans), index_(index) {}
+    Scope(Spans& spans, size_t index) : spans_(spans), index_(index), outer_(spans.innermost_.exchange(spans.unsettled_[index].span)) {}
 
     Spans& spans_;
     size_t index_;
+    std::optional<Span> outer_;
   };
 
   // The trace keeps whole steps, for as long as it has at most `trace_limit` spans.
@@ -65,6 +68,9 @@ class Spans {
     const Scope scope = open(span);
     return work();
   }
+
+  // Where the host is. Any thread may ask.
+  std::optional<Span> innermost() const { return innermost_; }
 
   // The seconds since the last call. All spans must have ended, and the device must just have been waited for.
   SpanSeconds settle();
@@ -87,6 +93,7 @@ class Spans {
   };
 
   std::unique_ptr<Stopwatch> stopwatch_;
+  std::atomic<std::optional<Span>> innermost_;
   size_t marks_ = 0;
   std::vector<Marked> unsettled_;
   std::vector<Stopwatch::Time> times_;

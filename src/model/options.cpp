@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/url.h"
 #include "model/hf_config.h"
+#include "base/pointer_file.h"
 
 namespace trainer {
 namespace {
@@ -95,12 +96,14 @@ Architecture load_architecture(const fs::path& folder) {
 
 }  // namespace
 
-ModelOptions read_model_options(Section model) {
+ModelOptions read_model_options(Section model, const std::optional<fs::path>& checkpoint) {
   ModelOptions options;
   options.from = model.nullable<std::string>(
       "from",
       "A Hugging Face folder or a checkpoint. Leave out the keys that describe a new model: `type`, and its sizes.");
-  if (options.from) local_path("model.from", *options.from);
+  if (options.from) options.from = follow_pointer(local_path("model.from", *options.from));
+  if (std::error_code absent; options.from && checkpoint && !fs::exists(*options.from / "config.json", absent))
+    options.lost = std::exchange(options.from, checkpoint);
   if (!options.from) {
     read_shape(model, options);
   } else if (model.has("type")) {

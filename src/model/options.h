@@ -9,6 +9,7 @@ namespace trainer {
 
 struct ModelOptions {
   std::optional<fs::path> from;
+  std::optional<fs::path> lost;  // what the config names, if that is gone and `from` is the run's own checkpoint
   std::optional<MlpShape> mlp;  // new or loaded; the rest is for transformers
   double dropout = 0;
   Recompute recompute = Recompute::kNone;
@@ -26,7 +27,8 @@ struct ModelOptions {
   double rope_theta = 0;
 };
 
-ModelOptions read_model_options(Section model);
+// `checkpoint` is the one that the run would go on from.
+ModelOptions read_model_options(Section model, const std::optional<fs::path>& checkpoint = {});
 
 // What a new model takes from the data where the config is silent.
 struct DataShape {

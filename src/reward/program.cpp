@@ -7,6 +7,7 @@
 #include "reward/child_process.h"
 #include "reward/command.h"
 #include "reward/types.h"
+#include "base/wait.h"
 
 namespace trainer {
 namespace {
@@ -49,7 +50,9 @@ class ProgramReward final : public Reward {
     const std::string requests = request_lines(attempts);
     std::string_view unsent = requests;
     std::vector<double> scores;
+    Wait wait("the reward program " + name_);
     for (Seconds silence{}; scores.size() < attempts.size();) {
+      wait.go_on();
       const size_t known = scores.size();
       const auto began = std::chrono::steady_clock::now();
       listen(unsent);

@@ -9,6 +9,7 @@
 #include "base/hash.h"
 #include "base/watched_file.h"
 #include "train/migrations.h"
+#include "base/pointer_file.h"
 
 namespace trainer {
 namespace {
@@ -48,6 +49,14 @@ std::vector<SavedState> plan_saved_states(int ranks, const Weights& weights, Opt
   return states;
 }
 
+int64_t bytes_of(const std::vector<SavedState>& states) {
+  int64_t total = 0;
+  for (const SavedState& saved : states) {
+    for (const WeightFile& file : saved.files) total += file.elements() * size_of(DType::kF32);
+  }
+  return total;
+}
+
 int64_t elements_written_by(int rank, const std::vector<SavedState>& states) {
   int64_t total = 0;
   for (const SavedState& saved : states) {
@@ -69,6 +78,10 @@ std::string Manifest::to_text() const {
                  {"polyak_weight", progress.counters.average_weight},
                  {"evaluation_owed", progress.evaluation_owed},
                  {"notebook", progress.notebook},
+                 {"best_step", progress.best_step},
+                 {"final", progress.is_final},
+                 {"keep", keep},
+                 {"lr", lr ? Json(*lr) : Json()},
                  {"batching", nlohmann::json(batching)},
                  {"build", build},
                  {"config", *identity},
@@ -89,23 +102,32 @@ std::optional<Manifest> Manifest::read(const fs::path& checkpoint) {
                      checkpoint.string(), quote(fields["format_version"]), kFormatVersion);
   }
   upgrade_fields(fields);
+  const std::optional<double> lr = fields.value("lr", Json()).is_number() ? std::optional(fields["lr"].get<double>()) : std::nullopt;
   const Clock clock{
       fields["step"], fields["updates"], fields["skipped"], {fields["samples"], fields["tokens"], fields["targets"]}};
   return Manifest{fields["format_version"],
                   {clock,
                    {fields["optimizer_steps"], fields["polyak_weight"]},
                    fields["evaluation_owed"],
-                   fields.value("notebook", Notebook{})},
+                   fields.value("notebook", Notebook{}),
+ fields.value("best_step", int64_t{0}), fields.value("final", false)},
+lr,
                   nlohmann::json(fields["batching"]).get<std::vector<Batching>>(),
                   fields["build"],
                   std::make_shared<Json>(fields["config"]),
                   fields["inputs"],
-                  fields["files"]};
+                  fields["files"],
+ fields.value("keep", int64_t{0})};
+}
+
+fs::path checkpoint_of(const fs::path& model) {
+  const fs::path folder = fs::canonical(model);
+  return folder.filename() == kPolyakFolder ? folder.parent_path() : folder;
 }
 
 void verify_weights(const fs::path& model, int rank, int ranks) {
   const fs::path folder = fs::canonical(model);
-  const fs::path checkpoint = folder.filename() == kPolyakFolder ? folder.parent_path() : folder;
+  const fs::path checkpoint = checkpoint_of(folder);
   const fs::path manifest = checkpoint / Manifest::kFileName;
   if (!fs::is_regular_file(manifest)) return;
   const std::string text = read_file(manifest);
@@ -141,15 +163,18 @@ std::vector<int64_t> list_checkpoints(const fs::path& output) {
   return steps;
 }
 
-void link_latest(const fs::path& output, int64_t step) {
-  const fs::path link = output / "latest";
-  const fs::path fresh = output / ".latest";
-  // Copying a run without keeping links turns this one into a folder, which no link can replace.
-  if (fs::is_directory(fs::symlink_status(link))) fs::rename(link, output / fmt::format("latest-before-step-{}", step));
-  fs::remove(fresh);
-  fs::create_directory_symlink(checkpoint_path(output, step).filename(), fresh);
-  fs::rename(fresh, link);
-  File::open(output).sync();
+std::optional<fs::path> newest_checkpoint(const fs::path& output) {
+  if (std::error_code absent; !fs::is_directory(output, absent)) return std::nullopt;
+  for (const int64_t step : list_checkpoints(output)) {
+    const fs::path checkpoint = checkpoint_path(output, step);
+    if (fs::exists(checkpoint / "config.json") && Manifest::read(checkpoint)) return checkpoint;
+  }
+  return std::nullopt;
+}
+
+void link_checkpoints(const fs::path& output, const Progress& progress) {
+  point_at(output / "latest", checkpoint_path(output, progress.clock.step).filename());
+  if (const fs::path best = checkpoint_path(output, progress.best_step); fs::exists(best)) point_at(output / "best", best.filename());
 }
 
 }  // namespace trainer

@@ -3,45 +3,42 @@
 #include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
+#include <thread>
 
 #include "base/error.h"
 #include "base/hash.h"
+#include "kernels/devices.h"
+#include "train/retention.h"
 
 namespace trainer {
 namespace {
 
-// Of a checkpoint that is not yet whole, or no longer.
-constexpr std::string_view kPartialPrefix = ".partial-";
+using namespace std::chrono_literals;
 
-fs::path partial_path(const fs::path& output, int64_t step) {
-  return output / fmt::format("{}{}", kPartialPrefix, step);
-}
+// Ends the message of the one failure that no second try can mend.
+constexpr std::string_view kOverflowAdvice = "a lower optimizer.lr may help";
 
 // Counting, unlike leaving at the first, is vectorised.
 bool are_finite(std::span<const float> values) {
   return std::ranges::count_if(values, [](float value) { return !std::isfinite(value); }) == 0;
 }
 
-// A full disk should at least get back the space of the save that filled it.
-template <class Write>
-void or_give_up(const fs::path& partial, const Write& write) {
-  try {
-    write();
-  } catch (const std::exception& error) {
-    std::error_code ignored;
-    fs::remove_all(partial, ignored);
-    throw Error("saving failed, and earlier checkpoints are untouched: {}", error.what());
-  }
-}
-
 }  // namespace
 
-CheckpointWriter::CheckpointWriter(Engine& engine, RunIdentity& identity, Job& job, Log& log)
-    : engine_(engine), identity_(identity), job_(job), log_(log), output_(engine.recipe.config.output) {}
+CheckpointWriter::CheckpointWriter(Engine& engine, RunIdentity& identity, OutputFolder& output, Job& job, Log& log)
+    : engine_(engine), options_(engine.recipe.config.checkpoint), identity_(identity), output_(output), job_(job), log_(log) {}
 
-void CheckpointWriter::remove_leftovers(const fs::path& output) {
-  for (const fs::directory_entry& entry : fs::directory_iterator(output)) {
-    if (entry.path().filename().string().starts_with(kPartialPrefix)) fs::remove_all(entry.path());
+bool CheckpointWriter::is_due() const {
+  const std::chrono::duration<double, std::ratio<60>> since = std::chrono::steady_clock::now() - last_save_;
+  return (options_.minutes && !pending_ && since.count() >= *options_.minutes) || output_.is_lost();
+}
+
+template <class Work>
+void CheckpointWriter::attempt(const Work& work) {
+  try {
+    if (failure_.empty()) work();
+  } catch (const std::runtime_error& error) {
+    failure_ = error.what();
   }
 }
 
@@ -61,20 +58,34 @@ void CheckpointWriter::for_my_files(const Take& take) {
   engine_.backend.synchronize();
 }
 
+// It is taken only now, and only if it leaves as much again, so that it never keeps a run from fitting.
+bool CheckpointWriter::has_snapshot() {
+  if (snapshot_) return true;
+  const int64_t elements = std::max<int64_t>(1, elements_written_by(job_.rank(), engine_.saved_states));
+  const bool has_room = 2 * elements * size_of(DType::kF32) <= open_cpu(1)->info().free_bytes / job_.local_size();
+  if (std::ranges::count(job_.all_gather(has_room ? "room" : ""), "") > 0) return false;
+  snapshot_ = engine_.backend.allocate_host(DType::kF32, elements, 1);
+  return true;
+}
+
 void CheckpointWriter::start(const Progress& progress) {
-  finish();
+  if (!finish() || output_.replace_if_lost() || !has_snapshot()) {
+    save_and_wait(progress);
+    return log(progress.clock.step);
+  }
+  float* const snapshot = snapshot_->tensor().data<float>();
   std::vector<std::pair<const SavedState*, const WeightFile*>> files;
   int64_t copied = 0;
   for_my_files([&](const SavedState& saved, const WeightFile& file, const Tensor& flat) {
     files.emplace_back(&saved, &file);
     for (const Piece* piece : file.pieces) {
-      engine_.collector->collect(*piece, flat, std::span(engine_.snapshot.data<float>() + copied, piece->size()));
+      engine_.collector->collect(*piece, flat, std::span(snapshot + copied, piece->size()));
       copied += piece->size();
     }
   });
   pending_ = progress;
-  background_ = std::async(std::launch::async, [this, files, step = progress.clock.step] {
-    const float* next = engine_.snapshot.data<float>();
+  background_ = std::async(std::launch::async, [this, files, snapshot, step = progress.clock.step] {
+    const float* next = snapshot;
     const ValuesOf from_snapshot = [&](const Piece& piece) {
       return std::span(std::exchange(next, next + piece.size()), piece.size());
     };
@@ -87,32 +98,78 @@ bool CheckpointWriter::writing() const {
   return background_.valid() && background_.wait_for(std::chrono::seconds(0)) != std::future_status::ready;
 }
 
-void CheckpointWriter::finish() {
-  if (!pending_) return;
+bool CheckpointWriter::finish() {
+  if (!pending_) return true;
   background_.get();
-  publish(*pending_);
-  pending_.reset();
+  const Progress progress = *std::exchange(pending_, std::nullopt);
+  const std::string failure = publish(progress);
+  if (failure.empty()) {
+    log(progress.clock.step);
+  } else if (job_.rank() == 0) {
+    note(fmt::format("step {} could not be saved: {}", progress.clock.step, failure));
+  }
+  return failure.empty();
+}
+
+void CheckpointWriter::log(int64_t step) { log_.checkpoint(step, checkpoint_path(output_.path(), step)); }
+
+void CheckpointWriter::write_directly(int64_t step) {
+  for_my_files([&](const SavedState& saved, const WeightFile& file, const Tensor& flat) {
+    size_t collected = 0;
+    write(step, saved, file, [&](const Piece& piece) {
+      ++collected;
+      return engine_.collector->view(piece, flat);
+    });
+    // After a failure, the other ranks of the replica still offer their parts.
+    for (const Piece* piece : std::span(file.pieces).subspan(collected)) engine_.collector->collect(*piece, flat);
+  });
+  write_descriptions(step);
 }
 
 void CheckpointWriter::save_and_wait(const Progress& progress) {
   finish();
-  for_my_files([&](const SavedState& saved, const WeightFile& file, const Tensor& flat) {
-    write(progress.clock.step, saved, file, [&](const Piece& piece) { return engine_.collector->view(piece, flat); });
-  });
-  write_descriptions(progress.clock.step);
-  publish(progress);
-  if (removal_.valid()) removal_.get();
+  const int64_t step = progress.clock.step;
+  const Seconds patience = std::min<Seconds>(job_.timeout(), 30s);
+  const auto began = std::chrono::steady_clock::now();
+  for (bool is_first = true;; is_first = false) {
+    const bool is_rescue = output_.replace_if_lost();
+    write_directly(step);
+    const std::string failure = publish(progress);
+    if (removal_.valid()) removal_.get();
+    if (failure.empty() && !is_rescue) return;
+    if (failure.empty()) {
+      throw Error("output: {} was removed or moved while the job ran. Step {} is saved in {}, from which it can go on",
+                  engine_.recipe.config.output.string(), step, output_.path().string());
+    }
+    const bool is_over = failure.ends_with(kOverflowAdvice) || std::chrono::steady_clock::now() - began >= patience;
+    if (std::ranges::count(job_.all_gather(is_over ? "over" : ""), "over") > 0) throw Error("saving failed, and earlier checkpoints are untouched: {}", failure);
+    if (is_first && job_.rank() == 0) note(fmt::format("step {} could not be saved: {}. Trying again for {:g} s", step, failure, patience.count()));
+    std::this_thread::sleep_for(patience / 10);
+  }
+}
+
+void CheckpointWriter::amend(const Progress& progress) {
+  const fs::path checkpoint = checkpoint_path(output_.path(), progress.clock.step);
+  std::optional<Manifest> manifest = job_.rank() == 0 && !output_.is_lost() ? Manifest::read(checkpoint) : std::nullopt;
+  if (!manifest || manifest->format_version != Manifest::kFormatVersion) return;
+  manifest->progress = progress;
+  const fs::path partial = output_.partial(progress.clock.step);
+  write_file(partial, manifest->to_text());
+  log_.sync();
+  fs::rename(partial, checkpoint / Manifest::kFileName);
+  settle(progress);
+  removal_.get();
 }
 
 void CheckpointWriter::write(int64_t step, const SavedState& saved, const WeightFile& file, const ValuesOf& values_of) {
-  const fs::path partial = partial_path(output_, step);
-  or_give_up(partial, [&] {
+  const fs::path partial = output_.partial(step);
+  attempt([&] {
     fs::create_directories(partial / saved.folder);
     checksums_[saved.folder / file.name] = write_weight_file(partial / saved.folder, file, [&](const Piece& piece) {
       const std::span<const float> values = values_of(piece);
       // An update may overflow although its gradient was finite, and after the last no loss would show that.
       if (saved.stem == kModelStem && !are_finite(values)) {
-        throw Error("{} is not finite after step {}; a lower optimizer.lr may help", piece.name, step);
+        throw Error("{} is not finite after step {}; {}", piece.name, step, kOverflowAdvice);
       }
       return values;
     });
@@ -122,7 +179,7 @@ void CheckpointWriter::write(int64_t step, const SavedState& saved, const Weight
 // The small files: indexes, and what makes a folder of weights a Hugging Face model.
 void CheckpointWriter::write_descriptions(int64_t step) {
   if (job_.rank() != 0) return;
-  const fs::path partial = partial_path(output_, step);
+  const fs::path partial = output_.partial(step);
   for (const SavedState& saved : engine_.saved_states) {
     std::map<std::string, std::string> texts;
     if (saved.stem == kModelStem) {
@@ -130,7 +187,7 @@ void CheckpointWriter::write_descriptions(int64_t step) {
       texts["config.json"] = engine_.recipe.config_json();
     }
     if (saved.files.size() > 1) texts.insert(weight_index(saved.stem, saved.files));
-    or_give_up(partial, [&] {
+    attempt([&] {
       fs::create_directories(partial / saved.folder);
       for (const auto& [name, text] : texts) {
         write_file(partial / saved.folder / name, text);
@@ -140,37 +197,43 @@ void CheckpointWriter::write_descriptions(int64_t step) {
   }
 }
 
-void CheckpointWriter::publish(const Progress& progress) {
-  const std::vector<std::string> reports = job_.all_gather(to_text(std::exchange(checksums_, {})));
-  const int64_t step = progress.clock.step;
+// Returns the failure of any rank, on all of them, or else nothing.
+std::string CheckpointWriter::publish(const Progress& progress) {
+  const auto agree = [&] { return std::ranges::max(job_.all_gather(std::exchange(failure_, {}))); };
+  const std::vector<std::string> reports = job_.gather(to_text(std::exchange(checksums_, {})));
   Manifest manifest = identity_.manifest(progress);
-  if (job_.rank() == 0) {
-    const fs::path partial = partial_path(output_, step);
+  manifest.keep = options_.keep;
+  last_save_ = std::chrono::steady_clock::now();
+  failure_ = agree();
+  if (job_.rank() != 0) return agree();
+
+  const fs::path partial = output_.partial(progress.clock.step);
+  attempt([&] {
+    if (output_.is_lost()) throw Error("{} was removed or moved", output_.path().string());
     for (const std::string& report : reports) manifest.checksums.merge(Json::parse(report).get<Checksums>());
-    or_give_up(partial, [&] {
-      for (const auto& [name, checksum] : manifest.checksums) {
-        if (!fs::exists(partial / name))
-          throw Error("rank 0 cannot see {}; all ranks must share the output folder", name);
-      }
-      write_file(partial / Manifest::kFileName, manifest.to_text());
-      for (const SavedState& saved : engine_.saved_states) File::open(partial / saved.folder).sync();
-      log_.sync();  // the history must reach as far as the checkpoint
-      fs::rename(partial, checkpoint_path(output_, step));
-    });
-    link_latest(output_, step);
-    retire_old_checkpoints();
+    for (const auto& [name, checksum] : manifest.checksums) {
+      if (!fs::exists(partial / name)) throw Error("rank 0 cannot see {}; all ranks must share the output folder", name);
+    }
+    write_file(partial / Manifest::kFileName, manifest.to_text());
+    for (const SavedState& saved : engine_.saved_states) File::open(partial / saved.folder).sync();
+    log_.sync();  // the history must reach as far as the checkpoint
+    fs::rename(partial, checkpoint_path(output_.path(), progress.clock.step));
+  });
+  if (failure_.empty()) {
+    settle(progress);
+  } else if (std::error_code ignored; !output_.is_lost()) {
+    fs::remove_all(partial, ignored);  // a full disk should at least get back the space of the save that filled it
   }
-  log_.checkpoint(step, checkpoint_path(output_, step));
+  return agree();
 }
 
-// Renaming is instant and atomic; the slow removal that follows holds nobody up.
-void CheckpointWriter::retire_old_checkpoints() {
+// Moves the links, and prunes. Renaming is instant and atomic; the slow removal that follows holds nobody up.
+void CheckpointWriter::settle(const Progress& progress) {
+  link_checkpoints(output_.path(), progress);
   if (removal_.valid()) removal_.get();
-  const std::vector<int64_t> steps = list_checkpoints(output_);
   std::vector<fs::path> retired;
-  for (auto i = static_cast<size_t>(engine_.recipe.config.checkpoints_kept); i < steps.size(); ++i) {
-    fs::rename(checkpoint_path(output_, steps[i]), retired.emplace_back(partial_path(output_, steps[i])));
-  }
+  for (const int64_t step : prunable_checkpoints(output_.path(), options_.keep, progress.best_step))
+    fs::rename(checkpoint_path(output_.path(), step), retired.emplace_back(output_.partial(step)));
   removal_ = std::async(std::launch::async, [retired] {
     std::error_code left_for_the_next_launch;
     for (const fs::path& path : retired) fs::remove_all(path, left_for_the_next_launch);

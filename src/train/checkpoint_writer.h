@@ -6,27 +6,34 @@
 #include "comm/job.h"
 #include "metrics/log.h"
 #include "train/run_identity.h"
+#include "train/output_folder.h"
 
 namespace trainer {
 
-// All members but `writing` and `pending` are collective.
+// All members but `writing`, `pending` and `is_due` are collective. Whatever saves throws once it has saved, if the run's
+// folder was lost and it had to take another.
 class CheckpointWriter {
  public:
-  CheckpointWriter(Engine& engine, RunIdentity& identity, Job& job, Log& log);
+  CheckpointWriter(Engine& engine, RunIdentity& identity, OutputFolder& output, Job& job, Log& log);
 
-  // Copies this rank's files to the host, and writes them while training goes on. Waits for the save before.
+  // By this rank's clock; or because the folder is lost.
+  bool is_due() const;
+
+  // Copies this rank's files to the host, and writes them while training goes on. Waits for the save before. Where
+  // that one has failed, or a host has no room for the copy, it is `save_and_wait`.
   void start(const Progress& progress);
   // Whether a save has been started and not finished; and whether this rank's part of it is still being written.
   bool pending() const { return pending_.has_value(); }
   bool writing() const;
-  // Waits for a pending save on all ranks, and publishes it.
-  void finish();
+  // Waits for a pending save on all ranks, and publishes it. False, after a note, if it has failed.
+  bool finish();
 
-  // Saves straight from the device, without a copy of the state, and returns when it is published.
+  // Saves straight from the device, without a copy of the state, and returns when it is published. If that fails, it
+  // tries again for a while. It logs nothing, since `amend` may follow.
   void save_and_wait(const Progress& progress);
-
-  // Removes what a launch that died may have left half written.
-  static void remove_leftovers(const fs::path& output);
+  // Rewrites only run.json, after the evaluation of a step that is saved already.
+  void amend(const Progress& progress);
+  void log(int64_t step);
 
  private:
   using Checksums = std::map<std::string, std::string>;
@@ -36,17 +43,26 @@ class CheckpointWriter {
   // `take` must collect each of the file's pieces in turn, as the other ranks of the replica help it to.
   template <class Take>
   void for_my_files(const Take& take);
+  // Does nothing after a failure, and keeps the first.
+  template <class Work>
+  void attempt(const Work& work);
+  bool has_snapshot();
+  void write_directly(int64_t step);
   void write(int64_t step, const SavedState& saved, const WeightFile& file, const ValuesOf& values_of);
   void write_descriptions(int64_t step);
-  void publish(const Progress& progress);
-  void retire_old_checkpoints();
+  std::string publish(const Progress& progress);
+  void settle(const Progress& progress);
 
   Engine& engine_;
+  const CheckpointOptions& options_;
   RunIdentity& identity_;
+  OutputFolder& output_;
   Job& job_;
   Log& log_;
-  fs::path output_;
+  std::chrono::steady_clock::time_point last_save_ = std::chrono::steady_clock::now();
+  std::optional<Buffer> snapshot_;  // host memory for the files that this rank writes while training goes on
   std::optional<Progress> pending_;
+  std::string failure_;  // of this rank's part in the save under way
   Checksums checksums_;  // of the files that this rank has written for the save under way
   std::future<void> background_;
   std::future<void> removal_;

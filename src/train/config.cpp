@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/url.h"
+#include "train/checkpoint_files.h"
 
 namespace trainer {
 namespace {
@@ -37,7 +38,30 @@ void read_parallel_options(Section parallel, Config& config) {
       "optimizer";
 }
 
-void read_reporting_options(Section& root, Config& config) {
+CheckpointOptions read_checkpoint_options(Section checkpoint, const std::optional<fs::path>& newest) {
+  CheckpointOptions options;
+  options.every = checkpoint.nullable<Length>("every", "A length. The last step is always saved.", kPositive);
+  const Json minutes = checkpoint.any("minutes", "15", R"({"type": ["number", "null"], "exclusiveMinimum": 0})",
+                                      "A save is due after this long without one; `null` for never.");
+  if (!minutes.is_null() && !(minutes.is_number() && minutes > 0)) checkpoint.refuse("minutes", fmt::format("must be a number above 0, or null, not {}", quote(minutes)));
+  if (!minutes.is_null()) options.minutes = minutes.get<double>();
+
+  const Json keep = checkpoint.any("keep", "null", R"({"anyOf": [{"enum": ["all", null]}, {"type": "integer", "minimum": 1}]})",
+                                   "How many of the newest checkpoints stay, or `all`. By default as in the last launch, and at first 2.");
+  if (keep.is_null()) {
+    const std::optional<Manifest> last = newest ? Manifest::read(*newest) : std::nullopt;
+    options.keep = last && last->keep > 0 ? last->keep : 2;
+    checkpoint.show_as("keep", options.keep == CheckpointOptions::kAll ? Json("all") : Json(options.keep));
+  } else if (keep == "all" || (keep.is_number() && keep >= 1 && keep < 1e18 && keep == keep.get<int64_t>())) {
+    options.keep = keep == "all" ? CheckpointOptions::kAll : keep.get<int64_t>();
+  } else {
+    checkpoint.refuse("keep", fmt::format("must be \"all\" or a whole number above 0, not {}", quote(keep)));
+  }
+  options.best = checkpoint.get("best", false, "Whether `best` in the run's folder is the checkpoint of the best evaluation. `early_stopping` implies it.");
+  return options;
+}
+
+void read_reporting_options(Section& root, const std::optional<fs::path>& newest, Config& config) {
   Section eval = root.section("eval");
   config.eval_every = eval.nullable<Length>("every", "A length. The last step is always evaluated.", kPositive);
   config.eval_samples =
@@ -49,9 +73,7 @@ void read_reporting_options(Section& root, Config& config) {
     config.preview = {*prompt, eval.get<int64_t>("max_new_tokens", 200, "The most tokens in that sample.", kSize),
                       eval.get("temperature", 0.8, "Its temperature; 0 is greedy.", {.low = 0, .high = 100})};
   }
-  Section checkpoint = root.section("checkpoint");
-  config.checkpoint_every = checkpoint.nullable<Length>("every", "A length. The last step is always saved.", kPositive);
-  config.checkpoints_kept = checkpoint.get<int64_t>("keep", 2, "How many of the newest checkpoints stay.", kPositive);
+  config.checkpoint = read_checkpoint_options(root.section("checkpoint"), newest);
   Section log = root.section("log");
   config.log_every =
       log.get("every", Length{1}, "The length between `step` records. The last step always has one.", kPositive);
@@ -85,6 +107,7 @@ void check_across_sections(const Config& config) {
   if (rows > INT32_MAX / config.data.seq_len) {
     throw InputError("batch.global: with data.seq_len, a step would have 2^31 tokens or more");
   }
+  if (config.checkpoint.best && config.data.eval.empty() && config.data.held_out == 0) throw InputError("checkpoint.best: it needs data.eval");
   if (config.exact && !config.batch.micro) {
     throw InputError("batch.micro: must be a number when exact is on, since \"auto\" follows the machine");
   }
@@ -92,12 +115,13 @@ void check_across_sections(const Config& config) {
 
 }  // namespace
 
-Config read_config(ConfigReader& reader, const std::string& name) {
+Config read_config(ConfigReader& reader, const std::string& name, bool may_resume) {
   Section root = reader.root();
   Config config;
   root.nullable<std::string>("$schema", "Where an editor finds the schema. It means nothing to the run.");
   config.output =
       local_path("output", root.get("output", "runs/" + name, "The run's folder. `NAME` is the config file's stem."));
+  const std::optional<fs::path> newest = may_resume ? newest_checkpoint(config.output) : std::nullopt;
   config.duration = root.get("duration", Length{1, Length::Unit::kEpochs}, "The length of the run.", kPositive);
   config.seed = root.get<int64_t>("seed", 0, "For initial weights, sample order and dropout.", kNotNegative);
   config.device = root.choice("device", "auto", {"auto", "cpu", "cuda"},
@@ -106,7 +130,7 @@ Config read_config(ConfigReader& reader, const std::string& name) {
                                  "`fp32` uses no TF32. `bf16` needs a GPU, where it is the default, and keeps master "
                                  "weights and gradients in fp32.");
   config.exact = root.get("exact", false, "The same bits for any number of ranks or threads.");
-  config.model = read_model_options(root.section("model"));
+  config.model = read_model_options(root.section("model"), newest);
   config.objective = read_objective_options(root.section("objective"), config.model.mlp.has_value());
   config.data = read_data_options(root.section("data"), config.sample_kind());
   config.data.seed = config.seed;
@@ -118,7 +142,7 @@ Config read_config(ConfigReader& reader, const std::string& name) {
   }
   read_parallel_options(root.section("parallel"), config);
   config.algorithms = read_algorithms(root.list("algorithms", "Objects with a `type`, applied in order."));
-  read_reporting_options(root, config);
+  read_reporting_options(root, newest, config);
   Json resolved = reader.finish();
   resolved.erase("$schema");
   config.resolved = std::make_shared<Json>(std::move(resolved));
@@ -129,7 +153,7 @@ Config read_config(ConfigReader& reader, const std::string& name) {
   return config;
 }
 
-Config load_config(const fs::path& path, const std::vector<std::string>& overrides) {
+Config load_config(const fs::path& path, const std::vector<std::string>& overrides, bool may_resume) {
   if (fs::is_directory(path))
     throw InputError("{} is a folder; this command takes a config, which is a JSON file", path.string());
   const std::string text = read_file(path);
@@ -140,7 +164,7 @@ Config load_config(const fs::path& path, const std::vector<std::string>& overrid
   if (!given.is_object()) throw InputError("{}: a config is one JSON object, {{...}}", path.string());
   for (const std::string& assignment : overrides) apply_override(given, assignment);
   ConfigReader reader(std::move(given));
-  return read_config(reader, path.stem().string());
+  return read_config(reader, path.stem().string(), may_resume);
 }
 
 OptionSurvey survey_config() {

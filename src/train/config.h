@@ -24,6 +24,15 @@ struct PreviewOptions {
   double temperature = 0;
 };
 
+struct CheckpointOptions {
+  static constexpr int64_t kAll = INT64_MAX;
+
+  std::optional<Length> every;
+  std::optional<double> minutes;
+  int64_t keep = 0;
+  bool best = false;
+};
+
 struct Config {
   SampleKind sample_kind() const {
     return model.mlp ? SampleKind::kExamples : objective.grpo ? SampleKind::kPrompts : SampleKind::kTokens;
@@ -50,8 +59,7 @@ struct Config {
   std::optional<int64_t> eval_samples;
   bool eval_at_start = false;
   std::optional<PreviewOptions> preview;
-  std::optional<Length> checkpoint_every;
-  int64_t checkpoints_kept = 0;
+  CheckpointOptions checkpoint;
   Length log_every;
   bool trace = false;
   bool tensorboard = false;
@@ -62,10 +70,11 @@ struct Config {
   std::vector<std::string> token_lengths;  // the keys whose value is a length in tokens
 };
 
-// `name` is the run's, for the default output folder.
-Config read_config(ConfigReader& reader, const std::string& name);
+// `name` is the run's, for the default output folder. With `may_resume`, the newest checkpoint in that folder supplies
+// `checkpoint.keep` where it is left out, and the model where `model.from` is gone.
+Config read_config(ConfigReader& reader, const std::string& name, bool may_resume = false);
 // `overrides` are the values of --set.
-Config load_config(const fs::path& path, const std::vector<std::string>& overrides);
+Config load_config(const fs::path& path, const std::vector<std::string>& overrides, bool may_resume = false);
 // Every key that a config may have.
 OptionSurvey survey_config();
 

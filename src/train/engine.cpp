@@ -90,10 +90,6 @@ void Engine::build_for_training() {
 
   saved_states = plan_saved_states(layout.mesh.world.count, weights, *optimizer, kept_states);
   collector.emplace(saved_states, layout.mesh.replica, backend, memory);
-  if (config.checkpoint_every) {
-    snapshot =
-        memory.take_host(Use::kCheckpoint, DType::kF32, elements_written_by(layout.mesh.world.index, saved_states));
-  }
 }
 
 const Weights& Engine::keep_first_weights() {

@@ -61,7 +61,6 @@ struct Engine {
   std::vector<KeptState> kept_states;
   std::vector<SavedState> saved_states;
   std::optional<Collector> collector;
-  Tensor snapshot;  // host memory for the files that this rank writes while training goes on
 
  private:
   void build_for_training();

@@ -9,35 +9,39 @@
 namespace trainer {
 namespace {
 
-bool must_leave(const Votes& votes) { return agreed_signal(votes) != 0 || votes.stop > 0 || votes.unreadable > 0; }
-
-// The totals of the set, or of as much of it as came before a vote to leave.
-Totals evaluate_set(const Mixture& samples, const Tensor& average, Engine& engine, const StopConditions& stop,
+// The totals of the set, or of as much of it as came before a vote to leave. Each chunk is read a reduction ahead of its
+// use, since the ranks that split a model must all know that they have it before any of them starts on it.
+Totals evaluate_set(const Mixture& samples, const Tensor& average, Engine& engine, Watchdog& watchdog,
                     std::exception_ptr& unreadable) {
-  const auto chunk_from = [&, size = engine.objective->evaluation_chunk()](int64_t first) -> std::optional<Stretch> {
+  const int64_t size = engine.objective->evaluation_chunk();
+  const auto chunk_from = [&](int64_t first) -> std::optional<Stretch> {
     if (first >= samples.size()) return std::nullopt;
     return Stretch{.first = first, .count = std::min(size, samples.size() - first)};
   };
   Statistics& statistics = engine.statistics;
   Loader loader(samples, /*shuffle=*/std::nullopt);
-  std::optional<Totals> totals;
-  for (auto chunk = chunk_from(0); chunk && !(totals && must_leave(totals->votes()));) {
-    const auto following = chunk_from(chunk->first + chunk->count);
+  const Batch* batch = nullptr;
+  const auto advance_to = [&](int64_t next) {
     statistics.clear();
-    std::optional<Counts> counts;
+    Counts counts;
+    bool has_failed = false;
     try {
-      counts = engine.objective->evaluate(loader.load(*chunk, following), chunk->first, average);
+      if (batch != nullptr) counts = engine.objective->evaluate(*batch, next - size, average);
+      if (const auto chunk = chunk_from(next)) batch = &loader.load(*chunk, chunk_from(next + size));
     } catch (const Error&) {
       unreadable = std::current_exception();
+      has_failed = true;
     }
-    Votes votes = stop.vote();
-    votes.unreadable = counts ? 0 : 1;
-    statistics.start_reduction(counts.value_or(Counts{}), votes);
-    const Totals part = statistics.wait(/*updates=*/0);
-    totals ? * totals += part : totals.emplace(part);
-    chunk = following;
+    // A set of a single chunk is always finished.
+    statistics.start_reduction(counts, next > 0 || has_failed ? vote_on_stopping(engine.layout.mesh.world.index, has_failed) : Votes{});
+    return statistics.wait(/*updates=*/0);
+  };
+  Totals totals = advance_to(0);
+  for (int64_t first = 0; first < samples.size() && !agreed_ending(totals.votes()); first += size) {
+    const Watchdog::Watch watch(watchdog, "the evaluation");
+    totals += advance_to(first + size);
   }
-  return *totals;
+  return totals;
 }
 
 // Its noise is the same each time, so that what changes is what the model has learnt.
@@ -53,14 +57,14 @@ std::string preview(Engine& engine) {
 
 }  // namespace
 
-Evaluations evaluate(Engine& engine, const StopConditions& stop, std::exception_ptr& unreadable) {
+Evaluations evaluate(Engine& engine, Watchdog& watchdog, std::exception_ptr& unreadable) {
   const bool has_average = engine.optimizer && engine.optimizer->average();
   const Tensor average = has_average ? engine.gathered(*engine.optimizer->average(), engine.layout.dtype) : Tensor{};
   Evaluations results;
   for (const EvalSet& set : engine.recipe.corpus.eval) {
-    const Totals totals = evaluate_set(set.samples, average, engine, stop, unreadable);
+    const Totals totals = evaluate_set(set.samples, average, engine, watchdog, unreadable);
     if (totals.counts().samples < set.samples.size() || totals.votes().unreadable > 0)
-      return {.cut_short = totals.votes()};
+      return {.cut_short = agreed_ending(totals.votes())};
     results.sets.push_back({set.name, totals.counts(), engine.objective->evaluation_figures(totals, has_average)});
   }
   if (engine.previewer && engine.layout.mesh.world.index == 0) results.preview = preview(engine);

@@ -20,6 +20,13 @@ int64_t usable(int64_t free_bytes, const Device& device) {
 // Longer micro-batches are no faster, and on a CPU they fall out of the caches.
 int64_t most_useful_tokens(const Device& device) { return device.info().kind == DeviceKind::kCpu ? 2048 : 131072; }
 
+// That of the first rank, which holds no memory.
+Engine counting_engine(const Recipe& recipe, const Layout& layout, const Device& device) {
+  static const std::unique_ptr<Backend> never_called = open_cpu(1);
+  const Layout first{Mesh::of(0, layout.mesh.world.count, layout.mesh.replica.count), layout.dtype, layout.micro};
+  return {recipe, first, *never_called, Memory::counting(device)};
+}
+
 // The largest micro-batch up to `limit` that fits; 0 if none does.
 int64_t largest_that_fits(const Recipe& recipe, Layout layout, const Device& device, int64_t free_bytes,
                           int64_t limit) {
@@ -66,9 +73,11 @@ Mesh choose_mesh(const Recipe& recipe, int rank, int ranks) {
 }
 
 MemoryPlan plan_memory(const Recipe& recipe, const Layout& layout, const Device& device) {
-  static const std::unique_ptr<Backend> never_called = open_cpu(1);
-  const Layout first{Mesh::of(0, layout.mesh.world.count, layout.mesh.replica.count), layout.dtype, layout.micro};
-  return Engine(recipe, first, *never_called, Memory::counting(device)).memory.plan();
+  return counting_engine(recipe, layout, device).memory.plan();
+}
+
+int64_t checkpoint_bytes(const Recipe& recipe, const Layout& layout, const Device& device) {
+  return bytes_of(counting_engine(recipe, layout, device).saved_states);
 }
 
 int64_t choose_micro_batch(const Recipe& recipe, Layout layout, const Device& device, int64_t free_bytes) {

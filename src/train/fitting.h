@@ -11,8 +11,9 @@ DType choose_precision(const Recipe& recipe, const DeviceInfo& device);
 // Throws InputError, with the sizes that can, if the model or the ranks cannot be split as parallel.tensor asks.
 Mesh choose_mesh(const Recipe& recipe, int rank, int ranks);
 
-// What the first rank needs. No other needs more than a file or two of a checkpoint beyond that.
+// What a rank needs.
 MemoryPlan plan_memory(const Recipe& recipe, const Layout& layout, const Device& device);
+int64_t checkpoint_bytes(const Recipe& recipe, const Layout& layout, const Device& device);
 
 // The config's own number, or the best one for `free_bytes` a rank. It is 1 if even that does not fit.
 int64_t choose_micro_batch(const Recipe& recipe, Layout layout, const Device& device, int64_t free_bytes);

@@ -9,39 +9,66 @@
 
 namespace trainer {
 
-Loop::Loop(Engine& engine, const Progress& progress, bool evaluation_logged, const StopConditions& stop,
-           CheckpointWriter& checkpoints, Spans& spans, Log& log, Job& job)
+Loop::Loop(Engine& engine, const Launch& launch, CheckpointWriter& checkpoints, FailureRecord& failure, Spans& spans, Log& log, Job& job)
     : engine_(engine),
       config_(engine.recipe.config),
       timeline_(*engine.recipe.timeline),
-      stop_(stop),
+      stop_after_(launch.stop_after),
       checkpoints_(checkpoints),
+      failure_(failure),
       spans_(spans),
       log_(log),
       job_(job),
       events_(engine),
       stepper_(engine, spans, job),
-      clock_(progress.clock),
+      best_(engine.recipe),
+      watchdog_(job, engine.backend.info().kind, &spans),
+      clock_(launch.progress.clock),
       saved_step_(clock_.step),
-      evaluation_owed_(progress.evaluation_owed),
-      evaluation_logged_(evaluation_logged) {}
+      best_step_(launch.progress.best_step),
+      evaluation_owed_(launch.progress.evaluation_owed),
+      evaluation_logged_(launch.evaluation_logged) {}
 
 int Loop::run() {
-  events_.fire(clock_.step, &Algorithm::fit_start);
-  std::optional<Ending> ending = evaluate_if_owed();
-  if (!ending) ending = decide_ending({});
-  if (!ending) {
-    if (const std::exception_ptr unreadable = stepper_.fetch(clock_.step)) std::rethrow_exception(unreadable);
-    settle_spans();
-  }
+  std::optional<Ending> ending = begin();
   try {
     while (!ending) ending = conclude(timed_step());
   } catch (const StepAbandoned& abandoned) {
     unreadable_ = abandoned.cause;
-    ending = {"error"};
-    saved_step_ == clock_.step ? checkpoints_.finish() : save({}, /*is_last=*/true);
+    ending = agreed_ending(agree_between_steps());
+    save_now();
   }
   return end(*ending);
+}
+
+// Returns why no step follows, if none does.
+std::optional<Ending> Loop::begin() {
+  events_.fire(clock_.step, &Algorithm::fit_start);
+  // An evaluation that is in the history is made again only for what depends on it, since the checkpoint is older.
+  const bool has_effects = !config_.algorithms.empty() || best_.is_kept() || clock_.step == timeline_.total_steps();
+  if (evaluation_logged_ && !has_effects) evaluation_owed_ = false;
+  const bool was_owed = evaluation_owed_;
+  if (const auto cut_short = evaluate_if_owed()) return cut_short;
+  if (was_owed && clock_.step > 0) checkpoints_.amend(progress());
+  if (const auto ending = decide_ending({})) return ending;
+
+  unreadable_ = stepper_.fetch(clock_.step);
+  if (const Votes votes = agree_between_steps(); votes.unreadable > 0) return agreed_ending(votes);
+  settle_spans();
+  return std::nullopt;
+}
+
+Votes Loop::vote() {
+  Votes votes = vote_on_stopping(job_.rank(), /*cannot_read=*/unreadable_ != nullptr);
+  votes.writing = checkpoints_.writing();
+  votes.save = checkpoints_.is_due();
+  return votes;
+}
+
+Votes Loop::agree_between_steps() {
+  engine_.statistics.clear();
+  engine_.statistics.start_reduction({}, vote());
+  return engine_.statistics.wait(/*updates=*/0).votes();
 }
 
 // Also fetches the next step, and starts the one reduction of statistics and votes. Returns how many updates it has.
@@ -51,33 +78,43 @@ int64_t Loop::queue_step() {
   facts_ = std::move(step.facts);
   if (clock_.step + 1 < timeline_.total_steps()) unreadable_ = stepper_.fetch(clock_.step + 1);
 
-  Votes votes = stop_.vote();
-  votes.unreadable = unreadable_ != nullptr;
-  votes.writing = checkpoints_.writing();
-  spans_.time(Span::kReduction, [&] { engine_.statistics.start_reduction(step.counts, votes); });
+  spans_.time(Span::kReduction, [&] { engine_.statistics.start_reduction(step.counts, vote()); });
   return step.updates;
 }
 
 // All that follows a step. Returns why it is the last, if it is.
-std::optional<Loop::Ending> Loop::conclude(const Totals& totals) {
+std::optional<Ending> Loop::conclude(const Totals& totals) {
   stop_if_not_finite(totals);
   clock_.advance(totals);
   log_.reach(clock_.step);
+  if (failure_.step() == clock_.step) failure_.clear();
   std::optional<Ending> ending = decide_ending(totals.votes());
   const bool reported = ending || is_due(config_.log_every);
   if (reported) report(totals);
 
   evaluation_owed_ = is_due(config_.eval_every) || clock_.step == timeline_.total_steps();
   const bool in_a_hurry = ending && (ending->signal != 0 || (ending->reason == "stopped" && totals.votes().stop > 0));
+  // An evaluation may take long, and the job may be killed meanwhile.
+  const bool saves_first = ending && !in_a_hurry && evaluation_owed_ && engine_.evaluates();
+  if (saves_first) save(&CheckpointWriter::save_and_wait);
   if (const auto cut_short = in_a_hurry ? std::nullopt : evaluate_if_owed()) ending = cut_short;
   if ((!ending || ending->reason == "stopped") && events_.end_the_run(clock_.step)) ending = {"early_stopping"};
   if (ending && !reported) report(totals);
-  save(totals.votes(), ending.has_value());
+  if (!ending) {
+    save_if_due(totals.votes());
+  } else if (saves_first) {
+    checkpoints_.amend(progress());
+    checkpoints_.log(clock_.step);
+  } else {
+    save_now();
+  }
   return ending;
 }
 
 Totals Loop::timed_step() {
   const auto started = std::chrono::steady_clock::now();
+  const Watchdog::Watch watch(watchdog_, fmt::format("step {}", clock_.step + 1));
+  before_step_ = progress();
   Totals totals = engine_.statistics.wait(queue_step());
   const SpanSeconds unreported = std::exchange(step_spans_, spans_.settle());
   // These lie between steps, and would seldom be seen if only the step just after them could report them.
@@ -94,25 +131,34 @@ void Loop::settle_spans() {
 void Loop::stop_if_not_finite(const Totals& totals) {
   const auto finite = [](double value) { return std::isfinite(value); };
   if (config_.optimizer.skip_non_finite || std::ranges::all_of(totals.gradient_norms(), finite)) return;
-  checkpoints_.finish();
+  // The device refuses an update that is not finite. But an earlier one of the step, K-FAC or an algorithm may have changed
+  // the state; then the next launch saves before it comes to this step.
+  const bool is_unchanged = std::ranges::none_of(totals.gradient_norms(), finite) &&
+                            std::ranges::all_of(engine_.kept_states, [](const KeptState& kept) { return kept.name == "reference"; });
+  engine_.optimizer->counters() = before_step_.counters;
+  engine_.notebook = before_step_.notebook;
+  try {
+    is_unchanged ? save_now() : void(checkpoints_.finish());
+  } catch (const Error& error) {
+    if (job_.rank() == 0) note(error.what());
+  }
   const bool loss_is_finite = finite(totals.per_target(Statistic::kLoss).value_or(0));
-  throw Error(
+  failure_.fail(clock_.step + 1, fmt::format(
       "the {} is not finite at step {}{}; nothing of that step is saved. A lower optimizer.lr{} may help, and "
       "optimizer.non_finite = \"skip\" passes over such updates",
       loss_is_finite ? "gradient" : "loss", clock_.step + 1,
       loss_is_finite && config_.exact ? ", or is beyond the range of exact sums" : "",
-      config_.model.mlp ? " or smaller inputs and answers" : "");
+      config_.model.mlp ? " or smaller inputs and answers" : ""));
 }
 
-std::optional<Loop::Ending> Loop::decide_ending(const Votes& votes) const {
+std::optional<Ending> Loop::decide_ending(const Votes& votes) const {
   const bool finished = clock_.step >= timeline_.total_steps();
-  const int signal = agreed_signal(votes);
-  if (signal != 0 && !(finished && !engine_.evaluates())) return Ending{"signal", signal};
+  const std::optional<Ending> agreed = agreed_ending(votes);
+  if (agreed && agreed->signal != 0 && !(finished && !engine_.evaluates())) return agreed;
   if (finished) return Ending{"finished"};
-  if (votes.unreadable > 0) return Ending{"error"};
   if (events_.end_the_run(clock_.step)) return Ending{"early_stopping"};
-  if (votes.stop > 0 || clock_.step >= stop_.after_step.value_or(INT64_MAX)) return Ending{"stopped"};
-  return std::nullopt;
+  if (!agreed && clock_.step >= stop_after_.value_or(INT64_MAX)) return Ending{"stopped"};
+  return agreed;
 }
 
 void Loop::report(const Totals& totals) {
@@ -125,43 +171,57 @@ void Loop::report(const Totals& totals) {
 }
 
 // Returns what cut it short, if anything did.
-std::optional<Loop::Ending> Loop::evaluate_if_owed() {
+std::optional<Ending> Loop::evaluate_if_owed() {
   const bool logged = std::exchange(evaluation_logged_, false);
   if (!evaluation_owed_ || !engine_.evaluates()) return std::nullopt;
   events_.fire(clock_.step, &Algorithm::before_evaluation);
-  const Evaluations results = spans_.time(Span::kEvaluation, [&] { return evaluate(engine_, stop_, unreadable_); });
+  const Evaluations results = spans_.time(Span::kEvaluation, [&] { return evaluate(engine_, watchdog_, unreadable_); });
   evaluation_owed_ = results.cut_short.has_value();
-  if (const auto& votes = results.cut_short) {
-    const int signal = agreed_signal(*votes);
-    return Ending{signal != 0 ? "signal" : votes->unreadable > 0 ? "error" : "stopped", signal};
-  }
+  if (results.cut_short) return results.cut_short;
   evaluation_is_finite_ = results.is_finite();
   if (!logged) results.report(clock_.step, config_, log_);
   events_.fire(clock_.step, &Algorithm::after_evaluation, results.sets, engine_.notebook);
+  if (clock_.step > 0 && best_.is_beaten_by(results.sets, engine_.notebook)) best_step_ = clock_.step;
   return std::nullopt;
 }
 
-void Loop::save(const Votes& votes, bool is_last) {
-  const bool saves = is_last || is_due(config_.checkpoint_every);
-  const bool can_publish = checkpoints_.pending() && votes.writing == 0;
-  if (!saves && !can_publish) return;
+// A last evaluation that was not finite stays owed, so that the next launch does not take the run for a success.
+Progress Loop::progress() const {
+  const bool is_final = clock_.step == timeline_.total_steps() || events_.end_the_run(clock_.step);
+  const bool is_owed = (evaluation_owed_ || (is_final && !evaluation_is_finite_)) && engine_.evaluates();
+  return {clock_, engine_.optimizer->counters(), is_owed, engine_.notebook, best_step_, is_final};
+}
+
+void Loop::save(void (CheckpointWriter::*how)(const Progress&)) {
   const auto span = spans_.open(Span::kCheckpoint);
-  if (!saves) return checkpoints_.finish();
   events_.fire(clock_.step, &Algorithm::before_checkpoint, engine_.notebook);
-  const Progress progress{clock_, engine_.optimizer->counters(), evaluation_owed_ && engine_.evaluates(),
-                          engine_.notebook};
-  is_last ? checkpoints_.save_and_wait(progress) : checkpoints_.start(progress);
+  (checkpoints_.*how)(progress());
   saved_step_ = clock_.step;
   events_.fire(clock_.step, &Algorithm::after_checkpoint);
 }
 
-void Loop::fail_unless_trained() const {
+void Loop::save_if_due(const Votes& votes) {
+  if (is_due(config_.checkpoint.every) || votes.save > 0 || best_step_ == clock_.step || failure_.step() == clock_.step + 1) {
+    save(&CheckpointWriter::start);
+  } else if (checkpoints_.pending() && votes.writing == 0 && !spans_.time(Span::kCheckpoint, [&] { return checkpoints_.finish(); })) {
+    // A run that cannot save must not go on as if it could.
+    save_now();
+  }
+}
+
+void Loop::save_now() {
+  if (saved_step_ == clock_.step && checkpoints_.finish()) return;
+  save(&CheckpointWriter::save_and_wait);
+  checkpoints_.log(clock_.step);
+}
+
+void Loop::fail_unless_trained() {
   if (2 * clock_.skipped > clock_.updates) {
-    throw Error("the run has failed: {} of its {} were skipped as not finite. A lower optimizer.lr may help",
-                with_commas(clock_.skipped), counted(clock_.updates, "update"));
+    failure_.fail(clock_.step, fmt::format("the run has failed: {} of its {} were skipped as not finite. A lower optimizer.lr may help",
+                with_commas(clock_.skipped), counted(clock_.updates, "update")));
   }
   if (!evaluation_is_finite_)
-    throw Error("the run has failed: its last evaluation is not finite. A lower optimizer.lr may help");
+    failure_.fail(clock_.step, "the run has failed: its last evaluation is not finite. A lower optimizer.lr may help");
 }
 
 int Loop::end(const Ending& ending) {

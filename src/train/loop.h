@@ -6,24 +6,28 @@
 #include "train/checkpoint_writer.h"
 #include "train/stepper.h"
 #include "train/stopping.h"
+#include "train/best_evaluation.h"
+#include "train/failure_record.h"
+#include "train/watchdog.h"
 
 namespace trainer {
 
 class Loop {
  public:
-  // With `evaluation_logged`, the history has the records of the evaluation that is owed.
-  Loop(Engine& engine, const Progress& progress, bool evaluation_logged, const StopConditions& stop,
-       CheckpointWriter& checkpoints, Spans& spans, Log& log, Job& job);
+  struct Launch {
+    Progress progress;
+    bool evaluation_logged = false;  // the history has the records of the evaluation that is owed
+    std::optional<int64_t> stop_after;
+  };
+  Loop(Engine& engine, const Launch& launch, CheckpointWriter& checkpoints, FailureRecord& failure, Spans& spans, Log& log, Job& job);
 
   // Trains until the end or an agreed stop, saves, and returns the exit status. Collective.
   int run();
 
  private:
-  struct Ending {
-    std::string_view reason;
-    int signal = 0;
-  };
-
+  std::optional<Ending> begin();
+  Votes vote();
+  Votes agree_between_steps();
   Totals timed_step();
   int64_t queue_step();
   std::optional<Ending> conclude(const Totals& totals);
@@ -31,8 +35,11 @@ class Loop {
   void stop_if_not_finite(const Totals& totals);
   std::optional<Ending> decide_ending(const Votes& votes) const;
   std::optional<Ending> evaluate_if_owed();
-  void save(const Votes& votes, bool is_last);
-  void fail_unless_trained() const;
+  Progress progress() const;
+  void save(void (CheckpointWriter::*how)(const Progress&));
+  void save_if_due(const Votes& votes);
+  void save_now();
+  void fail_unless_trained();
   int end(const Ending& ending);
   void settle_spans();
   bool is_due(const std::optional<Length>& every) const;
@@ -40,16 +47,21 @@ class Loop {
   Engine& engine_;
   const Config& config_;
   const Timeline& timeline_;
-  const StopConditions& stop_;
+  std::optional<int64_t> stop_after_;
   CheckpointWriter& checkpoints_;
+  FailureRecord& failure_;
   Spans& spans_;
   Log& log_;
   Job& job_;
   Events events_;
   Stepper stepper_;
+  BestEvaluation best_;
+  Watchdog watchdog_;
 
   Clock clock_;
   int64_t saved_step_;
+  int64_t best_step_;
+  Progress before_step_;  // the host's part of the state, which a step that is not finite changes too
   bool evaluation_owed_;
   bool evaluation_logged_;
   bool evaluation_is_finite_ = true;

@@ -32,6 +32,8 @@ struct Recipe {
   SampleShape sample_shape() const;
 
   std::optional<Shuffle> shuffle() const;
+  // The schedule's rate at the last update of so many steps.
+  double last_lr(int64_t steps) const { return schedule(timeline->updates_in(steps) - 1); }
 
   // The ids that come before a completion of this record, as in fine-tuning. Throws InputError unless the model can
   // read them.

@@ -2,28 +2,12 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
-#include <thread>
 
 #include "base/error.h"
 #include "base/watched_file.h"
-#include "train/checkpoint_writer.h"
 
 namespace trainer {
 namespace {
-
-// Waits a moment: the ranks of a launch that was just killed may not be quite gone.
-File lock_output(const fs::path& output) {
-  constexpr int kTries = 40;
-  std::error_code error;
-  fs::create_directories(output, error);
-  if (error) throw InputError("output: cannot make the folder {}: {}", output.string(), error.message());
-  File lock = File::append_to(output / ".lock");
-  for (int tries = 1; !lock.try_lock(); ++tries) {
-    if (tries == kTries) throw InputError("output: another job is using {}", output.string());
-    std::this_thread::sleep_for(std::chrono::milliseconds(50));
-  }
-  return lock;
-}
 
 // The name of a file that is not as it was written, or nothing. The ranks share the reading.
 std::string find_damage(const fs::path& checkpoint, const std::optional<Manifest>& manifest, Job& job) {
@@ -50,21 +34,6 @@ void move_aside(const fs::path& checkpoint, const std::string& damaged_file) {
 
 }  // namespace
 
-std::optional<File> claim_output(const fs::path& output, Job& job) {
-  std::optional<File> lock;
-  if (job.rank() == 0) {
-    lock.emplace(lock_output(output));
-    CheckpointWriter::remove_leftovers(output);
-  }
-  job.all_gather("");
-  // A network file system may take a moment to show a new folder.
-  for (int tries = 0; !fs::exists(output / ".lock"); ++tries) {
-    if (tries == 600) throw InputError("output: this rank cannot see {}; all ranks must share it", output.string());
-    std::this_thread::sleep_for(std::chrono::milliseconds(100));
-  }
-  return lock;
-}
-
 std::optional<Manifest> find_checkpoint(const fs::path& output, RunIdentity& identity,
                                         const std::vector<std::string>& allowed, Job& job) {
   const std::string listed = job.all_gather(job.rank() == 0 ? to_text(list_checkpoints(output)) : "").front();
@@ -80,7 +49,7 @@ std::optional<Manifest> find_checkpoint(const fs::path& output, RunIdentity& ide
     }
     if (job.rank() == 0) {
       for (const auto& [folder, file] : damaged) move_aside(folder, file);
-      link_latest(output, step);
+      link_checkpoints(output, manifest->progress);
     }
     return manifest;
   }
@@ -92,8 +61,9 @@ std::optional<Manifest> find_checkpoint(const fs::path& output, RunIdentity& ide
 }
 
 void set_earlier_records_aside(const fs::path& output) {
-  if (std::error_code absent; fs::is_symlink(output / "latest") && !fs::exists(output / "latest", absent))
-    fs::remove(output / "latest");
+  for (const char* name : {"latest", "best"}) {
+    if (std::error_code absent; fs::is_symlink(output / name) && !fs::exists(output / name, absent)) fs::remove(output / name);
+  }
   if (!fs::is_regular_file(output / "metrics.jsonl") || fs::is_empty(output / "metrics.jsonl")) return;
   fs::path aside;
   for (int number = 1; aside.empty() || fs::exists(aside); ++number) aside = output / fmt::format("earlier-{}", number);

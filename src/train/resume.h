@@ -1,13 +1,10 @@
-// Takes over a run's output folder, and finds where to go on from.
+// Finds where a run goes on from.
 #pragma once
 
 #include "comm/job.h"
 #include "train/run_identity.h"
 
 namespace trainer {
-
-// Makes the folder and locks it against other jobs, for as long as the result lives. Only rank 0 gets one. Collective.
-std::optional<File> claim_output(const fs::path& output, Job& job);
 
 // The newest checkpoint whose files are all whole, if there is any. Damaged ones are announced and moved aside.
 // Throws InputError if it is of another run, in any key but the `allowed` ones. Collective.

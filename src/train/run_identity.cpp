@@ -73,11 +73,14 @@ RunIdentity::RunIdentity(const Recipe& recipe, const Layout& layout, const Devic
       inputs_(recipe, job) {}
 
 Manifest RunIdentity::manifest(const Progress& progress) {
+  InputDigests::Digests inputs = inputs_.record();
+  inputs.insert(of_lost_model_.begin(), of_lost_model_.end());
   return {.progress = progress,
+          .lr = recipe_.last_lr(progress.clock.step),
           .batching = recipe_.timeline->history(),
           .build = build_,
           .identity = config_,
-          .inputs = inputs_.record()};
+          .inputs = inputs};
 }
 
 // A key that a checkpoint predates had its default then, unless a migration knows better. Where the `type` of a section
@@ -103,7 +106,13 @@ void RunIdentity::require_same_run(const fs::path& checkpoint, const Manifest& m
     changes[key] =
         fmt::format("{} was {} and is now {}", key, quote(then[pointer_to(key)]), quote(now[pointer_to(key)]));
   // A model that is known by its content may lie anywhere.
-  if (recipe_.config.model.from && manifest.inputs.contains("model.from 0")) changes.erase("model.from");
+  if (const auto model = manifest.inputs.find("model.from 0"); model != manifest.inputs.end()) {
+    if (recipe_.config.model.lost) {
+      of_lost_model_.insert(*model);
+    } else if (recipe_.config.model.from) {
+      changes.erase("model.from");
+    }
+  }
 
   // Hashing may take minutes, so it is waited for only where it decides.
   InputDigests::Digests recorded = manifest.inputs;

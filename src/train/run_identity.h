@@ -17,7 +17,7 @@ class RunIdentity {
 
   RunIdentity(const Recipe& recipe, const Layout& layout, const DeviceInfo& device, Job& job);
 
-  // All but the checksums. Collective.
+  // All but the checksums and `keep`. Collective.
   Manifest manifest(const Progress& progress);
   // Throws InputError if the checkpoint is of another run, in any key but the `allowed` ones. Collective.
   void require_same_run(const fs::path& checkpoint, const Manifest& manifest, const std::vector<std::string>& allowed);
@@ -32,6 +32,7 @@ class RunIdentity {
   std::shared_ptr<const Json> config_;  // the keys that must last; with `exact`, also those of how it is computed
   std::string build_;
   InputDigests inputs_;
+  InputDigests::Digests of_lost_model_;  // handed on from checkpoint to checkpoint
 };
 
 }  // namespace trainer

@@ -3,20 +3,28 @@
 #include <csignal>
 
 #include "base/signals.h"
+#include "base/wait.h"
 
 namespace trainer {
 
-int agreed_signal(const Votes& votes) {
-  return votes.sigterm > 0 ? SIGTERM : votes.sigint > 0 ? SIGINT : votes.sigusr1 > 0 ? SIGUSR1 : 0;
-}
-
-Votes StopConditions::vote() const {
+Votes vote_on_stopping(int rank, bool cannot_read) {
   const int signal = stop_signal();
-  std::error_code ignored;
   return {.sigterm = signal == SIGTERM,
           .sigint = signal == SIGINT,
           .sigusr1 = signal == SIGUSR1,
-          .stop = (deadline && std::chrono::steady_clock::now() >= *deadline) || (file && fs::exists(*file, ignored))};
+          .sighup = signal == SIGHUP,
+          .stop = stop_is_due(/*looks_for_file=*/rank == 0),
+ .unreadable = cannot_read};
+}
+
+// A request to stop comes before a failure to read, since it makes a rank give up waiting for data.
+std::optional<Ending> agreed_ending(const Votes& votes) {
+  for (const auto& [count, signal] : {std::pair{votes.sigterm, SIGTERM}, {votes.sigint, SIGINT}, {votes.sigusr1, SIGUSR1}, {votes.sighup, SIGHUP}}) {
+    if (count > 0) return Ending{"signal", signal};
+  }
+  if (votes.stop > 0) return Ending{"stopped"};
+  if (votes.unreadable > 0) return Ending{"error"};
+  return std::nullopt;
 }
 
 }  // namespace trainer

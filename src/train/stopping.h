@@ -1,23 +1,20 @@
 // The reasons to leave before the end. Each rank only votes; the loop acts on the sums.
 #pragma once
 
-#include <chrono>
-#include <optional>
+#include <string_view>
 
-#include "base/files.h"
 #include "metrics/statistics.h"
 
 namespace trainer {
 
-// The signal that any rank has voted for, or 0.
-int agreed_signal(const Votes& votes);
-
-struct StopConditions {
-  std::optional<int64_t> after_step;
-  std::optional<std::chrono::steady_clock::time_point> deadline;
-  std::optional<fs::path> file;  // watched by rank 0 alone
-
-  Votes vote() const;
+struct Ending {
+  std::string_view reason;  // as in the `end` record
+  int signal = 0;
 };
+
+// On signals, the time limit and the STOP file, which only the first rank looks for.
+Votes vote_on_stopping(int rank, bool cannot_read);
+// What the sums of all ranks' votes call for, if anything.
+std::optional<Ending> agreed_ending(const Votes& votes);
 
 }  // namespace trainer

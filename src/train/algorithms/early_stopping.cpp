@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "metrics/log.h"
 #include "train/algorithms/plug_in.h"
+#include "train/best_evaluation.h"
 
 namespace trainer {
 
@@ -43,7 +44,7 @@ class EarlyStopping final : public Algorithm {
   void after_evaluation(const Moment& now, std::span<const Evaluation> sets, Notebook& notebook) const override {
     const Figures& figures = std::ranges::find(sets, set_, &Evaluation::name)->figures;
     const double value = std::ranges::find(figures, metric_, &Figure::name)->value.value_or(NAN);
-    const double better = metric_.starts_with("accuracy") || metric_.starts_with("reward") ? 1 : -1;
+    const double better = better_direction(metric_);
     const auto best = notebook.find(key("best"));
     notebook[key("last_step")] = static_cast<double>(now.steps_done);
     if (std::isfinite(value) && (best == notebook.end() || better * (value - best->second) > min_delta_)) {

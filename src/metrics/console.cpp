@@ -1,0 +1,40 @@
+#include "metrics/console.h"
+
+#include <unistd.h>
+
+#include <cerrno>
+#include <future>
+
+#include "base/signals.h"
+#include "base/wait.h"
+
+namespace trainer {
+namespace {
+
+// Not through stdio, whose lock the exit would wait for.
+std::error_code write_all(std::string_view text) {
+  while (!text.empty()) {
+    const ssize_t count = ::write(STDOUT_FILENO, text.data(), text.size());
+    if (count < 0 && errno != EINTR) return {errno, std::generic_category()};
+    if (count > 0) text.remove_prefix(count);
+  }
+  return {};
+}
+
+}  // namespace
+
+// On a thread that can be left behind, since no call tells how much a terminal will take without blocking.
+void Console::print(std::string text) {
+  if (error_ || is_abandoned_) return;
+  std::packaged_task<std::error_code()> task([text = std::move(text)] { return write_all(text); });
+  std::future<std::error_code> written = task.get_future();
+  start_background_thread(std::move(task)).detach();
+  while (written.wait_for(std::chrono::milliseconds(200)) != std::future_status::ready) {
+    ++wait_counts().here;
+    is_abandoned_ = stop_signal() != 0 || stop_is_due();
+    if (is_abandoned_) return;
+  }
+  error_ = written.get();
+}
+
+}  // namespace trainer

@@ -1,0 +1,39 @@
+#include "train/best_evaluation.h"
+
+#include <algorithm>
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+namespace trainer {
+
+double better_direction(std::string_view metric) {
+  return metric.starts_with("accuracy") || metric.starts_with("reward") ? 1 : -1;
+}
+
+BestEvaluation::BestEvaluation(const Recipe& recipe) : metric_(recipe.config.objective.grpo ? "reward" : "loss") {
+  const std::vector<EvalSet>& sets = recipe.corpus.eval;
+  if (sets.empty()) return;
+  set_ = sets.front().name;
+  bool is_wanted = recipe.config.checkpoint.best;
+  for (const Json& algorithm : recipe.config.resolved->at("algorithms")) {
+    if (algorithm["type"] != "early_stopping") continue;
+    is_wanted = true;
+    metric_ = algorithm["metric"];
+    set_ = algorithm["name"].is_null() ? "" : algorithm["name"];
+  }
+  // After a change of metric or of samples, the old best means nothing.
+  if (const auto set = std::ranges::find(sets, set_, &EvalSet::name); is_wanted && set != sets.end())
+    key_ = fmt::format("best.{}.{}", metric_, set->samples.fingerprint());
+}
+
+bool BestEvaluation::is_beaten_by(std::span<const Evaluation> sets, Notebook& notebook) const {
+  if (!is_kept()) return false;
+  const Figures& figures = std::ranges::find(sets, set_, &Evaluation::name)->figures;
+  const double value = std::ranges::find(figures, metric_, &Figure::name)->value.value_or(NAN);
+  if (!std::isfinite(value)) return false;
+  if (notebook.contains(key_) && better_direction(metric_) * (value - notebook[key_]) <= 0) return false;
+  notebook[key_] = value;
+  return true;
+}
+
+}  // namespace trainer

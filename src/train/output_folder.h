@@ -1,0 +1,34 @@
+#pragma once
+
+#include <optional>
+
+#include "base/files.h"
+#include "comm/job.h"
+
+namespace trainer {
+
+// A run's folder, locked against other jobs for as long as this lives.
+class OutputFolder {
+ public:
+  // Makes it, and removes what a launch that died has left half written. Collective.
+  OutputFolder(fs::path path, Job& job);
+
+  const fs::path& path() const { return path_; }
+  // Where a checkpoint lies while it is not yet whole, or no longer.
+  fs::path partial(int64_t step) const;
+
+  // Whether it has been removed or moved, so that the path leads nowhere or to another job's. Only rank 0 can tell.
+  bool is_lost() const;
+  // If it is lost, takes a new folder beside it. Returns whether this has ever happened. Collective.
+  bool replace_if_lost();
+
+ private:
+  void claim();
+
+  fs::path path_;
+  Job& job_;
+  std::optional<File> lock_;
+  bool is_replaced_ = false;
+};
+
+}  // namespace trainer

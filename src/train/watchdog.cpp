@@ -1,0 +1,56 @@
+#include "train/watchdog.h"
+
+#include <condition_variable>
+
+#include "base/signals.h"
+#include "base/text.h"
+#include "base/wait.h"
+
+namespace trainer {
+
+Watchdog::Watchdog(Job& job, DeviceKind device, const Spans* spans) : job_(job), device_(device), spans_(spans) {
+  // A single process on a CPU has nobody to wait for.
+  if (job.size() == 1 && device == DeviceKind::kCpu) return;
+  thread_ = start_background_thread([this](const std::stop_token& stop) { patrol(stop); });
+}
+
+Watchdog::Watch::Watch(Watchdog& watchdog, std::string work) : watchdog_(watchdog) {
+  const std::lock_guard lock(watchdog.mutex_);
+  watchdog.work_ = std::move(work);
+  watchdog.elapsed_ = {};
+}
+
+Watchdog::Watch::~Watch() {
+  const std::lock_guard lock(watchdog_.mutex_);
+  watchdog_.work_.clear();
+  watchdog_.longest_ = std::max(watchdog_.longest_.value_or(Seconds(0)), watchdog_.elapsed_);
+}
+
+// Nothing tells how long the first piece may take, and on a CPU that can be hours.
+Seconds Watchdog::deadline() const {
+  if (longest_) return std::max(job_.timeout(), 20 * *longest_);
+  return device_ == DeviceKind::kCpu ? Seconds::max() / 4 : 10 * job_.timeout();
+}
+
+// Time is counted in ticks, so that a job that was suspended goes on.
+void Watchdog::patrol(const std::stop_token& stop) {
+  constexpr Seconds kTick{0.1};
+  // A rank that may only be waiting lets one that is stuck elsewhere, or a silent one, be named first.
+  constexpr Seconds kCourtesy{2};
+  std::condition_variable_any sleeper;
+  std::unique_lock lock(mutex_);
+  for (int64_t waits = 0; !sleeper.wait_for(lock, stop, kTick, [&] { return stop.stop_requested(); });) {
+    const int64_t waits_before = std::exchange(waits, wait_counts().here + wait_counts().elsewhere);
+    elapsed_ = waits == waits_before ? elapsed_ + kTick : Seconds(0);
+    const Span span = spans_ != nullptr ? spans_->innermost().value_or(Span::kReduction) : Span::kReduction;
+    const bool is_waiting = span == Span::kReduction || span == Span::kEvaluation;
+    if (work_.empty() || elapsed_ < deadline() + (is_waiting ? 2 : 1) * kCourtesy) continue;
+    job_.fail(kExitFailure,
+              fmt::format("{} has been stuck for {} on rank {}, {}. TRAINER_TIMEOUT can give it longer", work_,
+                          format_seconds(elapsed_.count()), job_.rank(),
+                          is_waiting ? "which waits for its device or for a collective"
+                                     : fmt::format("in \"{}\"", kSpanNames[static_cast<size_t>(span)])));
+  }
+}
+
+}  // namespace trainer

@@ -1,0 +1,44 @@
+// Ends a job whose device or collective is stuck, which the heartbeats do not show, since another thread sends them.
+#pragma once
+
+#include <mutex>
+#include <thread>
+
+#include "comm/job.h"
+#include "kernels/backend.h"
+#include "metrics/spans.h"
+
+namespace trainer {
+
+class Watchdog {
+ public:
+  // `spans`, which may be null, tell where in a step this rank is.
+  Watchdog(Job& job, DeviceKind device, const Spans* spans);
+
+  // Watches one piece of work, such as "step 12", for as long as it lives.
+  class [[nodiscard]] Watch {
+   public:
+    Watch(Watchdog& watchdog, std::string work);
+    Watch(const Watch&) = delete;
+    Watch& operator=(const Watch&) = delete;
+    ~Watch();
+
+   private:
+    Watchdog& watchdog_;
+  };
+
+ private:
+  void patrol(const std::stop_token& stop);
+  Seconds deadline() const;
+
+  Job& job_;
+  DeviceKind device_;
+  const Spans* spans_;
+  std::mutex mutex_;
+  std::string work_;  // empty while nothing is watched
+  Seconds elapsed_{0};
+  std::optional<Seconds> longest_;  // of the pieces that are done
+  std::jthread thread_;             // last, so that it ends before what it uses
+};
+
+}  // namespace trainer
