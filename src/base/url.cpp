@@ -28,7 +28,10 @@ std::string without_secrets(std::string_view location) {
   const size_t colon = authority.rfind(':');
   const bool is_broken = colon != std::string_view::npos && authority.find('@') == std::string_view::npos &&
                          authority.find_first_not_of("0123456789]", colon + 1) != std::string_view::npos;
-  rest.remove_prefix((is_broken ? rest : authority).rfind('@') + 1);
+  // Its start may also pass for a port or a host, so there an @ in the path is taken for its end.
+  const std::string_view searched =
+      colon == std::string_view::npos ? authority : rest.substr(0, rest.find_first_of("?#"));
+  rest.remove_prefix((is_broken ? rest : searched).rfind('@') + 1);
   return fmt::format("{}{}", location.substr(0, host), rest.substr(0, rest.find_first_of("?#")));
 }
 

@@ -103,9 +103,15 @@ CLI::App* add_doctor_command(CLI::App& app, DoctorArguments& arguments) {
   const std::vector<std::string> words = app.remaining(/*recurse=*/true);
   std::vector<std::string> options;
   for (const CLI::Option* option : command.get_options()) options.push_back(option->get_name());
-  const auto nearest =
-      !words.empty() && words.front().starts_with("--") ? nearest_word(words.front(), options) : std::nullopt;
-  throw InputError("unexpected {}; {}", joined(words, " "),
+  // Any word but an option's name may hold a key.
+  const auto option = std::ranges::find_if(words, [](const std::string& word) { return word.starts_with("--"); });
+  if (option == words.end()) {
+    throw InputError("{} too many; --set takes KEY=VALUE as one word; see trainer --help",
+                     counted(std::ssize(words), "word"));
+  }
+  const std::string name = option->substr(0, option->find_first_of("= "));
+  const auto nearest = nearest_word(name, options);
+  throw InputError("unexpected {}; {}", name,
                    nearest ? fmt::format("did you mean {}?", *nearest) : "see trainer --help");
 }
 

@@ -77,12 +77,14 @@ std::vector<ColumnKey> keys_of(const Columns& columns, bool by_name) {
 }
 
 // An array in one column is not to be compared with many columns of numbers.
-const ColumnRoles* table_like(const Columns& columns, const ColumnRules& rules) {
+const ColumnRoles* table_like(const Columns& columns, size_t width, const ColumnRules& rules) {
+  const bool is_named = !names_of(columns).empty();
+  const auto fits = [&](const ColumnRoles& known) { return is_named ? known.has_names() : known.width == width; };
   const ColumnRoles* found = nullptr;
   for (const ColumnRoles& known : rules.known) {
     const size_t used = known.inputs.size() + known.labels.size();
     const bool is_alike = std::ssize(known.inputs) == rules.inputs ? columns.size() >= used : columns.size() == used;
-    if (is_alike && used > 0 && (found == nullptr || (!found->has_names() && known.has_names()))) found = &known;
+    if (is_alike && used > 0 && (found == nullptr || (!fits(*found) && fits(known)))) found = &known;
   }
   return found;
 }
@@ -96,6 +98,15 @@ void refuse_unlikely_guess(const Columns& inputs) {
   }
 }
 
+// A table that is laid out otherwise than the known one may have its label anywhere.
+void refuse_guess_beside(const ColumnRoles* known, size_t width) {
+  if (known == nullptr || known->labels.empty()) return;
+  throw InputError(
+      "its {} columns cannot be matched by place with the {} that the model is trained on; give both tables a header, "
+      "or set data.label_column and data.ignore_columns",
+      width, known->width);
+}
+
 }  // namespace
 
 std::string DataColumn::describe() const {
@@ -104,13 +115,14 @@ std::string DataColumn::describe() const {
 
 ColumnRoles::ColumnRoles(const Columns& columns, const ExampleOptions& options, const ColumnRules& rules,
                          std::vector<std::string>& notes)
-    : inputs(columns) {
+    : inputs(columns), width(columns.size()) {
   at_place("data.ignore_columns", [&] { take(options.ignored_columns, columns, inputs); });
-  const ColumnRoles* known = table_like(inputs, rules);
+  const ColumnRoles* known = table_like(inputs, width, rules);
   const bool by_name = known != nullptr && known->has_names() && has_names();
   std::vector<ColumnKey> keys = options.label_columns;
-  const bool by_place = known != nullptr && !by_name && keys.empty() && called("label", inputs).empty() &&
-                        are_all_there(known->inputs, inputs) && are_all_there(known->labels, inputs);
+  const bool by_place = known != nullptr && !by_name && known->width == width && keys.empty() &&
+                        called("label", inputs).empty() && are_all_there(known->inputs, inputs) &&
+                        are_all_there(known->labels, inputs);
   const auto take_as_known = [&](const Columns& wanted, Columns& from) {
     return at_place("it must have the columns that the model is trained on",
                     [&] { return take(keys_of(wanted, by_name), columns, from); });
@@ -123,6 +135,7 @@ ColumnRoles::ColumnRoles(const Columns& columns, const ExampleOptions& options, 
   if (options.autoencode) {
     labels.clear();
   } else if (labels.empty()) {
+    refuse_guess_beside(known, width);
     guess_labels(rules.label_columns, notes);
   }
   if (by_place || (by_name && names_of(inputs) != names_of(known->inputs))) {

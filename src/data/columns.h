@@ -25,8 +25,9 @@ struct ColumnRules {
 };
 
 struct ColumnRoles {
-  // Columns have the roles that they have in a known table of the same kind: by name, or without names by place. Else
-  // the label is what the options name, the column called "label", or the last. Errors name no file.
+  // Columns have the roles that they have in a known table of the same kind: by name, or without names by place if
+  // it is as wide. Else the label is what the options name, the column called "label", or, if no such table is known,
+  // the last. Errors name no file.
   ColumnRoles(const std::vector<DataColumn>& columns, const ExampleOptions& options, const ColumnRules& rules,
               std::vector<std::string>& notes);
   ColumnRoles() = default;
@@ -39,6 +40,7 @@ struct ColumnRoles {
 
   std::vector<DataColumn> inputs;
   std::vector<DataColumn> labels;  // none for an autoencoder
+  size_t width = 0;                // of the whole table, with the columns that are ignored
 
  private:
   void guess_labels(int64_t count, std::vector<std::string>& notes);

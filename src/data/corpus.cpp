@@ -28,15 +28,18 @@ struct Split {
 };
 
 // The rows that are left keep their order, and those that are held out are shuffled, so that `eval.samples` too is a
-// fair choice.
-Split hold_out(const Dataset& rows, const DataOptions& options, bool at_random) {
+// fair choice. Rows in shards are sorted again, so the `wanted` that it will take are kept apart from the rest.
+Split hold_out(const Dataset& rows, const DataOptions& options, bool at_random, int64_t wanted) {
   if (options.held_out == 0) return {rows};
   const int64_t held = std::max<int64_t>(1, std::llround(options.held_out * static_cast<double>(rows.size())));
   if (!at_random) return {rows.slice(0, rows.size() - held), rows.slice(rows.size() - held, held)};
   const Permutation order(rows.size(), random_key(options.seed, Purpose::kEvalSplit));
   std::vector<int64_t> chosen(held);
   for (int64_t i = 0; i < held; ++i) chosen[i] = order(i);
-  return {without_rows(rows, chosen), only_rows(rows, chosen)};
+  const auto rest = chosen.begin() + std::clamp<int64_t>(wanted, 0, held);
+  Split split{without_rows(rows, chosen), only_rows(rows, {chosen.begin(), rest})};
+  split.eval.add(only_rows(rows, {rest, chosen.end()}), 0, chosen.end() - rest);
+  return split;
 }
 
 Dataset after_dropping(const Dataset& rows, const DataOptions& options, const std::string& name,
@@ -51,11 +54,13 @@ Corpus assemble_corpus(const DataOptions& options, bool for_training, const std:
                        std::vector<std::string>& notes, const std::function<Samples(size_t, Dataset)>& to_samples) {
   Corpus corpus;
   NamedRows sets;
+  int64_t wanted = eval_limit.value_or(INT64_MAX);
   for (size_t i = 0; i < train.size(); ++i) {
     const bool at_random =
         options.eval_split == EvalSplit::kAuto ? !train[i].holds_out_end : options.eval_split == EvalSplit::kRandom;
     // Before any row is dropped, so that the same rows are held out at any `data.seq_len`.
-    const auto [left, held] = hold_out(train[i].rows, options, at_random);
+    const auto [left, held] = hold_out(train[i].rows, options, at_random, wanted);
+    wanted -= held.size();
     if (held.size() > 0) rows_named("", sets).add(held, 0, held.size());
     if (!for_training) continue;
     const std::string name = without_secrets(options.train[i].path);

@@ -54,14 +54,18 @@ std::vector<std::string> leave_out(const Places& places, Listing& listing) {
   return taken;
 }
 
-// Whoever names all the training data, as evaluation sets of its own, wants the loss on just that.
-bool evaluates_on_training_data(const Places& train, const std::vector<Listing>& eval) {
-  Places named;
-  for (const Listing& entry : eval) {
-    Places places = places_of({&entry, 1});
-    if (std::ranges::includes(train, places)) named.merge(places);
+// Whoever repeats each training entry as an evaluation entry wants the loss on just that data. Entries that only cover
+// one between them, as train.jsonl and val.jsonl do their folder, say no such thing.
+Places places_to_leave_out(const std::vector<Listing>& train, const std::vector<Listing>& eval) {
+  std::set<Places> trained, evaluated;
+  for (const Listing& entry : train) trained.insert(places_of({&entry, 1}));
+  for (const Listing& entry : eval) evaluated.insert(places_of({&entry, 1}));
+  const bool repeats_all = std::ranges::includes(evaluated, trained);
+  Places places;
+  for (const Places& entry : evaluated) {
+    if (!repeats_all || !trained.contains(entry)) places.insert(entry.begin(), entry.end());
   }
-  return named == train;
+  return places;
 }
 
 }  // namespace
@@ -73,15 +77,18 @@ CorpusListing::CorpusListing(const DataOptions& options, bool for_training, cons
     for (const auto& entry : options.train) train.push_back(at_place("data.train", [&] { return list(entry); }));
   }
   for (const auto& entry : options.eval) eval.push_back(at_place("data.eval", [&] { return list(entry); }));
-  if (eval.empty() || evaluates_on_training_data(places_of(train), eval)) return;
+  if (eval.empty()) return;
 
-  const Places evaluated = places_of(eval);
+  const Places evaluated = places_to_leave_out(train, eval);
   for (size_t i = 0; i < train.size(); ++i) {
     const std::vector<std::string> taken = leave_out(evaluated, train[i]);
     if (taken.empty()) continue;
     const std::string name = without_secrets(options.train[i].path);
     if (places_of({&train[i], 1}).empty()) {
-      throw InputError("data.train: all of {} is in data.eval too; take it out of one of them", name);
+      throw InputError(
+          "data.train: all of {} is in data.eval too. Name only the files to train on; to evaluate on those as well, "
+          "repeat each entry of data.train in data.eval",
+          name);
     }
     notes.push_back(
         fmt::format("{}: left out {} of data.eval, such as {}", name, counted(std::ssize(taken), "file"), taken[0]));

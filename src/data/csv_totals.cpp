@@ -10,20 +10,35 @@
 namespace trainer {
 namespace {
 
-enum class Name : uint8_t { kNone, kAverage, kPartialTotal, kTotal };
+enum class Name : uint8_t { kNone, kAverage, kStatistic, kPartialTotal, kTotal };
 
-Name name_of(const CsvReader& row) {
+// With the word that makes it so.
+std::pair<Name, std::string> name_of(const CsvReader& row) {
   constexpr std::string_view kTotals[] = {"total", "totals", "grand total", "subtotal", "sum",
                                           "summe", "gesamt", "totale",      "totaal"};
   constexpr std::string_view kAverages[] = {"average", "avg", "mean"};
+  constexpr std::string_view kStatistics[] = {"median", "min", "minimum", "max", "maximum", "count", "std", "stdev"};
   for (std::string_view cell : row.cells()) {
     if (cell.empty() || std::isalpha(static_cast<unsigned char>(cell.front())) == 0) continue;
     const std::string text = lower_case(cell.substr(0, cell.size() - (cell.ends_with(':') ? 1 : 0)));
-    if (std::ranges::count(kTotals, text) > 0) return Name::kTotal;
-    if (std::ranges::count(kAverages, text) > 0) return Name::kAverage;
-    if (text.ends_with(" total") || text.starts_with("total ")) return Name::kPartialTotal;
+    if (std::ranges::count(kTotals, text) > 0) return {Name::kTotal, text};
+    if (std::ranges::count(kAverages, text) > 0) return {Name::kAverage, text};
+    if (std::ranges::count(kStatistics, text) > 0) return {Name::kStatistic, text};
+    if (text.ends_with(" total") || text.starts_with("total ")) return {Name::kPartialTotal, text};
   }
-  return Name::kNone;
+  return {Name::kNone, ""};
+}
+
+// Whether the rows from `next` on, below one with `word`, are a few that are named as summaries. A name that comes
+// twice is that of a class.
+bool only_summaries_follow(const CsvReader& next, const std::string& word) {
+  constexpr size_t kMostAtFoot = 10;
+  if (name_of(next).first == Name::kNone) return false;
+  std::set<std::string> words{"", word};
+  for (CsvReader row = next; words.size() <= kMostAtFoot && words.insert(name_of(row).second).second;) {
+    if (!row.next()) return true;
+  }
+  return false;
 }
 
 // A few columns of a table, added up over some of its rows.
@@ -43,9 +58,9 @@ class Sums {
     }
   }
 
-  // The share of a row's numbers that are these sums over `divisor`, as far as their digits go. It is 0 unless one of
-  // them has two terms.
-  double share_matched(const CsvReader& row, double divisor = 1) const {
+  // The share of a row's numbers that are these sums over `divisor`, as far as their digits go; a whole number may be
+  // off by `whole_rounding`. It is 0 unless one of them has two terms.
+  double share_matched(const CsvReader& row, double divisor = 1, double whole_rounding = 0) const {
     int numbers = 0, matched = 0;
     bool is_telling = false;
     for (size_t i = 0; i < columns_.size(); ++i) {
@@ -54,8 +69,9 @@ class Sums {
       if (!value) continue;
       ++numbers;
       const size_t mark = cell.find(decimal_mark_);
-      const double rounding =
-          mark == std::string_view::npos ? 0 : std::pow(10.0, -static_cast<double>(cell.size() - mark - 1)) / 2;
+      const double rounding = mark == std::string_view::npos
+                                  ? whole_rounding
+                                  : std::pow(10.0, -static_cast<double>(cell.size() - mark - 1)) / 2;
       if (std::abs(*value - sums_[i] / divisor) > rounding + 1e-9 * std::abs(*value)) continue;
       ++matched;
       is_telling |= terms_[i] >= 2 && *value != 0;
@@ -70,6 +86,14 @@ class Sums {
   std::vector<int64_t> terms_;  // that are not zero
   int64_t rows_ = 0;
 };
+
+// `group` has the rows since the last summary.
+bool is_what_its_name_says(const CsvReader& row, Name name, bool is_at_foot, const Sums& all, const Sums& group) {
+  if (name == Name::kStatistic) return false;
+  // Within a table, whole numbers are too often near the average by chance.
+  if (name == Name::kAverage) return all.share_matched(row, static_cast<double>(all.rows()), is_at_foot ? 0.5 : 0) == 1;
+  return std::max(all.share_matched(row), group.share_matched(row)) >= 0.5 || (name == Name::kTotal && is_at_foot);
+}
 
 }  // namespace
 
@@ -86,23 +110,21 @@ std::set<int64_t> find_totals(CsvReader reader, const std::vector<DataColumn>& c
   std::set<int64_t> lines;
   std::set<Name> names_of_examples;  // a class may be called "average"
   std::optional<CsvReader> on_top;
+  bool has_ended = false;  // the examples have, with the first summary at the foot
 
   for (bool is_last = false; !is_last;) {
     const CsvReader row = reader;
     is_last = !reader.next();
-    const Name name = name_of(row);
+    const auto [name, word] = name_of(row);
     const bool is_named = name != Name::kNone && !names_of_examples.contains(name);
     if (is_named && name == Name::kTotal && all.rows() == 0 && !on_top) {
       on_top = row;
       continue;
     }
-    bool sums_up = is_last && all.rows() >= kFewestWithoutName && all.share_matched(row) == 1;
-    if (is_named && all.rows() > 0) {
-      sums_up |= name == Name::kAverage ? all.share_matched(row, static_cast<double>(all.rows())) == 1
-                                        : std::max(all.share_matched(row), group.share_matched(row)) >= 0.5 ||
-                                              (name == Name::kTotal && is_last);
-    }
-    if (sums_up) {
+    const bool is_at_foot = is_last || only_summaries_follow(reader, word);
+    has_ended = is_at_foot && (has_ended || (all.rows() >= kFewestWithoutName && all.share_matched(row) == 1));
+    if (has_ended || (is_named && all.rows() > 0 && is_what_its_name_says(row, name, is_at_foot, all, group))) {
+      has_ended = is_at_foot;
       lines.insert(row.line());
       group = none;
       continue;

@@ -34,12 +34,12 @@ std::optional<ExampleSchema> ExampleSchema::of_model(const fs::path& folder) {
     ExampleSchema schema{.classes = data.at("classes")};
     schema.columns.inputs = columns_in(data.at("inputs"));
     schema.columns.labels = columns_in(data.at("labels"));
-    const auto* type = std::ranges::find(kInputTypes, data.value("input_type", ""));
-    if (type == std::end(kInputTypes)) {
-      schema.divide_by = data.at("divide_by").get<double>();
-    } else {
-      schema.input_type = static_cast<InputType>(type - kInputTypes);
-    }
+    schema.columns.width = data.at("columns");
+    if (!data.at("divide_by").is_null()) schema.divide_by = data["divide_by"].get<double>();
+    const auto* type = std::ranges::find(kInputTypes, data.at("input_type").get<std::string>());
+    schema.input_type =
+        type == std::end(kInputTypes) ? InputType::kNumbers : static_cast<InputType>(type - kInputTypes);
+    schema.largest_input = data.at("largest_input");
     return schema;
   } catch (const Json::exception& error) {
     throw InputError("{}: \"{}\": {}", (folder / "config.json").string(), kKey, plain_reason(error));
@@ -47,8 +47,10 @@ std::optional<ExampleSchema> ExampleSchema::of_model(const fs::path& folder) {
 }
 
 Json ExampleSchema::to_json() const {
-  Json data = {{"classes", classes}, {"divide_by", divisor()}};
-  if (!divide_by) data["input_type"] = kInputTypes[static_cast<size_t>(input_type)];
+  Json data = {{"classes", classes}, {"divide_by", divide_by ? Json(*divide_by) : Json()}};
+  data["input_type"] = kInputTypes[static_cast<size_t>(input_type)];
+  data["largest_input"] = largest_input;
+  data["columns"] = columns.width;
   data["labels"] = columns_as_json(columns.labels);
   data["inputs"] = columns_as_json(columns.inputs);
   return data;

@@ -5,11 +5,11 @@
 
 namespace trainer {
 
-// What the inputs of a file are like, where `data.divide_by` does not decide their scale.
+// What the inputs of a file are like, before they are divided.
 enum class InputType : uint8_t {
   kFractions,  // from -1 to 1, as bytes are once they are divided
   kNumbers,
-  kBytes,  // divided by 255
+  kBytes,  // divided by 255, unless `data.divide_by` is set
 };
 
 struct ExampleSchema {
@@ -27,6 +27,7 @@ struct ExampleSchema {
   std::vector<std::string> classes;
   std::optional<double> divide_by;
   InputType input_type = InputType::kFractions;
+  float largest_input = 0;  // in magnitude, once it is divided
 };
 
 }  // namespace trainer

@@ -42,7 +42,9 @@ void ExampleSource::code_labels(std::shared_ptr<const LabelCoding> coding) {
 }
 
 InputType ExampleSource::input_type() const {
-  return has_bytes() ? InputType::kBytes : largest_input_ <= 1 ? InputType::kFractions : InputType::kNumbers;
+  if (has_bytes()) return InputType::kBytes;
+  const auto one_divided = static_cast<float>(1 / rules_.options.divide_by.value_or(1));
+  return largest_input_ <= one_divided ? InputType::kFractions : InputType::kNumbers;
 }
 
 void ExampleSource::add_variety(std::set<Label>& labels, std::set<std::vector<float>>& examples) const {

@@ -33,6 +33,7 @@ class ExampleSource : public Source {
   void code_labels(std::shared_ptr<const LabelCoding> coding);
   // By the inputs that it has checked.
   InputType input_type() const;
+  float largest_input() const { return largest_input_; }
   // Adds the labels of the examples at hand and of the last, until there are two; and their inputs, until there are
   // three.
   void add_variety(std::set<Label>& labels, std::set<std::vector<float>>& examples) const;

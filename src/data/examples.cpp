@@ -171,11 +171,32 @@ void hold_to(const ExampleSchema& model, ExampleOptions& options) {
                      kHowToStartAnew);
   }
   if (!options.divide_by) options.divide_by = model.divide_by;
-  // A model that was trained on fractions may be given what they were made from.
-  const bool has_own_scale = model.divide_by || model.input_type != InputType::kFractions;
-  if (options.divide_by && has_own_scale && *options.divide_by != model.divisor()) {
-    throw InputError("data.divide_by: the model's inputs were divided by {}. Leave the key out; {}", model.divisor(),
-                     kHowToStartAnew);
+}
+
+bool holds_fractions(const ExampleFile& file) { return file.source->input_type() == InputType::kFractions; }
+
+// A model that was trained on fractions may be given what they were made from, and one that divided its inputs may be
+// given them divided.
+void refuse_other_divisor(const ExampleSchema& model, double divisor, const std::vector<ExampleFile>& files) {
+  const bool is_other_form = model.input_type == InputType::kFractions
+                                 ? model.divisor() == 1
+                                 : divisor == 1 && std::ranges::all_of(files, holds_fractions);
+  if (divisor == model.divisor() || is_other_form) return;
+  throw InputError("data.divide_by: the model's inputs were divided by {}. Leave the key out; {}", model.divisor(),
+                   kHowToStartAnew);
+}
+
+// Fractions beside other numbers may be chance, but not if they would reach the model at quite another size.
+void refuse_other_sizes(const ExampleSchema& trained, const std::vector<ExampleFile>& files) {
+  constexpr float kWidestRatio = 10;
+  for (const ExampleFile& file : files) {
+    if (holds_fractions(file) == (trained.input_type == InputType::kFractions)) continue;
+    const auto [low, high] = std::minmax({file.source->largest_input(), trained.largest_input});
+    if (low == 0 || high <= kWidestRatio * low) continue;
+    throw InputError(
+        "data.divide_by: the inputs of {} would reach {:.3g}, and those of the training data reach {:.3g}. Set it to "
+        "what these must be divided by, which may be 1",
+        file.name, file.source->largest_input(), trained.largest_input);
   }
 }
 
@@ -217,11 +238,14 @@ ExampleSchema schema_of(const std::vector<ExampleFile>& train, const ExampleOpti
                         std::vector<std::string> classes, const std::optional<ExampleSchema>& of_model) {
   ExampleSchema schema = of_model.value_or(ExampleSchema{});
   schema.classes = std::move(classes);
+  // The type goes with the divisor.
+  if (schema.divide_by != options.divide_by && !train.empty()) schema.input_type = InputType::kFractions;
   schema.divide_by = options.divide_by;
   for (const ExampleFile& file : train) {
     const ColumnRoles columns = file.source->columns();
     if (schema.columns.inputs.empty() || (columns.has_names() && !schema.columns.has_names())) schema.columns = columns;
     schema.input_type = std::max(schema.input_type, file.source->input_type());
+    schema.largest_input = std::max(schema.largest_input, file.source->largest_input());
   }
   return schema;
 }
@@ -231,6 +255,7 @@ ExampleSchema schema_of(const std::vector<ExampleFile>& train, const ExampleOpti
 ExampleCorpus open_examples(DataOptions options, bool for_training, const ExampleShape& shape,
                             const std::optional<ExampleSchema>& of_model, std::optional<int64_t> eval_limit,
                             std::vector<std::string>& notes) {
+  const std::optional<double> given_divisor = options.examples.divide_by;
   if (of_model) hold_to(*of_model, options.examples);
   const ExampleRules rules{options.examples, shape, options.encoding};
   if (rules.options.autoencode) check_autoencoder(rules);
@@ -255,11 +280,13 @@ ExampleCorpus open_examples(DataOptions options, bool for_training, const Exampl
   const std::vector<EntryRows> train_rows = code_labels("data.train", train, coding);
   const std::vector<EntryRows> eval_rows = code_labels("data.eval", eval, coding);
 
-  const std::vector<ExampleFile> train_files = files_of(train);
-  if (!rules.options.divide_by) refuse_mixed_scales(of_model, files_of({train_files, files_of(eval)}));
+  const std::vector<ExampleFile> train_files = files_of(train), all_files = files_of({train_files, files_of(eval)});
+  ExampleSchema schema = schema_of(train_files, rules.options, std::move(classes), of_model);
+  if (!rules.options.divide_by) refuse_mixed_scales(of_model, all_files);
+  if (!given_divisor) refuse_other_sizes(of_model.value_or(schema), of_model ? all_files : files_of(eval));
+  if (given_divisor && of_model) refuse_other_divisor(*of_model, *given_divisor, all_files);
   if (for_training && rules.options.label_columns.empty()) refuse_constant_label(train_files);
-  return {assemble_corpus(options, for_training, train_rows, eval_rows, eval_limit, notes),
-          schema_of(train_files, rules.options, std::move(classes), of_model)};
+  return {assemble_corpus(options, for_training, train_rows, eval_rows, eval_limit, notes), std::move(schema)};
 }
 
 }  // namespace trainer

@@ -26,9 +26,12 @@ class FileCensus {
   };
 
   Group group_of(FileKind::Form form) const;
+  void refuse_lost_data(const std::string& source) const;
 
   std::map<FileKind::Form, Group> groups_;
-  int64_t data_bytes_ = 0;  // of all that is read as it was meant, apart from descriptions
+  int64_t data_bytes_ = 0;      // of all that is read as it was meant, apart from descriptions
+  int64_t document_bytes_ = 0;  // those of them that are no records
+  int64_t description_bytes_ = 0;
 };
 
 }  // namespace trainer

@@ -54,13 +54,25 @@ std::optional<FileKind> examine_as_records(TextReader& reader, const fs::path& p
   };
   const auto first = reader.take_line(), second = reader.take_line(), third = reader.take_line();
   const bool is_several = is_object(second) && (is_object(first) || is_object(third));
-  if (is_several || (is_object(first) && has_record_field(first->text))) return records_like(*first, path);
-  return std::nullopt;
+  if (!is_several && !is_object(first)) return std::nullopt;
+  if (has_record_field(first->text) || (is_several && has_record_field(second->text)))
+    return records_like(*first, path);
+  return is_several ? std::optional(FileKind{Form::kOddRecords}) : std::nullopt;
 }
 
-}  // namespace
+// Of a file that is not JSONL.
+Form form_of_text(std::string_view start, const std::string& extension) {
+  const bool is_list = start.starts_with('[') && trimmed(start.substr(1)).starts_with('{');
+  const bool has_vague_name = extension.empty() || extension == ".txt";
+  // One object under a name of its own may be a notebook or settings.
+  const bool has_objects = start.starts_with('{') && (has_vague_name || start.find("\n{") != std::string_view::npos);
+  if ((is_list || has_objects) && has_record_field(start)) return Form::kOddRecords;
+  if (extension == ".json") return start.empty() ? Form::kNoRecords : Form::kJson;
+  if (is_list && has_vague_name) return Form::kJson;
+  return extension == ".csv" || extension == ".tsv" ? Form::kTable : Form::kDocument;
+}
 
-FileKind examine_file(const fs::path& path, const std::string& encoding) {
+FileKind examine(const fs::path& path, const std::string& encoding) {
   const std::string extension = extension_of(path), name = lower_case(path.filename().string());
   if (std::ranges::count(kAssetExtensions, extension) > 0 || name == "thumbs.db") return {Form::kAsset};
   if (is_binary(path, encoding)) return {Form::kBinary};
@@ -77,15 +89,19 @@ FileKind examine_file(const fs::path& path, const std::string& encoding) {
   if (start.starts_with('{') || start.substr(start.find('\n') + 1).starts_with('{')) {
     if (const auto records = examine_as_records(reader, path)) return *records;
   }
-  const bool is_list = start.starts_with('[') && trimmed(std::string_view(start).substr(1)).starts_with('{');
-  const bool has_vague_name = extension.empty() || extension == ".txt";
-  if ((is_list || (start.starts_with('{') && has_vague_name)) && has_record_field(start)) {
-    throw InputError("{}: its records must each be one line, {{...}}; `jq -c '{}'` writes them so", path.string(),
-                     is_list ? ".[]" : ".");
+  return {form_of_text(start, extension)};
+}
+
+}  // namespace
+
+FileKind examine_file(const fs::path& path, const std::string& encoding) {
+  try {
+    return examine(path, encoding);
+  } catch (const InputError&) {
+    // Beside rows a README is skipped, whatever its encoding. Among text it is refused once it is read.
+    if (!is_description(path) || extension_of(path) == ".json") throw;
+    return {Form::kDocument};
   }
-  if (extension == ".json") return {start.empty() ? Form::kNoRecords : Form::kJson};
-  if (is_list && has_vague_name) return {Form::kJson};
-  return {extension == ".csv" || extension == ".tsv" ? Form::kTable : Form::kDocument};
 }
 
 }  // namespace trainer

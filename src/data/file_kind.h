@@ -9,12 +9,13 @@ namespace trainer {
 struct FileKind {
   enum class Form : uint8_t {
     kDocument,
-    kRecords,    // JSONL
-    kNoRecords,  // JSONL with only blank lines
-    kJson,       // other JSON: a file of a source tree, or else a data set that cannot be read
-    kTable,      // CSV, which is either of those too
-    kAsset,      // a picture, a compiled program or the like, which is no text in any form
-    kBinary,     // anything else that is not text, and so may hold the data
+    kRecords,     // JSONL
+    kNoRecords,   // JSONL with only blank lines
+    kJson,        // other JSON: a file of a source tree, or else a data set that cannot be read
+    kOddRecords,  // JSON records that cannot be read, such as a list of them or a log; either of those too
+    kTable,       // CSV, which is either of those too
+    kAsset,       // a picture, a compiled program or the like, which is no text in any form
+    kBinary,      // anything else that is not text, and so may hold the data
   };
 
   Form form = Form::kDocument;

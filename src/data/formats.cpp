@@ -144,8 +144,10 @@ EntryRows SourceFiles::open(const TokenCache& cache, Reading reading, LongRows l
   refuse_foreign_ids(entry.rows, cache.tokenizer);
 
   // Whoever made rows of ids chose their length, and often pads them. An answer without its end teaches never to stop.
-  const double tolerated = std::ranges::all_of(rows_, &RowFile::is_bare_ids) ? 0.5 : 0.1;
-  if (long_rows == LongRows::kAuto && truncation.lost_share() > tolerated) {
+  const bool loses_much = std::ranges::all_of(rows_, &RowFile::is_bare_ids)
+                              ? truncation.lost_share() > 0.5
+                              : truncation.lost_share() > 0.1 || truncation.cuts_most_answers();
+  if (long_rows == LongRows::kAuto && loses_much) {
     throw InputError(R"({}: {}. Raise data.seq_len to {}, or set data.long_rows to "drop" or "cut"{})", name_,
                      truncation.describe(), truncation.longest(),
                      prepared_.empty() ? "" : ", or prepare the data at this length");

@@ -22,6 +22,7 @@ void Truncation::measure(const TokenSource& source, int64_t count) {
     if (!source.is_truncated(index)) continue;
     const Row whole = source.whole_row(index);
     long_rows_ += weight;
+    if (kept < whole.targets() && whole.targets() < whole.tokens()) cut_answers_ += weight;
     lost_targets_ += weight * static_cast<double>(whole.targets() - kept);
     longest_ = std::max(longest_, whole.tokens());
   }

@@ -12,6 +12,7 @@ class Truncation {
   void measure(const TokenSource& source, int64_t count);
 
   double lost_share() const { return lost_targets_ == 0 ? 0 : lost_targets_ / (lost_targets_ + kept_targets_); }
+  bool cuts_most_answers() const { return 2 * cut_answers_ > rows_; }
   int64_t longest() const { return longest_; }
   // "data.seq_len truncates 3 of 40 rows, which loses 2% of the targets"; empty if all rows are whole and have targets.
   std::string describe() const;
@@ -19,6 +20,7 @@ class Truncation {
  private:
   double rows_ = 0;
   double long_rows_ = 0;
+  double cut_answers_ = 0;  // rows with a prompt that lose their last target
   double rows_without_target_ = 0;
   double kept_targets_ = 0;
   double lost_targets_ = 0;

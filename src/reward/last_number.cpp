@@ -14,6 +14,10 @@ namespace {
 
 constexpr std::string_view kDigits = "0123456789";
 constexpr std::string_view kFraction = "\\frac";
+constexpr std::string_view kSlashes[] = {"/", " / ", "/ ", " /"};
+// These follow a number as an exponent would, and leave its value alone.
+constexpr std::string_view kRaisedMarks[] = {"^\\circ", "^{\\circ}", "^{st}", "^{nd}", "^{rd}",
+                                             "^{th}",   "^st",       "^nd",   "^rd",   "^th"};
 
 // Reads a number off the front of plain_math's text. The value is NaN where that is no plain number after all.
 class NumberReader {
@@ -26,10 +30,10 @@ class NumberReader {
   // The text must be at one.
   double take_number() {
     double value = take(kFraction) ? take_fraction() : take_power();
-    if (digits_after("/") > 0 && take("/")) {
+    if (take_slash()) {
       value /= take_power();
-    } else if (value == std::floor(value) && take_after_space(kFraction)) {
-      value += take_fraction();  // a mixed number
+    } else if (value == std::floor(value)) {
+      value += take_fraction_of_mixed_number();
     }
     if (NumberReader ahead = *this;
         ahead.take_after_space("\\times") || ahead.take_after_space("x") || ahead.take_after_space("*")) {
@@ -57,7 +61,7 @@ class NumberReader {
   // NaN unless all of the text is one number, with or without a sign.
   static double value_of(std::string_view text) {
     NumberReader reader(text);
-    const double sign = reader.take("-") ? -1 : 1;
+    const double sign = reader.take("- ") || reader.take("-") ? -1 : 1;
     if (!reader.at_number()) return NAN;
     const double value = reader.take_number();
     return reader.rest_.empty() ? sign * value : NAN;
@@ -71,6 +75,23 @@ class NumberReader {
 
  private:
   bool take_after_space(std::string_view start) { return take(start) || take(std::string(1, ' ').append(start)); }
+
+  // Only if digits follow it.
+  bool take_slash() {
+    return std::ranges::any_of(kSlashes,
+                               [&](std::string_view slash) { return digits_after(slash) > 0 && take(slash); });
+  }
+
+  // 0 if there is none.
+  double take_fraction_of_mixed_number() {
+    if (take_after_space(kFraction)) return take_fraction();
+    const size_t digits = digits_after(" ");
+    if (digits == 0 || digits_after("/", 1 + digits) == 0) return 0;
+    take(" ");
+    const double numerator = take_decimal();
+    take("/");
+    return numerator / take_power();
+  }
 
   // How many digits follow `mark` at an offset, if that is what stands there.
   size_t digits_after(std::string_view mark, size_t offset = 0) const {
@@ -102,8 +123,8 @@ class NumberReader {
 
   double take_power() {
     const double base = take_decimal();
-    const bool is_degrees = take("^\\circ") || take("^{\\circ}");
-    if (is_degrees || !take("^")) return base;
+    const bool is_marked = std::ranges::any_of(kRaisedMarks, [&](std::string_view mark) { return take(mark); });
+    if (is_marked || !take("^")) return base;
     const double exponent = take_argument(/*is_exponent=*/true);
     return std::isnan(exponent) ? exponent : std::pow(base, exponent);
   }
@@ -121,6 +142,25 @@ bool ends_in_operand(std::string_view text) {
          (std::isalnum(static_cast<unsigned char>(text.back())) != 0 || text.back() == ')' || text.back() == '}');
 }
 
+bool is_letter(unsigned char c) { return std::isalpha(c) != 0; }
+
+bool ends_in_command(std::string_view text) {
+  while (!text.empty() && is_letter(text.back())) text.remove_suffix(1);
+  return text.ends_with('\\');
+}
+
+// Rather than in a minus that subtracts. One with a space after it may also be a dash, or an item of a list.
+bool ends_in_sign(std::string_view text) {
+  if (text.ends_with('-')) {
+    text.remove_suffix(1);
+    return !ends_in_operand(text) || ends_in_command(text);
+  }
+  if (!text.ends_with("- ")) return false;
+  text = trimmed(text.substr(0, text.size() - 2));
+  return text.empty() || std::string_view("=<>([{").find(text.back()) != std::string_view::npos ||
+         ends_in_command(text);
+}
+
 // From the front, since only there is it clear where one number ends and the next begins.
 double last_value(std::string_view text) {
   double last = NAN;
@@ -129,9 +169,10 @@ double last_value(std::string_view text) {
     // As after a sentence or an ellipsis that lacks its space.
     const bool is_full_stop = reader.rest().starts_with('.') && (before.ends_with('.') || ends_in_operand(before));
     if (reader.at_number() && !is_full_stop) {
-      const bool is_negative = before.ends_with('-') && !ends_in_operand(before.substr(0, before.size() - 1));
-      last = (is_negative ? -1 : 1) * reader.take_number();
-    } else if (reader.take("\\sqrt")) {
+      last = (ends_in_sign(before) ? -1 : 1) * reader.take_number();
+      // The denominator of what is no number, as in \pi/2, or the base of a power, as in (-2)^3.
+      if (before.ends_with('/') || before.ends_with("/ ") || reader.rest().starts_with(")^")) last = NAN;
+    } else if (reader.take("\\sqrt") || reader.take("\\overline")) {
       reader.take("(");
       reader.take_argument(/*is_exponent=*/true);
       last = NAN;
@@ -142,6 +183,49 @@ double last_value(std::string_view text) {
     }
   }
   return last;
+}
+
+// Words may be in any script, but Unicode's mathematical signs, which start with this byte, are none.
+bool is_in_words(char c) {
+  constexpr unsigned char kStartOfSigns = 0xe2;
+  const auto byte = static_cast<unsigned char>(c);
+  return is_letter(byte) || std::isspace(byte) != 0 || (byte >= 0x80 && byte != kStartOfSigns) || c == ':' || c == '(';
+}
+
+// Whether what follows a number leaves its value alone, as " km/h" and " cm^2" do, and "x", "!" and "+1" do not.
+bool is_unit(std::string_view text) {
+  constexpr std::string_view kVariables = "abinxyz",
+                             kSigns[] = {"%", ".", ",", ")", "/", "\\mu", "\\Omega", "\\degree"};
+  const std::string_view name = trimmed(text.substr(text.starts_with('/') ? 1 : 0));
+  if (!name.empty() && kVariables.find(name[0]) != std::string_view::npos && (name.size() == 1 || !is_letter(name[1])))
+    return false;
+  for (NumberReader reader(text); !reader.rest().empty();) {
+    const std::string_view next = reader.rest().substr(0, 1);
+    const auto take = [&](std::string_view sign) { return reader.take(sign); };
+    if (is_in_words(next[0])) {
+      reader.take(next);
+      if (is_letter(next[0]) && reader.take("^")) reader.take_argument(/*is_exponent=*/true);
+    } else if (std::ranges::none_of(kSigns, take) && std::ranges::none_of(kRaisedMarks, take)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+// All of a box is the answer, so it must be one number, with no more than `x =`, words and units around it.
+double value_of_box(std::string_view text) {
+  if (const size_t equals = text.find('='); equals != std::string_view::npos) {
+    const std::string_view name = text.substr(0, equals);
+    if (!std::isnan(last_value(name)) || name.find_first_of("<>!") != std::string_view::npos) return NAN;
+    text.remove_prefix(equals + 1);
+  }
+  NumberReader reader(text.substr(std::ranges::find_if_not(text, is_in_words) - text.begin()));
+  const bool has_minus = reader.take("- ") || reader.take("-");
+  if (has_minus && !ends_in_sign(text.substr(0, text.size() - reader.rest().size()))) return NAN;
+  if (text.starts_with('+') || text.starts_with(" +")) reader.take("+");
+  if (!reader.at_number()) return NAN;
+  const double value = (has_minus ? -1 : 1) * reader.take_number();
+  return is_unit(reader.rest()) ? value : NAN;
 }
 
 std::optional<double> if_finite(double value) { return std::isfinite(value) ? std::optional(value) : std::nullopt; }
@@ -158,7 +242,8 @@ std::optional<std::string_view> last_box(std::string_view text) {
 }
 
 std::optional<double> final_number(std::string_view text) {
-  return if_finite(last_value(plain_math(last_box(text).value_or(text))));
+  const std::optional<std::string_view> box = last_box(text);
+  return if_finite(box ? value_of_box(plain_math(*box)) : last_value(plain_math(text)));
 }
 
 std::optional<double> only_number(std::string_view text) {

@@ -9,8 +9,8 @@ namespace trainer {
 
 // What is in the last \boxed{}, if the text has a whole one.
 std::optional<std::string_view> last_box(std::string_view text);
-// The last number of that box, or else of the text. Nothing if there is none, if it is beyond the range of a double, or
-// if it is only part of a value, as the 2 of \sqrt{2} is.
+// The one number of that box, or else the last of the text. Nothing if there is none, if it is beyond the range of a
+// double, or if it is only part of a value, as the 2 of \sqrt{2} is.
 std::optional<double> final_number(std::string_view text);
 // Nothing unless the text is one number, and space.
 std::optional<double> only_number(std::string_view text);

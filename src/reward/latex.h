@@ -9,7 +9,8 @@ namespace trainer {
 size_t group_length(std::string_view text);
 
 // Text with what only styles a number written plainly: 12{,}400 and 12\,400 as 12,400, \dfrac as \frac, \cdot as
-// \times, any minus as a hyphen, and without dollar signs, spacing and \text{}.
+// \times, \approx as =, any minus as a hyphen, Unicode's fractions and superscripts in LaTeX, and without dollar signs,
+// spacing and \text{}.
 std::string plain_math(std::string_view text);
 
 }  // namespace trainer

@@ -26,7 +26,7 @@ def test_help_version_and_slips():
         (("train", "a.json", "--nproc", "0"), "--nproc"),
         (("a.json", "--time-limit", "soon"), "--time-limit"),
         (("plan", "a.json", "--frobnicate"), "--frobnicate"),
-        (("a.json", "--nprocs", "2"), "unexpected --nprocs 2; did you mean --nproc?"),
+        (("a.json", "--nprocs", "2"), "unexpected --nprocs; did you mean --nproc?"),
         (("eval", "/"), "is a folder; this command takes a config"),
         (("/dev/null",), "is no config"),
         (("sample", TRAINER, "--prompt", "a"), "name the model's folder"),

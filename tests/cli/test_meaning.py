@@ -95,6 +95,24 @@ def test_long_rows_are_refused_by_train_and_prepare_until_a_choice_is_made(lab):
 
 
 @cpu_only
+def test_most_answers_may_not_lose_their_end_however_little_that_is(lab):
+    def config(cut):
+        lengths = [SEQ_LEN] * cut + [SEQ_LEN - 2] * (4 - cut)
+        pairs = save_lines(lab, [{"prompt": "Q?", "completion": "b" * length} for length in lengths])
+        return lab.config(pairs, model={"vocab": None})
+
+    assert "truncates 3 of 4 rows" in lab.refusal(config(3), command="plan")
+    assert "truncates 2 of 4 rows" in lab.run(config(2), command="plan").stderr
+
+
+@cpu_only
+def test_stray_words_are_not_repeated(lab):
+    for words in ['["python","--key=SECRET"]'], ["--key=SECRET"], ["--key", "SECRET"]:
+        refusal = lab.refusal(lab.config(), "--set", "objective.reward.command", *words, command="plan")
+        assert "SECRET" not in refusal and ("1 word too many" in refusal or "unexpected --key;" in refusal)
+
+
+@cpu_only
 def test_a_length_in_tokens_is_that_many_or_is_refused(lab):
     config = lab.config(lab.rows(19), duration="1000tok")
     steps = lab.run(config).records("step")

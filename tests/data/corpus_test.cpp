@@ -130,6 +130,10 @@ TEST_CASE("evaluation files are left out of training, however they are named") {
   CHECK(samples(R"("@set/*.jsonl")", R"({"path": "@link.jsonl", "name": "a"})") == 3);
   CHECK(samples(R"("@mds")", R"("@mds/./valid/index.json")") == 3);
   CHECK(samples(R"("@set")", R"("@set/*")") == 5);
+  const std::string both = R"(["@set/train.jsonl", {"path": "@set/valid.jsonl", "name": "a"}])";
+  CHECK(samples(R"("@set/train.jsonl")", both) == 3);
+  CHECK(samples(R"("@set")", R"(["@set", {"path": "@set/valid.jsonl", "name": "a"}])") == 3);
+  CHECK_THAT(refusal_of([&] { samples(R"("@set")", both); }), ContainsSubstring("set is in data.eval too"));
   CHECK_THAT(refusal_of([&] { samples(R"("@set/train.jsonl")", R"("@set")"); }),
              ContainsSubstring("train.jsonl is in data.eval too"));
   CHECK_THAT(refusal_of([&] { samples(R"(["@set/train.jsonl", "@link.jsonl"])", R"("@set/valid.jsonl")"); }),

@@ -153,13 +153,16 @@ TEST_CASE("totals in a table are no examples") {
     return ExampleFolder().csv("name,x,label\n" + table, {1, 1}, R"(, "ignore_columns": "name")").size();
   };
   for (const char* total : {"Total,16,100.5\n", "TOTAL:,,100.5\n", ",16,100.5\n", "Yhteens\xc3\xa4,16,100.5\n",
-                            "Grand Total,3,7\n", "Sum,16,100.5\nAverage,4,25.1\n"}) {
+                            "Grand Total,3,7\n", "Sum,16,100.5\nAverage,4,25.1\n", "Average,4,25\n",
+                            ",16,100.5\nMean,4,25.1\n", "Total,16,100.5\nMedian,3,25\nMax,9,40\n"}) {
     CAPTURE(total);
     CHECK(size(rows + total) == 4);
   }
   CHECK(size("Total,16,100.5\n" + rows) == 4);
   CHECK(size("a,1,2\nb,2,3\nNorth Total,3,5\nc,4,1\nd,4,2\nSouth Total,8,3\nTotal,11,8\n") == 4);
   CHECK(size(rows + "e,16,99\n") == 5);
+  CHECK(size(rows + "Max,3,7\nTotal,19,107.5\n") == 5);
+  CHECK(size(rows + "average,4,25\naverage,5,20\n") == 6);
   CHECK(size("Total Recall,3,7\n" + rows + "Average,4,26\n") == 6);
   CHECK(size("a,1,1\nb,2,2\nc,3,3\nd,6,6\n") == 4);
 }
@@ -196,6 +199,41 @@ TEST_CASE("later data is held to the model's columns, classes and scale") {
   CHECK_THAT(refusal("a,b,kind\n1,2,emu\n", R"(, "classes": ["emu", "dog", "cat"])"),
              ContainsSubstring("data.classes: the model's"));
   CHECK_THAT(refusal("a,b,kind\n1,2,emu\n", R"(, "divide_by": 1)"), ContainsSubstring("were divided by 10"));
+}
+
+TEST_CASE("a table without a header is matched by place only at the known width") {
+  ExampleFolder folder;
+  folder.write("wide.csv", "7,1,2,3\n8,4,5,6\n");
+  folder.write("a.csv", "1,2,3\n4,5,6\n");
+  for (const char* keys : {R"({"train": "@a.csv", "eval": "@wide.csv"})", R"({"train": ["@a.csv", "@wide.csv"]})"})
+    CHECK_THAT(refusal_of([&] { folder.open(keys, kTwoToOne); }), ContainsSubstring("its 4 columns cannot be matched"));
+
+  folder.csv("id,price,a,b\n7,3,1,2\n", kTwoToOne, R"(, "label_column": "price", "ignore_columns": "id")");
+  folder.keep_as_model();
+  CHECK_THAT(refusal_of([&] { folder.csv("3,1,2\n", kTwoToOne); }),
+             ContainsSubstring("its 3 columns cannot be matched"));
+  CHECK(folder.csv("3,1,2\n", kTwoToOne, R"(, "label_column": 1)") == Examples{{{1, 2}, {3}}});
+}
+
+TEST_CASE("fractions are not divided again, nor pixels taken for fractions") {
+  ExampleFolder folder;
+  const Examples expected{{{0.2F, 1}, {0, 0, 1}}};
+  const std::string pixels = "51,255,2\n", fractions = "0.2,1,2\n";
+  folder.csv(pixels, kTwoToThreeClasses, R"(, "divide_by": 255)");
+  folder.keep_as_model();
+  CHECK(folder.csv(pixels, kTwoToThreeClasses) == expected);
+  CHECK_THAT(refusal_of([&] { folder.csv(fractions, kTwoToThreeClasses); }), ContainsSubstring("would reach 0.00392"));
+  CHECK(folder.csv(fractions, kTwoToThreeClasses, R"(, "divide_by": 1)") == expected);
+
+  folder.keep_as_model();
+  CHECK_THAT(refusal_of([&] { folder.csv(pixels, kTwoToThreeClasses); }), ContainsSubstring("would reach 255"));
+  CHECK(folder.csv(pixels, kTwoToThreeClasses, R"(, "divide_by": 255)") == expected);
+  CHECK(folder.csv("0.2,1.5,2\n", kTwoToThreeClasses).size() == 1);
+
+  folder.model.reset();
+  folder.write("b.csv", pixels);
+  CHECK_THAT(refusal_of([&] { folder.csv(fractions, kTwoToThreeClasses, R"(, "eval": "@b.csv")"); }),
+             ContainsSubstring("b.csv would reach 255"));
 }
 
 TEST_CASE("the same pixels are never on two scales") {
@@ -313,6 +351,25 @@ TEST_CASE("MDS examples come from their columns, shard by shard") {
   std::ranges::sort(shuffled);
   CHECK(shuffled == expected);
   CHECK_THAT(refusal_of([&] { folder.open(R"({"train": "@mds"})", {2, 2, true}); }), ContainsSubstring("sample 2"));
+}
+
+TEST_CASE("a limit on rows that are held out of sorted MDS takes them at random") {
+  ExampleFolder folder;
+  MdsWriter writer(folder.path() / "mds", {"label", "x"}, /*size_limit=*/400);
+  for (int32_t i = 0; i < 300; ++i) {
+    const Ids label{i / 100}, x{i, -i};
+    writer.write(std::vector<std::span<const int32_t>>{label, x});
+  }
+  writer.finish();
+  const DataOptions options = options_from(R"({"train": "@mds", "eval": 0.3})", folder, SampleKind::kExamples);
+  const Corpus corpus =
+      open_examples(options, /*for_training=*/true, kTwoToThreeClasses, std::nullopt, /*eval_limit=*/20, folder.notes)
+          .corpus;
+  const Examples evaluated = examples_of(corpus.eval.at(0).samples);
+  std::set<Floats> classes;
+  for (const auto& [inputs, answers] : evaluated) classes.insert(answers);
+  CHECK((corpus.train.size() == 210 && evaluated.size() == 20 && classes.size() == 3));
+  CHECK(std::ranges::is_sorted(evaluated));
 }
 
 TEST_CASE("examples are mixed, held out and identified as tokens are") {

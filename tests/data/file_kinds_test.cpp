@@ -35,11 +35,16 @@ TEST_CASE("records are records under any name and beside any file") {
   const std::string records = "\n{\"id\": 1, \"text\": \"x\"}\n{\"text\": \"y\"}\n";
   CHECK(text_of({{name, records}}) == "x$y$");
   CHECK(text_of({{"a.md", "prose"}, {name, records}}) == "prose$x$y$");
-  CHECK_THAT(refusal({{"a.md", std::string(999, 'a')}, {name, "{\"q\": 1}\n{\"q\": 2}\n"}}),
-             ContainsSubstring("line 1: a record needs"));
   CHECK_THAT(refusal({{"a.md", std::string(999, 'a')}, {name, "a title" + records}}), ContainsSubstring("line 1: "));
-  CHECK_THAT(refusal({{"a.md", std::string(999, 'a')}, {name, R"([{"text": "x"}])"}}),
-             ContainsSubstring("jq -c '.[]'"));
+}
+
+TEST_CASE("records that cannot be read are refused, unless they are a small part of the text") {
+  const std::string name = GENERATE("part-00000", "b.txt", "b.json", "b.log", "b.out");
+  const std::string records =
+      GENERATE("{\"q\": 1}\n{\"q\": 2}\n", R"([{"text": "x"}])", "{\n \"text\": \"x\"\n}\n{\n \"text\": \"y\"\n}");
+  const std::string prose(999, 'a');
+  CHECK(text_of({{"a.md", prose}, {name, records}}) == prose + "$" + records + "$");
+  CHECK_THAT(refusal({{"a.md", prose.substr(0, 99)}, {name, records}}), ContainsSubstring(name + " is JSON, but"));
 }
 
 TEST_CASE("a source tree's odd files are documents, and a data set's are refused") {
@@ -62,13 +67,18 @@ TEST_CASE("a README does not stand in for data that cannot be read") {
   }
   CHECK_THAT(refusal({{"README.md", prose}, {"paper.pdf", "%PDF-1.4 text"}}),
              ContainsSubstring("paper.pdf is a binary"));
-  CHECK(text_of({{"README.md", prose}, {"figure.PNG", binary(9999)}}) == prose + "$");
-  Files images{{"README.md", prose}};
-  for (int i = 0; i < 30; ++i) images[fmt::format("cats/{}.jpg", i)] = binary(9);
-  CHECK_THAT(refusal(images), ContainsSubstring(".jpg is a binary file"));
+  CHECK(text_of({{"README.md", prose}, {"a.md", prose}, {"b.txt", ""}, {"figure.PNG", binary(9999)}}) ==
+        prose + "$" + prose + "$$");
+  CHECK_THAT(refusal({{"README.md", prose}, {"a.wav", binary(9)}}), ContainsSubstring("a.wav is a binary file"));
+  CHECK_THAT(refusal({{"README.md", prose}, {"classes.txt", "cat\ndog\n"}, {"a.jpg", binary(9)}}),
+             ContainsSubstring("a.jpg is a binary file"));
+  for (const char* name : {"train.jsonl", "train.txt", "train.csv"})
+    CHECK_THAT(refusal({{"README.md", prose}, {name, ""}}), ContainsSubstring(name + " is empty"s));
+  CHECK_THAT(refusal({{"README.md", "caf\xe9 au lait"}, {"a.txt", prose}}), ContainsSubstring("data.encoding"));
 
   const Folder folder;
-  for (const char* name : {"README.md", "_SUCCESS"}) folder.write(name, "");
+  for (const char* name : {"part-1.jsonl", "_SUCCESS"}) folder.write(name, "");
+  folder.write("README.md", "caf\xe9 " + prose);
   CHECK(read(folder.write("part-0", R"({"input_ids": [1, 2]})").parent_path(), 1) == Pairs{{{1}, {2}}});
 }
 

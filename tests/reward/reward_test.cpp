@@ -133,6 +133,26 @@ TEST_CASE("the last number of a text") {
                                                                    {"45^\\circ", 45},
                                                                    {"50\\%", 50},
                                                                    {"\\sqrt{16} = 4", 4},
+                                                                   {"\\boxed{- \\frac{1}{2}}", -0.5},
+                                                                   {"It is $- 5$.", -5},
+                                                                   {"x = - 5", -5},
+                                                                   {"Left:\n- 5 eggs", 5},
+                                                                   {"10 - 7", 7},
+                                                                   {"$x\\approx-3.5$", -3.5},
+                                                                   {"$x\\le-3$", -3},
+                                                                   {"\\boxed{x_1 = -3}", -3},
+                                                                   {"\\boxed{\\theta \\approx 30^\\circ}", 30},
+                                                                   {"\\boxed{1 / 2}", 0.5},
+                                                                   {"\\boxed{3 1/2}", 3.5},
+                                                                   {"\\boxed{5^{th}}", 5},
+                                                                   {"\\boxed{5^\\text{th}}", 5},
+                                                                   {"\\boxed{\\text{about } 9.5\\,\\text{m/s}^2}", 9.5},
+                                                                   {"\\boxed{50\\%}", 50},
+                                                                   {"\\boxed{+5}", 5},
+                                                                   {"3 \u00d7 10\u2078", 3e+08},
+                                                                   {"2\u207b\u00b9", 0.5},
+                                                                   {"7 cm\u00b2", 7},
+                                                                   {"2\u00bd cups", 2.5},
                                                                    {"$1$2", 2}}));
   CAPTURE(text);
   CHECK(final_number(text) == number);
@@ -140,9 +160,15 @@ TEST_CASE("the last number of a text") {
 
 TEST_CASE("a part of a value is not its number") {
   for (const char* text : {"\\sqrt{2}", "3\\sqrt2", "2\\pi", "\\frac{\\pi}{2}", "\\frac{1}{x}", "2^n", "1/0",
-                           "4 is \\boxed{x}", "\\frac"}) {
+                           "4 is \\boxed{x}", "\\frac", "\\sqrt{3}/2", "\\pi / 2", "(-2)^3", "0.\\overline{3}"}) {
     CAPTURE(text);
     CHECK_FALSE(final_number(text));
+    CHECK_FALSE(final_number(std::string("\\boxed{") + text + "}"));
+  }
+  for (const char* box : {"2+3", "1,2,3,4", "(1,2)", "x\\le-3", "x>=3", "\u22643", "\u00b13", "x-3", "x - 3", "2x",
+                          "3/x", "5!", "\\sin 30", "x=1, y=2", "1 or 2"}) {
+    CAPTURE(box);
+    CHECK_FALSE(final_number(std::string("\\boxed{") + box + "}"));
   }
 }
 

@@ -55,8 +55,10 @@ TEST_CASE("names are encoded once, and a query goes with every file") {
 }
 
 TEST_CASE("a location is shown without its secrets") {
-  CHECK(without_secrets("https://me:word@host:8/a@b?key=c@d") == "https://host:8/a@b");
-  CHECK(without_secrets("https://host:8/a@b#c") == "https://host:8/a@b");
+  CHECK(without_secrets("https://me:word@host:8/a?key=c@d") == "https://host:8/a");
+  CHECK(without_secrets("https://host/a@b#c") == "https://host/a@b");
+  CHECK(without_secrets("https://me:123/word@host/a") == "https://host/a");
+  CHECK(without_secrets("https://me:a@b/word@host/a") == "https://host/a");
   CHECK(without_secrets("s3://key:se/cr?et@data/a") == "s3://data/a");
   CHECK(without_secrets("data/what?@") == "data/what?@");
 }
