@@ -1,5 +1,5 @@
-// A name for a folder beside it, such as a run's `latest`: a symbolic link, or on a disk without those a file that holds
-// the folder's name.
+// A name for a folder beside it, such as a run's `latest`: a symbolic link, or on a disk without those a file that
+// holds the folder's name.
 #pragma once
 
 #include "base/files.h"

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "base/error.h"
-#include "comm/job.h"
 #include "base/wait.h"
+#include "comm/job.h"
 
 namespace trainer {
 

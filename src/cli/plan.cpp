@@ -49,7 +49,9 @@ Json as_record(const Plan& plan, const DeviceInfo& device) {
           {"micro", plan.layout.micro},
           {"shares", plan.shares()},
           {"memory", memory},
- {"disk", {{"checkpoint", plan.disk.checkpoint_bytes}, {"total", plan.disk.most_checkpoints * plan.disk.checkpoint_bytes}}}};
+          {"disk",
+           {{"checkpoint", plan.disk.checkpoint_bytes},
+            {"total", plan.disk.most_checkpoints * plan.disk.checkpoint_bytes}}}};
 }
 
 // A section to a line.
@@ -88,8 +90,8 @@ std::string describe_memory(const Plan& plan) {
 }
 
 std::string describe_disk(const DiskPlan& disk) {
-  return fmt::format("disk\n  {:<14}{:>10}\n  {:<14}{:>10}{}\n", "a checkpoint", format_bytes(disk.checkpoint_bytes), "at most",
-                     format_bytes(disk.most_checkpoints * disk.checkpoint_bytes),
+  return fmt::format("disk\n  {:<14}{:>10}\n  {:<14}{:>10}{}\n", "a checkpoint", format_bytes(disk.checkpoint_bytes),
+                     "at most", format_bytes(disk.most_checkpoints * disk.checkpoint_bytes),
                      disk.free_bytes ? fmt::format(" of {} free", format_bytes(*disk.free_bytes)) : "");
 }
 

@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "base/pointer_file.h"
 #include "base/text.h"
 #include "cli/commands.h"
 #include "comm/cores.h"
@@ -17,7 +18,6 @@
 #include "model/weight_files.h"
 #include "tokenize/utf8.h"
 #include "train/checkpoint_files.h"
-#include "base/pointer_file.h"
 
 namespace trainer {
 namespace {
@@ -28,7 +28,8 @@ fs::path find_model(const fs::path& given) {
     throw InputError("{} is not a folder; a model from a hub must be downloaded first", given.string());
   }
   // Resolved once, since a run that is still going moves the link.
-  if (const fs::path latest = follow_pointer(given / "latest"); fs::exists(latest / "config.json")) return fs::canonical(latest);
+  if (const fs::path latest = follow_pointer(given / "latest"); fs::exists(latest / "config.json"))
+    return fs::canonical(latest);
   if (fs::exists(given / "config.json")) return given;
   throw InputError("{} has neither a config.json nor a checkpoint named latest", given.string());
 }

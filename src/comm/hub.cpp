@@ -5,9 +5,9 @@
 #include <tuple>
 
 #include "base/error.h"
+#include "base/wait.h"
 #include "comm/role.h"
 #include "comm/vigil.h"
-#include "base/wait.h"
 
 namespace trainer {
 namespace {

@@ -66,7 +66,8 @@ std::optional<Packet> Link::receive() {
     incoming_ = Packet{topic, std::string(size, '\0')};
   }
   if (!fill(incoming_->body)) return std::nullopt;
-  if (incoming_->topic == Topic::kHeartbeat && incoming_->body.size() == sizeof waits_) waits_ = Unpacker(incoming_->body).number<int64_t>();
+  if (incoming_->topic == Topic::kHeartbeat && incoming_->body.size() == sizeof waits_)
+    waits_ = Unpacker(incoming_->body).number<int64_t>();
   return std::exchange(incoming_, std::nullopt);
 }
 

@@ -17,13 +17,13 @@ namespace trainer {
 enum class Topic : uint64_t {
   kHello = 0x7472'6169'6e65'7202,  // to rank 0: job, world size, rank. The value marks the protocol and its version
   kWelcome,                        // from rank 0: nothing, or else why the rank is turned away
-  kHeartbeat,  // a count of waits; see WaitCounts
-  kGather,     // to rank 0: this rank's bytes; from rank 0: those of all ranks
-  kReport,     // a gather whose answer only rank 0 gets
-  kDone,       // a gather of nothing, when a rank has no more collectives to run
-  kFinish,     // another, after which ranks may exit
-  kComplaint,  // to rank 0: a reason to end the job
-  kExit,       // either way: the job ends with this status, and its message has been printed
+  kHeartbeat,                      // a count of waits; see WaitCounts
+  kGather,                         // to rank 0: this rank's bytes; from rank 0: those of all ranks
+  kReport,                         // a gather whose answer only rank 0 gets
+  kDone,                           // a gather of nothing, when a rank has no more collectives to run
+  kFinish,                         // another, after which ranks may exit
+  kComplaint,                      // to rank 0: a reason to end the job
+  kExit,                           // either way: the job ends with this status, and its message has been printed
 };
 
 struct Packet {

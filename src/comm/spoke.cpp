@@ -1,7 +1,7 @@
 // The part in the star of every rank but rank 0.
 #include "base/error.h"
-#include "comm/role.h"
 #include "base/wait.h"
+#include "comm/role.h"
 
 namespace trainer {
 namespace {

@@ -4,8 +4,8 @@
 
 #include "base/error.h"
 #include "base/signals.h"
-#include "comm/channel.h"
 #include "base/wait.h"
+#include "comm/channel.h"
 
 namespace trainer {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <nlohmann/json.hpp>
 
-#include "base/json.h"
 #include "base/error.h"
+#include "base/json.h"
 
 namespace trainer {
 namespace {
@@ -11,7 +11,8 @@ namespace {
 // Those records describe a checkpoint that somebody may have archived.
 void keep_copy(const fs::path& path, int64_t lost_step, int64_t resumed_step) {
   fs::path copy;
-  for (int number = 1; copy.empty() || fs::exists(copy); ++number) copy = path.parent_path() / fmt::format("metrics-earlier-{}.jsonl", number);
+  for (int number = 1; copy.empty() || fs::exists(copy); ++number)
+    copy = path.parent_path() / fmt::format("metrics-earlier-{}.jsonl", number);
   fs::copy_file(path, copy);
   note(fmt::format("the checkpoint of step {} is gone, so the run goes on from step {}; {} keeps the records until now",
                    lost_step, resumed_step, copy.string()));
@@ -36,7 +37,8 @@ History::History(const fs::path& path, int64_t resumed_step) : file_(File::appen
         if (event == "step") break;
         has_evaluation_ |= (event == "eval" || event == "sample") && record["step"] == resumed_step;
         kept_tail.insert(0, line);
-      } else if (!lost_checkpoint && record.contains("step") && record["step"].is_number_integer() && record.value("event", Json()) == "checkpoint") {
+      } else if (!lost_checkpoint && record.contains("step") && record["step"].is_number_integer() &&
+                 record.value("event", Json()) == "checkpoint") {
         lost_checkpoint = record["step"].get<int64_t>();
       }
       end = begin;

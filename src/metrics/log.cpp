@@ -5,8 +5,8 @@
 
 #include <nlohmann/json.hpp>
 
-#include "base/progress.h"
 #include "base/error.h"
+#include "base/progress.h"
 
 namespace trainer {
 namespace {
@@ -43,7 +43,8 @@ void Log::sync() {
 // Whoever closes the output of a run that has a history, as `head` does, has lost nothing.
 void Log::require_printed() const {
   const std::error_code& error = console_.error();
-  const bool was_closed = error == std::errc::broken_pipe || error == std::errc::bad_file_descriptor || error == std::errc::io_error;
+  const bool was_closed =
+      error == std::errc::broken_pipe || error == std::errc::bad_file_descriptor || error == std::errc::io_error;
   if (error && !(history_ && was_closed)) throw Error("cannot write to standard output: {}", error.message());
 }
 

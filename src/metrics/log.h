@@ -6,11 +6,11 @@
 
 #include "base/figures.h"
 #include "metrics/clock.h"
+#include "metrics/console.h"
 #include "metrics/history.h"
 #include "metrics/table.h"
 #include "metrics/tensorboard.h"
 #include "metrics/time_sheet.h"
-#include "metrics/console.h"
 
 namespace trainer {
 

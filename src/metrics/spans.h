@@ -52,7 +52,8 @@ class Spans {
 
    private:
     friend class Spans;
-    Scope(Spans& spans, size_t index) : spans_(spans), index_(index), outer_(spans.innermost_.exchange(spans.unsettled_[index].span)) {}
+    Scope(Spans& spans, size_t index)
+        : spans_(spans), index_(index), outer_(spans.innermost_.exchange(spans.unsettled_[index].span)) {}
 
     Spans& spans_;
     size_t index_;

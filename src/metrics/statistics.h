@@ -34,7 +34,7 @@ struct Votes {
   int64_t stop = 0;        // the time is up, or there is a STOP file
   int64_t unreadable = 0;  // the next samples could not be read
   int64_t writing = 0;     // a checkpoint file is still being written
-  int64_t save = 0;  // a checkpoint is due by the clock, or the run's folder is gone
+  int64_t save = 0;        // a checkpoint is due by the clock, or the run's folder is gone
 };
 
 // The host adds to the first two, and operations on the device to the rest.

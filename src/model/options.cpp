@@ -4,9 +4,9 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "base/pointer_file.h"
 #include "base/url.h"
 #include "model/hf_config.h"
-#include "base/pointer_file.h"
 
 namespace trainer {
 namespace {

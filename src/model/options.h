@@ -10,7 +10,7 @@ namespace trainer {
 struct ModelOptions {
   std::optional<fs::path> from;
   std::optional<fs::path> lost;  // what the config names, if that is gone and `from` is the run's own checkpoint
-  std::optional<MlpShape> mlp;  // new or loaded; the rest is for transformers
+  std::optional<MlpShape> mlp;   // new or loaded; the rest is for transformers
   double dropout = 0;
   Recompute recompute = Recompute::kNone;
 

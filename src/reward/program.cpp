@@ -4,10 +4,10 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "base/wait.h"
 #include "reward/child_process.h"
 #include "reward/command.h"
 #include "reward/types.h"
-#include "base/wait.h"
 
 namespace trainer {
 namespace {

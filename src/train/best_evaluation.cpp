@@ -4,6 +4,8 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "base/error.h"
+
 namespace trainer {
 
 double better_direction(std::string_view metric) {

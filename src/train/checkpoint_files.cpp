@@ -7,9 +7,9 @@
 #include "base/dealing.h"
 #include "base/error.h"
 #include "base/hash.h"
+#include "base/pointer_file.h"
 #include "base/watched_file.h"
 #include "train/migrations.h"
-#include "base/pointer_file.h"
 
 namespace trainer {
 namespace {
@@ -102,7 +102,8 @@ std::optional<Manifest> Manifest::read(const fs::path& checkpoint) {
                      checkpoint.string(), quote(fields["format_version"]), kFormatVersion);
   }
   upgrade_fields(fields);
-  const std::optional<double> lr = fields.value("lr", Json()).is_number() ? std::optional(fields["lr"].get<double>()) : std::nullopt;
+  const std::optional<double> lr =
+      fields.value("lr", Json()).is_number() ? std::optional(fields["lr"].get<double>()) : std::nullopt;
   const Clock clock{
       fields["step"], fields["updates"], fields["skipped"], {fields["samples"], fields["tokens"], fields["targets"]}};
   return Manifest{fields["format_version"],
@@ -110,14 +111,15 @@ std::optional<Manifest> Manifest::read(const fs::path& checkpoint) {
                    {fields["optimizer_steps"], fields["polyak_weight"]},
                    fields["evaluation_owed"],
                    fields.value("notebook", Notebook{}),
- fields.value("best_step", int64_t{0}), fields.value("final", false)},
-lr,
+                   fields.value("best_step", int64_t{0}),
+                   fields.value("final", false)},
+                  lr,
                   nlohmann::json(fields["batching"]).get<std::vector<Batching>>(),
                   fields["build"],
                   std::make_shared<Json>(fields["config"]),
                   fields["inputs"],
                   fields["files"],
- fields.value("keep", int64_t{0})};
+                  fields.value("keep", int64_t{0})};
 }
 
 fs::path checkpoint_of(const fs::path& model) {
@@ -174,7 +176,8 @@ std::optional<fs::path> newest_checkpoint(const fs::path& output) {
 
 void link_checkpoints(const fs::path& output, const Progress& progress) {
   point_at(output / "latest", checkpoint_path(output, progress.clock.step).filename());
-  if (const fs::path best = checkpoint_path(output, progress.best_step); fs::exists(best)) point_at(output / "best", best.filename());
+  if (const fs::path best = checkpoint_path(output, progress.best_step); fs::exists(best))
+    point_at(output / "best", best.filename());
 }
 
 }  // namespace trainer

@@ -26,7 +26,12 @@ bool are_finite(std::span<const float> values) {
 }  // namespace
 
 CheckpointWriter::CheckpointWriter(Engine& engine, RunIdentity& identity, OutputFolder& output, Job& job, Log& log)
-    : engine_(engine), options_(engine.recipe.config.checkpoint), identity_(identity), output_(output), job_(job), log_(log) {}
+    : engine_(engine),
+      options_(engine.recipe.config.checkpoint),
+      identity_(identity),
+      output_(output),
+      job_(job),
+      log_(log) {}
 
 bool CheckpointWriter::is_due() const {
   const std::chrono::duration<double, std::ratio<60>> since = std::chrono::steady_clock::now() - last_save_;
@@ -142,8 +147,10 @@ void CheckpointWriter::save_and_wait(const Progress& progress) {
                   engine_.recipe.config.output.string(), step, output_.path().string());
     }
     const bool is_over = failure.ends_with(kOverflowAdvice) || std::chrono::steady_clock::now() - began >= patience;
-    if (std::ranges::count(job_.all_gather(is_over ? "over" : ""), "over") > 0) throw Error("saving failed, and earlier checkpoints are untouched: {}", failure);
-    if (is_first && job_.rank() == 0) note(fmt::format("step {} could not be saved: {}. Trying again for {:g} s", step, failure, patience.count()));
+    if (std::ranges::count(job_.all_gather(is_over ? "over" : ""), "over") > 0)
+      throw Error("saving failed, and earlier checkpoints are untouched: {}", failure);
+    if (is_first && job_.rank() == 0)
+      note(fmt::format("step {} could not be saved: {}. Trying again for {:g} s", step, failure, patience.count()));
     std::this_thread::sleep_for(patience / 10);
   }
 }
@@ -212,7 +219,8 @@ std::string CheckpointWriter::publish(const Progress& progress) {
     if (output_.is_lost()) throw Error("{} was removed or moved", output_.path().string());
     for (const std::string& report : reports) manifest.checksums.merge(Json::parse(report).get<Checksums>());
     for (const auto& [name, checksum] : manifest.checksums) {
-      if (!fs::exists(partial / name)) throw Error("rank 0 cannot see {}; all ranks must share the output folder", name);
+      if (!fs::exists(partial / name))
+        throw Error("rank 0 cannot see {}; all ranks must share the output folder", name);
     }
     write_file(partial / Manifest::kFileName, manifest.to_text());
     for (const SavedState& saved : engine_.saved_states) File::open(partial / saved.folder).sync();

@@ -5,13 +5,13 @@
 
 #include "comm/job.h"
 #include "metrics/log.h"
-#include "train/run_identity.h"
 #include "train/output_folder.h"
+#include "train/run_identity.h"
 
 namespace trainer {
 
-// All members but `writing`, `pending` and `is_due` are collective. Whatever saves throws once it has saved, if the run's
-// folder was lost and it had to take another.
+// All members but `writing`, `pending` and `is_due` are collective. Whatever saves throws once it has saved, if the
+// run's folder was lost and it had to take another.
 class CheckpointWriter {
  public:
   CheckpointWriter(Engine& engine, RunIdentity& identity, OutputFolder& output, Job& job, Log& log);

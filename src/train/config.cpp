@@ -43,11 +43,13 @@ CheckpointOptions read_checkpoint_options(Section checkpoint, const std::optiona
   options.every = checkpoint.nullable<Length>("every", "A length. The last step is always saved.", kPositive);
   const Json minutes = checkpoint.any("minutes", "15", R"({"type": ["number", "null"], "exclusiveMinimum": 0})",
                                       "A save is due after this long without one; `null` for never.");
-  if (!minutes.is_null() && !(minutes.is_number() && minutes > 0)) checkpoint.refuse("minutes", fmt::format("must be a number above 0, or null, not {}", quote(minutes)));
+  if (!minutes.is_null() && !(minutes.is_number() && minutes > 0))
+    checkpoint.refuse("minutes", fmt::format("must be a number above 0, or null, not {}", quote(minutes)));
   if (!minutes.is_null()) options.minutes = minutes.get<double>();
 
-  const Json keep = checkpoint.any("keep", "null", R"({"anyOf": [{"enum": ["all", null]}, {"type": "integer", "minimum": 1}]})",
-                                   "How many of the newest checkpoints stay, or `all`. By default as in the last launch, and at first 2.");
+  const Json keep = checkpoint.any(
+      "keep", "null", R"({"anyOf": [{"enum": ["all", null]}, {"type": "integer", "minimum": 1}]})",
+      "How many of the newest checkpoints stay, or `all`. By default as in the last launch, and at first 2.");
   if (keep.is_null()) {
     const std::optional<Manifest> last = newest ? Manifest::read(*newest) : std::nullopt;
     options.keep = last && last->keep > 0 ? last->keep : 2;
@@ -57,7 +59,9 @@ CheckpointOptions read_checkpoint_options(Section checkpoint, const std::optiona
   } else {
     checkpoint.refuse("keep", fmt::format("must be \"all\" or a whole number above 0, not {}", quote(keep)));
   }
-  options.best = checkpoint.get("best", false, "Whether `best` in the run's folder is the checkpoint of the best evaluation. `early_stopping` implies it.");
+  options.best = checkpoint.get(
+      "best", false,
+      "Whether `best` in the run's folder is the checkpoint of the best evaluation. `early_stopping` implies it.");
   return options;
 }
 
@@ -107,7 +111,8 @@ void check_across_sections(const Config& config) {
   if (rows > INT32_MAX / config.data.seq_len) {
     throw InputError("batch.global: with data.seq_len, a step would have 2^31 tokens or more");
   }
-  if (config.checkpoint.best && config.data.eval.empty() && config.data.held_out == 0) throw InputError("checkpoint.best: it needs data.eval");
+  if (config.checkpoint.best && config.data.eval.empty() && config.data.held_out == 0)
+    throw InputError("checkpoint.best: it needs data.eval");
   if (config.exact && !config.batch.micro) {
     throw InputError("batch.micro: must be a number when exact is on, since \"auto\" follows the machine");
   }

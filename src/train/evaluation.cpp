@@ -9,8 +9,8 @@
 namespace trainer {
 namespace {
 
-// The totals of the set, or of as much of it as came before a vote to leave. Each chunk is read a reduction ahead of its
-// use, since the ranks that split a model must all know that they have it before any of them starts on it.
+// The totals of the set, or of as much of it as came before a vote to leave. Each chunk is read a reduction ahead of
+// its use, since the ranks that split a model must all know that they have it before any of them starts on it.
 Totals evaluate_set(const Mixture& samples, const Tensor& average, Engine& engine, Watchdog& watchdog,
                     std::exception_ptr& unreadable) {
   const int64_t size = engine.objective->evaluation_chunk();
@@ -33,7 +33,8 @@ Totals evaluate_set(const Mixture& samples, const Tensor& average, Engine& engin
       has_failed = true;
     }
     // A set of a single chunk is always finished.
-    statistics.start_reduction(counts, next > 0 || has_failed ? vote_on_stopping(engine.layout.mesh.world.index, has_failed) : Votes{});
+    statistics.start_reduction(
+        counts, next > 0 || has_failed ? vote_on_stopping(engine.layout.mesh.world.index, has_failed) : Votes{});
     return statistics.wait(/*updates=*/0);
   };
   Totals totals = advance_to(0);

@@ -33,7 +33,8 @@ Unhashed files_of_model(const fs::path& given) {
 }  // namespace
 
 InputDigests::InputDigests(const Recipe& recipe, Job& job) : job_(job), memory_(recipe.config.data.cache / "digests") {
-  if (const auto& folder = recipe.config.model.from; folder && !recipe.config.model.lost) add("model.from", {files_of_model(*folder)});
+  if (const auto& folder = recipe.config.model.from; folder && !recipe.config.model.lost)
+    add("model.from", {files_of_model(*folder)});
   std::vector<Unhashed> parts;
   for (const Samples& source : recipe.corpus.train.sources()) source.rows().add_unhashed(parts);
   add("data.train", std::move(parts));

@@ -9,7 +9,8 @@
 
 namespace trainer {
 
-Loop::Loop(Engine& engine, const Launch& launch, CheckpointWriter& checkpoints, FailureRecord& failure, Spans& spans, Log& log, Job& job)
+Loop::Loop(Engine& engine, const Launch& launch, CheckpointWriter& checkpoints, FailureRecord& failure, Spans& spans,
+           Log& log, Job& job)
     : engine_(engine),
       config_(engine.recipe.config),
       timeline_(*engine.recipe.timeline),
@@ -131,10 +132,11 @@ void Loop::settle_spans() {
 void Loop::stop_if_not_finite(const Totals& totals) {
   const auto finite = [](double value) { return std::isfinite(value); };
   if (config_.optimizer.skip_non_finite || std::ranges::all_of(totals.gradient_norms(), finite)) return;
-  // The device refuses an update that is not finite. But an earlier one of the step, K-FAC or an algorithm may have changed
-  // the state; then the next launch saves before it comes to this step.
-  const bool is_unchanged = std::ranges::none_of(totals.gradient_norms(), finite) &&
-                            std::ranges::all_of(engine_.kept_states, [](const KeptState& kept) { return kept.name == "reference"; });
+  // The device refuses an update that is not finite. But an earlier one of the step, K-FAC or an algorithm may have
+  // changed the state; then the next launch saves before it comes to this step.
+  const bool is_unchanged =
+      std::ranges::none_of(totals.gradient_norms(), finite) &&
+      std::ranges::all_of(engine_.kept_states, [](const KeptState& kept) { return kept.name == "reference"; });
   engine_.optimizer->counters() = before_step_.counters;
   engine_.notebook = before_step_.notebook;
   try {
@@ -143,12 +145,14 @@ void Loop::stop_if_not_finite(const Totals& totals) {
     if (job_.rank() == 0) note(error.what());
   }
   const bool loss_is_finite = finite(totals.per_target(Statistic::kLoss).value_or(0));
-  failure_.fail(clock_.step + 1, fmt::format(
-      "the {} is not finite at step {}{}; nothing of that step is saved. A lower optimizer.lr{} may help, and "
-      "optimizer.non_finite = \"skip\" passes over such updates",
-      loss_is_finite ? "gradient" : "loss", clock_.step + 1,
-      loss_is_finite && config_.exact ? ", or is beyond the range of exact sums" : "",
-      config_.model.mlp ? " or smaller inputs and answers" : ""));
+  failure_.fail(
+      clock_.step + 1,
+      fmt::format(
+          "the {} is not finite at step {}{}; nothing of that step is saved. A lower optimizer.lr{} may help, and "
+          "optimizer.non_finite = \"skip\" passes over such updates",
+          loss_is_finite ? "gradient" : "loss", clock_.step + 1,
+          loss_is_finite && config_.exact ? ", or is beyond the range of exact sums" : "",
+          config_.model.mlp ? " or smaller inputs and answers" : ""));
 }
 
 std::optional<Ending> Loop::decide_ending(const Votes& votes) const {
@@ -201,9 +205,11 @@ void Loop::save(void (CheckpointWriter::*how)(const Progress&)) {
 }
 
 void Loop::save_if_due(const Votes& votes) {
-  if (is_due(config_.checkpoint.every) || votes.save > 0 || best_step_ == clock_.step || failure_.step() == clock_.step + 1) {
+  if (is_due(config_.checkpoint.every) || votes.save > 0 || best_step_ == clock_.step ||
+      failure_.step() == clock_.step + 1) {
     save(&CheckpointWriter::start);
-  } else if (checkpoints_.pending() && votes.writing == 0 && !spans_.time(Span::kCheckpoint, [&] { return checkpoints_.finish(); })) {
+  } else if (checkpoints_.pending() && votes.writing == 0 &&
+             !spans_.time(Span::kCheckpoint, [&] { return checkpoints_.finish(); })) {
     // A run that cannot save must not go on as if it could.
     save_now();
   }
@@ -217,8 +223,10 @@ void Loop::save_now() {
 
 void Loop::fail_unless_trained() {
   if (2 * clock_.skipped > clock_.updates) {
-    failure_.fail(clock_.step, fmt::format("the run has failed: {} of its {} were skipped as not finite. A lower optimizer.lr may help",
-                with_commas(clock_.skipped), counted(clock_.updates, "update")));
+    failure_.fail(
+        clock_.step,
+        fmt::format("the run has failed: {} of its {} were skipped as not finite. A lower optimizer.lr may help",
+                    with_commas(clock_.skipped), counted(clock_.updates, "update")));
   }
   if (!evaluation_is_finite_)
     failure_.fail(clock_.step, "the run has failed: its last evaluation is not finite. A lower optimizer.lr may help");

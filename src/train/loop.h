@@ -3,11 +3,11 @@
 
 #include <exception>
 
+#include "train/best_evaluation.h"
 #include "train/checkpoint_writer.h"
+#include "train/failure_record.h"
 #include "train/stepper.h"
 #include "train/stopping.h"
-#include "train/best_evaluation.h"
-#include "train/failure_record.h"
 #include "train/watchdog.h"
 
 namespace trainer {
@@ -19,7 +19,8 @@ class Loop {
     bool evaluation_logged = false;  // the history has the records of the evaluation that is owed
     std::optional<int64_t> stop_after;
   };
-  Loop(Engine& engine, const Launch& launch, CheckpointWriter& checkpoints, FailureRecord& failure, Spans& spans, Log& log, Job& job);
+  Loop(Engine& engine, const Launch& launch, CheckpointWriter& checkpoints, FailureRecord& failure, Spans& spans,
+       Log& log, Job& job);
 
   // Trains until the end or an agreed stop, saves, and returns the exit status. Collective.
   int run();

@@ -56,7 +56,8 @@ fs::path OutputFolder::partial(int64_t step) const { return path_ / fmt::format(
 
 // A disk that merely fails to answer has not lost it.
 bool OutputFolder::is_lost() const {
-  struct stat held {}, found {};
+  struct stat held {
+  }, found{};
   if (!lock_ || ::fstat(lock_->descriptor(), &held) != 0) return false;
   if (::stat((path_ / kLockName).c_str(), &found) != 0) return errno == ENOENT || errno == ENOTDIR;
   return held.st_dev != found.st_dev || held.st_ino != found.st_ino;
@@ -66,7 +67,8 @@ bool OutputFolder::replace_if_lost() {
   std::string fresh;
   if (is_lost()) {
     const std::string name = (fs::absolute(path_) / "").lexically_normal().parent_path();
-    for (int number = 1; fresh.empty() || fs::exists(fresh); ++number) fresh = fmt::format("{}.rescued-{}", name, number);
+    for (int number = 1; fresh.empty() || fs::exists(fresh); ++number)
+      fresh = fmt::format("{}.rescued-{}", name, number);
   }
   fresh = job_.all_gather(fresh).front();
   if (fresh.empty()) return is_replaced_;

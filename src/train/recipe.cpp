@@ -12,8 +12,8 @@
 #include "data/token_counter.h"
 #include "data/tokenizer_files.h"
 #include "model/layout.h"
-#include "train/feed.h"
 #include "train/checkpoint_files.h"
+#include "train/feed.h"
 
 namespace trainer {
 namespace {
@@ -155,7 +155,8 @@ Corpus open_examples(Recipe& recipe) {
 // Or a model would be evaluated on rows that it was trained on.
 void hold_out_as_in_training(Recipe& recipe) {
   const fs::path& model = *recipe.config.model.from;
-  const std::optional<Manifest> manifest = fs::is_directory(model) ? Manifest::read(checkpoint_of(model)) : std::nullopt;
+  const std::optional<Manifest> manifest =
+      fs::is_directory(model) ? Manifest::read(checkpoint_of(model)) : std::nullopt;
   if (!manifest) return;
   DataOptions& data = recipe.config.data;
   data.seed = manifest->identity->at("seed");
@@ -187,7 +188,9 @@ Recipe::Recipe(Config given, Task task) : config(std::move(given)), task(task) {
   }
   if (task == Task::kTrain) refuse_output_in_data(config);
   if (task == Task::kEvaluate && data.held_out > 0) hold_out_as_in_training(*this);
-  if (const auto& lost = config.model.lost) notes.push_back(fmt::format("model.from: {} is gone, so {} stands in for it", lost->string(), config.model.from->string()));
+  if (const auto& lost = config.model.lost)
+    notes.push_back(
+        fmt::format("model.from: {} is gone, so {} stands in for it", lost->string(), config.model.from->string()));
   corpus = config.model.mlp ? open_examples(*this) : config.objective.grpo ? open_prompts(*this) : open_tokens(*this);
   if (config.preview) at_place("eval.prompt", [&] { check_preview(*this); });
   if (task == Task::kEvaluate) return;
@@ -250,7 +253,8 @@ Json Recipe::identity() const {
   // By what they came to, so that "auto" and the choice that it made are one run.
   settings["data"]["eval_split"] = corpus.is_split_at_random ? "random" : "end";
   if (settings["data"].contains("long_rows")) settings["data"]["long_rows"] = corpus.has_dropped_rows ? "drop" : "cut";
-  if (config.model.from) settings["model"]["from"] = (config.model.lost.value_or(*config.model.from) / "").lexically_normal().parent_path();
+  if (config.model.from)
+    settings["model"]["from"] = (config.model.lost.value_or(*config.model.from) / "").lexically_normal().parent_path();
   Json& eval = settings["data"]["eval"] = Json::array();
   for (const EvalSet& set : corpus.eval) eval.push_back(Json::array({set.name, set.samples.fingerprint()}));
   return settings;

@@ -62,7 +62,8 @@ std::optional<Manifest> find_checkpoint(const fs::path& output, RunIdentity& ide
 
 void set_earlier_records_aside(const fs::path& output) {
   for (const char* name : {"latest", "best"}) {
-    if (std::error_code absent; fs::is_symlink(output / name) && !fs::exists(output / name, absent)) fs::remove(output / name);
+    if (std::error_code absent; fs::is_symlink(output / name) && !fs::exists(output / name, absent))
+      fs::remove(output / name);
   }
   if (!fs::is_regular_file(output / "metrics.jsonl") || fs::is_empty(output / "metrics.jsonl")) return;
   fs::path aside;

@@ -13,7 +13,8 @@ namespace {
 bool has_foreign_file(const fs::path& checkpoint, const Manifest& manifest) {
   return std::ranges::any_of(fs::recursive_directory_iterator(checkpoint), [&](const fs::directory_entry& entry) {
     const std::string name = entry.path().lexically_relative(checkpoint);
-    return !fs::is_directory(entry.symlink_status()) && name != Manifest::kFileName && !manifest.checksums.contains(name);
+    return !fs::is_directory(entry.symlink_status()) && name != Manifest::kFileName &&
+           !manifest.checksums.contains(name);
   });
 }
 
@@ -50,9 +51,12 @@ std::vector<int64_t> prunable_checkpoints(const fs::path& output, int64_t keep, 
 DiskPlan plan_disk(const Recipe& recipe, int64_t checkpoint_bytes) {
   const Config& config = recipe.config;
   const CheckpointOptions& options = config.checkpoint;
-  const std::vector<int64_t> present = fs::is_directory(config.output) ? list_checkpoints(config.output) : std::vector<int64_t>{};
-  const int64_t steps_left = std::max<int64_t>(0, recipe.timeline->total_steps() - (present.empty() ? 0 : present.front()));
-  const int64_t period = options.every ? std::max<int64_t>(1, recipe.timeline->steps_spanned(*options.every)) : std::max<int64_t>(1, steps_left);
+  const std::vector<int64_t> present =
+      fs::is_directory(config.output) ? list_checkpoints(config.output) : std::vector<int64_t>{};
+  const int64_t steps_left =
+      std::max<int64_t>(0, recipe.timeline->total_steps() - (present.empty() ? 0 : present.front()));
+  const int64_t period = options.every ? std::max<int64_t>(1, recipe.timeline->steps_spanned(*options.every))
+                                       : std::max<int64_t>(1, steps_left);
   const bool keeps_best = BestEvaluation(recipe).is_kept();
 
   // A new one is whole before an old one goes.

@@ -45,11 +45,10 @@ void Watchdog::patrol(const std::stop_token& stop) {
     const Span span = spans_ != nullptr ? spans_->innermost().value_or(Span::kReduction) : Span::kReduction;
     const bool is_waiting = span == Span::kReduction || span == Span::kEvaluation;
     if (work_.empty() || elapsed_ < deadline() + (is_waiting ? 2 : 1) * kCourtesy) continue;
-    job_.fail(kExitFailure,
-              fmt::format("{} has been stuck for {} on rank {}, {}. TRAINER_TIMEOUT can give it longer", work_,
-                          format_seconds(elapsed_.count()), job_.rank(),
-                          is_waiting ? "which waits for its device or for a collective"
-                                     : fmt::format("in \"{}\"", kSpanNames[static_cast<size_t>(span)])));
+    job_.fail(kExitFailure, fmt::format("{} has been stuck for {} on rank {}, {}. TRAINER_TIMEOUT can give it longer",
+                                        work_, format_seconds(elapsed_.count()), job_.rank(),
+                                        is_waiting ? "which waits for its device or for a collective"
+                                                   : fmt::format("in \"{}\"", kSpanNames[static_cast<size_t>(span)])));
   }
 }
 
