@@ -53,7 +53,7 @@ function(add_cli_test name device label)
     LABELS ${label} TIMEOUT 1200 SKIP_RETURN_CODE 5 ENVIRONMENT "${environment}")
 endfunction()
 
-foreach(name configs hugging_face remote report saving start tensorboard)
+foreach(name bad_input configs hugging_face remote report saving start tensorboard)
   add_cli_test(${name} cpu cli)
 endforeach()
 foreach(name algorithms commands data doctor formats gradients grpo identity layouts meaning mlp optimizers parity resume sample split)

@@ -12,9 +12,12 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/text.h"
 
 namespace trainer {
 namespace {
+
+constexpr int64_t kLargestWholeFile = 128 << 20;
 
 std::string last_error() { return std::generic_category().message(errno); }
 
@@ -27,10 +30,18 @@ std::string last_error() { return std::generic_category().message(errno); }
 std::string read_file(const fs::path& path) {
   // Read to the end rather than by size, so that a pipe works too.
   const File file = File::open(path);
+  const auto require_small = [&](int64_t bytes) {
+    if (bytes <= kLargestWholeFile) return;
+    throw InputError(
+        "{}: larger than {}, which is too large for a config or a file that describes a model or tokenizer",
+        path.string(), format_bytes(kLargestWholeFile));
+  };
+  require_small(file.size());
   std::string text;
   std::array<char, 1 << 16> block;
   while (const ssize_t count = ::read(file.descriptor(), block.data(), block.size())) {
     if (count < 0 && errno != EINTR) fail_to_read(path);
+    require_small(std::ssize(text) + count);
     if (count > 0) text.append(block.data(), count);
   }
   refuse_lfs_pointer(text, path);

@@ -2,50 +2,13 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
-#include <set>
-#include <vector>
 
 #include "base/error.h"
+#include "base/json_tree.h"
 #include "base/url.h"
 
 namespace trainer {
 namespace {
-
-constexpr int kDeepestNesting = 64;
-
-// Follows the parser, which on its own would let the last of two equal keys win.
-class KeyChecker {
- public:
-  explicit KeyChecker(const std::string& origin) : origin_(origin) {}
-
-  bool operator()(int depth, Json::parse_event_t event, const Json& parsed) {
-    if (depth > kDeepestNesting) throw InputError("{}: nested more than {} deep", origin_, kDeepestNesting);
-    if (event == Json::parse_event_t::object_start) open_.emplace_back();
-    if (event == Json::parse_event_t::object_end) open_.pop_back();
-    if (event == Json::parse_event_t::key) {
-      open_.back().current = parsed.get<std::string>();
-      if (!open_.back().seen.insert(open_.back().current).second) {
-        throw InputError("{}: the key {} is given twice", origin_, path());
-      }
-    }
-    return true;
-  }
-
- private:
-  struct Object {
-    std::set<std::string> seen;
-    std::string current;
-  };
-
-  std::string path() const {
-    std::string result;
-    for (const Object& object : open_) result += (result.empty() ? "" : ".") + object.current;
-    return result;
-  }
-
-  const std::string& origin_;
-  std::vector<Object> open_;
-};
 
 std::string_view hint_at(std::string_view before, char found) {
   const size_t last = before.find_last_not_of(" \t\r\n");
@@ -60,12 +23,13 @@ std::string_view hint_at(std::string_view before, char found) {
 Json parse_json(std::string_view text, const std::string& origin) {
   text = without_byte_order_mark(text, origin);
   try {
-    return Json::parse(text, KeyChecker(origin), /*allow_exceptions=*/true, /*ignore_comments=*/true);
+    return at_place(origin, [&] { return json_tree(text, /*allow_comments=*/true); });
   } catch (const Json::parse_error& error) {
     const std::string_view before = text.substr(0, std::max<size_t>(error.byte, 1) - 1);
     const size_t column = before.size() - (before.rfind('\n') + 1) + 1;
     throw InputError("{}: line {}, column {}: {}{}", origin, std::ranges::count(before, '\n') + 1, column,
-                     plain_reason(error), hint_at(before, before.size() < text.size() ? text[before.size()] : ' '));
+                     why_not_json(text, error.byte, error),
+                     hint_at(before, before.size() < text.size() ? text[before.size()] : ' '));
   } catch (const Json::exception& error) {
     throw InputError("{}: {}", origin, plain_reason(error));
   }

@@ -6,6 +6,7 @@
 #include <cstdlib>
 
 #include "base/error.h"
+#include "base/printable.h"
 #include "base/signals.h"
 #include "base/text.h"
 
@@ -30,9 +31,9 @@ void ProgressReport::reach(int64_t done) {
   const std::string left = format_seconds(std::chrono::duration<double>(now - began_).count() * (1 / share - 1));
   bar_shown_ = is_terminal(STDERR_FILENO);
   if (bar_shown_) {
-    std::fputs(fmt::format("\r\x1b[K{} {}, {} left ", work_, progress_bar(share), left).c_str(), stderr);
+    std::fputs(fmt::format("\r\x1b[K{} {}, {} left ", printable(work_), progress_bar(share), left).c_str(), stderr);
   } else {
-    note(fmt::format("{}: {:.0f}%, {} left", work_, 100 * share, left));
+    note(fmt::format("{}: {:.0f}%, {} left", printable(work_), 100 * share, left));
   }
   next_report_ = now + (bar_shown_ ? 100ms : 30s);
 }

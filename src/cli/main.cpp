@@ -1,6 +1,7 @@
 #include <array>
 #include <cstdio>
 
+#include "base/printable.h"
 #include "base/signals.h"
 #include "base/url.h"
 #include "cli/arguments.h"
@@ -78,7 +79,7 @@ int main(int argc, char** argv) {
     const std::optional<trainer::Placement> placement = trainer::find_placement();
     return placement ? trainer::run_as_rank(*placement, argc, argv) : trainer::run_without_launcher(argc, argv);
   } catch (const std::exception& error) {
-    std::fprintf(stderr, "error: %s\n", trainer::with_clean_urls(error.what()).c_str());
+    std::fprintf(stderr, "error: %s\n", trainer::printable(trainer::with_clean_urls(error.what())).c_str());
     return trainer::exit_status(error);
   }
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/printable.h"
 #include "base/text.h"
 #include "cli/commands.h"
 #include "kernels/devices.h"
@@ -52,7 +53,8 @@ Json as_record(const Plan& plan, const DeviceInfo& device) {
 // A section to a line.
 std::string describe_config(const Json& config) {
   std::vector<std::string> lines;
-  for (const auto& [key, value] : config.items()) lines.push_back(fmt::format("  \"{}\": {}", key, to_text(value)));
+  for (const auto& [key, value] : config.items())
+    lines.push_back(fmt::format("  \"{}\": {}", key, printable(to_text(value))));
   return "{\n" + joined(lines, ",\n") + "\n}\n";
 }
 
@@ -106,9 +108,9 @@ void print_plan(Config config, const Arguments& arguments, const Job& job) {
     const WeightReader checked(*recipe.config.model.from, kModelStem, recipe.parameters());
   }
 
-  std::ranges::for_each(recipe.notes, note);
+  std::ranges::for_each(recipe.notes, note, printable);
   if (arguments.json) {
-    fmt::print("{}\n", to_text(as_record(plan, device)));
+    fmt::print("{}\n", printable(to_text(as_record(plan, device))));
   } else {
     fmt::print("{}\n{}\n{}\n{}", describe_config(fit_to_show(*recipe.config.resolved)),
                describe_run(recipe, plan.layout, device, job.launcher(), threads), describe_split(plan),

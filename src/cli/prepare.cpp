@@ -1,6 +1,10 @@
+#include <sys/stat.h>
+#include <unistd.h>
+
 #include <algorithm>
 
 #include "base/options.h"
+#include "base/printable.h"
 #include "base/progress.h"
 #include "base/text.h"
 #include "base/url.h"
@@ -8,6 +12,7 @@
 #include "data/formats.h"
 #include "data/long_rows.h"
 #include "storage/mds_writer.h"
+#include "storage/remove_at_exit.h"
 
 namespace trainer {
 namespace {
@@ -48,6 +53,21 @@ void require_nothing_in(const fs::path& out) {
   }
 }
 
+// The file is removed by its holder, and a lock on a file that is gone keeps nobody out.
+File lock_folder(const fs::path& lock_path) {
+  const fs::path out = lock_path.parent_path();
+  std::error_code error;
+  if (fs::create_directories(out, error); error)
+    throw InputError("--out: cannot make {}: {}", out.string(), error.message());
+  if (::access(out.c_str(), W_OK) != 0) throw InputError("--out: cannot write in {}", out.string());
+  File lock = File::append_to(lock_path);
+  struct stat status {};
+  if (!lock.try_lock() || ::fstat(lock.descriptor(), &status) != 0 || status.st_nlink == 0) {
+    throw InputError("--out: another trainer prepare is writing {}", out.string());
+  }
+  return lock;
+}
+
 // Returns the number of tokens.
 int64_t write_rows(const Dataset& samples, bool with_labels, const fs::path& out) {
   MdsWriter writer(out,
@@ -70,6 +90,10 @@ int64_t write_rows(const Dataset& samples, bool with_labels, const fs::path& out
 void prepare_command(const PrepareArguments& arguments) {
   const fs::path out = local_path("--out", arguments.out);
   require_nothing_in(out);
+  const fs::path lock_path = out / ".preparing.lock";
+  const File lock = lock_folder(lock_path);
+  const RemoveAtExit when_done(lock_path);
+  require_nothing_in(out);  // another may have finished meanwhile
   const ScratchFolder scratch(out / ".preparing");
   std::vector<std::string> notes;
   std::vector<Listing> listings(arguments.inputs.size());
@@ -82,7 +106,7 @@ void prepare_command(const PrepareArguments& arguments) {
   const Reading reading{arguments.seq_len, tokenizer.vocab().value_or(kAnyVocabulary), notes};
   Dataset rows = files.open({scratch.path(), tokenizer}, reading, long_rows).rows;
   if (long_rows == LongRows::kDrop) rows = without_long_rows(rows, files.name(), notes);
-  std::ranges::for_each(notes, note);
+  std::ranges::for_each(notes, note, printable);
 
   const fs::path staged = scratch.path() / "set";
   const int64_t tokens = write_rows(rows, files.content() != Content::kText, staged);
@@ -91,7 +115,7 @@ void prepare_command(const PrepareArguments& arguments) {
   // Until the index is there, the folder is no data set.
   std::partition(written.begin(), written.end(), [](const fs::path& path) { return path.filename() != "index.json"; });
   for (const fs::path& path : written) fs::rename(path, out / path.filename());
-  fmt::print("{}: {}, {}\n", out.string(), counted(rows.size(), "sample"), counted(tokens, "token"));
+  fmt::print("{}: {}, {}\n", printable(out.string()), counted(rows.size(), "sample"), counted(tokens, "token"));
 }
 
 }  // namespace trainer

@@ -1,3 +1,4 @@
+#include "base/printable.h"
 #include "cli/commands.h"
 #include "report/page.h"
 #include "report/run_files.h"
@@ -34,7 +35,7 @@ void report_command(const ReportArguments& arguments) {
   summaries.reserve(runs.size());
   for (const RunFile& run : runs) summaries.push_back(summarise_run(run.history, run.name));
   write_file(out, report_page(summaries));
-  fmt::print("wrote {}\n", out.string());
+  fmt::print("wrote {}\n", printable(out.string()));
 }
 
 }  // namespace trainer

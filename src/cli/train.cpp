@@ -1,5 +1,6 @@
 #include <nlohmann/json.hpp>
 
+#include "base/printable.h"
 #include "base/text.h"
 #include "cli/commands.h"
 #include "train/loop.h"
@@ -64,7 +65,7 @@ int train(Rank& rank, const Arguments& arguments, Job& job) {
   const bool finished = progress.clock.step == total_steps;
   // Algorithms must still see it, since the checkpoint is older than what they made of it.
   if (evaluation_logged && (finished || config.algorithms.empty())) progress.evaluation_owed = false;
-  if (const auto why = why_idle(rank.recipe(), progress, arguments); why && job.rank() == 0) note(*why);
+  if (const auto why = why_idle(rank.recipe(), progress, arguments); why && job.rank() == 0) note(printable(*why));
   rank.announce(progress.clock.step);
 
   StopConditions stop{arguments.stop_after, arguments.deadline};

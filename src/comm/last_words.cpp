@@ -8,6 +8,7 @@
 #include <cstdio>
 #include <future>
 
+#include "base/printable.h"
 #include "base/signals.h"
 #include "base/url.h"
 #include "comm/socket.h"
@@ -42,7 +43,7 @@ void LastWords::exit(const Verdict& verdict, const std::function<void()>& tell_o
   const Deadline claim_ends = deadline_in(kClaimTime);
 
   std::packaged_task<void()> speak([&] {
-    if (prints) std::fputs(fmt::format("error: {}\n", with_clean_urls(verdict.message)).c_str(), stderr);
+    if (prints) std::fputs(fmt::format("error: {}\n", printable(with_clean_urls(verdict.message))).c_str(), stderr);
     // The lock keeps the owner of the action from clearing it and destroying what it uses.
     const std::lock_guard lock(action_mutex_);
     try {

@@ -39,15 +39,14 @@ class ArrayExamples final : public ExampleSource {
 
  private:
   std::vector<float> inputs(int64_t index) const override {
-    const StoredNumbers row = inputs_.row(index);
     std::vector<float> inputs;
-    inputs.reserve(row.count);
-    rules().add_inputs(row.reals(), row.type->is_byte(), inputs);
+    inputs.reserve(inputs_.width());
+    rules().add_inputs(inputs_.row(index), has_bytes(), inputs);
     return inputs;
   }
 
-  Label label(int64_t index) const override { return labels_ ? labels_->row(index).reals() : Label(); }
-  bool has_bytes() const override { return inputs_.row(0).type->is_byte(); }
+  Label label(int64_t index) const override { return labels_ ? labels_->row(index) : Label(); }
+  bool has_bytes() const override { return inputs_.has_bytes(); }
   std::string place(int64_t index) const override { return fmt::format("{}: example {}", name_, index); }
 
   void identify_values(Hasher& hasher) const override {

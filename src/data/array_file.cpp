@@ -28,18 +28,12 @@ bool ArrayFile::is_at(const fs::path& path) {
   return start.starts_with(NpyHeader::kMagic) || idx_type(start) != nullptr;
 }
 
-ArrayFile::ArrayFile(const fs::path& path)
-    : name_(path.string()), file_(path), is_compressed_(Decompressor(path).is_compressed()) {
-  if (is_compressed_) {
-    const auto bytes = std::make_shared<const std::string>(read_expanded(path));
-    elements_ = *bytes;
-    memory_ = bytes;
-  } else {
-    const auto file = std::make_shared<const MappedFile>(path);
-    elements_ = file->bytes();
-    memory_ = file;
-  }
+ArrayFile::ArrayFile(const fs::path& path) : name_(path.string()), file_(path) {
+  if (Decompressor(path).is_compressed()) expanded_ = std::make_shared<const std::string>(read_expanded(path));
+  const auto mapping = expanded_ ? nullptr : std::make_shared<const MappedFile>(path);
+  elements_ = mapping ? mapping->bytes() : *expanded_;
   at_place(name_, [&] { lay_out(elements_.starts_with(NpyHeader::kMagic) ? read_npy_header() : read_idx_header()); });
+  if (mapping) mapped_.emplace(file_, FilePart::View{mapping, elements_});
 }
 
 std::vector<int64_t> ArrayFile::read_idx_header() {
@@ -79,30 +73,30 @@ void ArrayFile::lay_out(const std::vector<int64_t>& shape) {
                      with_commas(std::ssize(elements_)));
   }
   rows_ = shape.front();
-  first_row_.first = elements_.data();
   first_row_.count = bytes / first_row_.type->size / rows_;
   first_row_.stride = is_by_column_ ? rows_ : 1;
 }
 
-StoredNumbers ArrayFile::row(int64_t index) const {
+std::vector<double> ArrayFile::row(int64_t index) const {
+  const FilePart::View view = elements();
   StoredNumbers row = first_row_;
-  row.first += index * (is_by_column_ ? 1 : row.count) * row.type->size;
-  return row;
+  row.first = view.bytes.data() + index * (is_by_column_ ? 1 : row.count) * row.type->size;
+  return row.reals();
 }
 
 void ArrayFile::identify(Hasher& hasher) const {
-  hasher.add(first_row_.type->name).add(first_row_.stride).add_sample_of(elements_);
+  hasher.add(first_row_.type->name).add(first_row_.stride).add_sample_of(elements().bytes);
 }
 
 void ArrayFile::add_unhashed(std::vector<Unhashed>& parts) const {
   if (elements_.size() <= Hasher::kWholeUpTo) return;
   // What is in memory is quick to hash, and does not follow how it was compressed.
-  parts.push_back(is_compressed_ ? Unhashed{.form = "expanded", .version = Hasher().add(elements_).digest()}
-                                 : Unhashed{.files = {file_}});
+  parts.push_back(expanded_ ? Unhashed{.form = "expanded", .version = Hasher().add(elements_).digest()}
+                            : Unhashed{.files = {file_}});
 }
 
 void ArrayFile::add_file(WatchedFiles& files) const {
-  if (!is_compressed_) files.insert(&file_);
+  if (mapped_) files.insert(&file_);
 }
 
 }  // namespace trainer

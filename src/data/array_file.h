@@ -1,6 +1,7 @@
 #pragma once
 
 #include "data/source.h"
+#include "storage/file_part.h"
 #include "storage/numbers.h"
 
 namespace trainer {
@@ -16,7 +17,8 @@ class ArrayFile {
   const std::string& name() const { return name_; }
   int64_t rows() const { return rows_; }
   int64_t width() const { return first_row_.count; }
-  StoredNumbers row(int64_t index) const;
+  bool has_bytes() const { return first_row_.type->is_byte(); }
+  std::vector<double> row(int64_t index) const;
   // These are as Source has them.
   void identify(Hasher& hasher) const;
   void add_unhashed(std::vector<Unhashed>& parts) const;
@@ -27,12 +29,13 @@ class ArrayFile {
   std::vector<int64_t> read_idx_header();
   std::vector<int64_t> read_npy_header();
   void lay_out(const std::vector<int64_t>& shape);
+  FilePart::View elements() const { return mapped_ ? mapped_->view() : FilePart::View{nullptr, elements_}; }
 
   std::string name_;
   WatchedFile file_;
-  bool is_compressed_;
-  std::shared_ptr<const void> memory_;  // keeps the views valid
-  std::string_view elements_;
+  std::shared_ptr<const std::string> expanded_;  // of a compressed file
+  std::optional<FilePart> mapped_;               // of any other
+  std::string_view elements_;                    // once a mapped file is open, only its size may be used
   bool is_by_column_ = false;
   int64_t rows_ = 0;
   StoredNumbers first_row_;

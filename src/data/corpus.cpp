@@ -11,6 +11,7 @@
 #include "data/long_rows.h"
 #include "data/order.h"
 #include "data/selection.h"
+#include "data/token_eviction.h"
 
 namespace trainer {
 namespace {
@@ -135,8 +136,10 @@ Corpus CorpusFiles::open(const Tokenizer& tokenizer, const Reading& reading, std
     return opened;
   };
   const std::vector<EntryRows> train = open_all("data.train", train_, for_training_);
+  const std::vector<EntryRows> eval = open_all("data.eval", eval_, /*trains=*/false);
+  trim_token_cache(cache.folder, options_.cache_bytes);
   return assemble_corpus(
-      options_, for_training_, train, open_all("data.eval", eval_, /*trains=*/false), eval_limit, reading.notes,
+      options_, for_training_, train, eval, eval_limit, reading.notes,
       [&](size_t entry, Dataset rows) { return training_samples(train_[entry], std::move(rows), reading.notes); });
 }
 

@@ -1,6 +1,7 @@
 #include "data/id_array.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/error.h"
 #include "base/text.h"
@@ -11,8 +12,8 @@ namespace {
 class IdSource final : public TokenSource {
  public:
   IdSource(IdArray array, const Reading& reading)
-      : TokenSource(reading.seq_len), array_(std::move(array)), vocab_(reading.vocab) {
-    const int64_t ids = std::ssize(array_.bytes) / array_.type->size;
+      : TokenSource(reading.seq_len), array_(std::move(array)), ids_(array_.take_bytes()), vocab_(reading.vocab) {
+    const int64_t ids = std::ssize(ids_) / array_.type->size;
     stride_ = array_.row_length.value_or(reading.seq_len);
     length_ = array_.row_length.value_or(reading.seq_len + 1);
     rows_ = ids == 0 ? 0 : (array_.row_length ? ids : ids - 1) / stride_;
@@ -32,11 +33,11 @@ class IdSource final : public TokenSource {
   }
 
   void identify(Hasher& hasher) const override {
-    hasher.add(array_.type->name).add_sample_of(array_.digest.empty() ? array_.bytes : array_.digest);
+    hasher.add(array_.type->name).add_sample_of(array_.digest.empty() ? ids_.view().bytes : array_.digest);
   }
 
   void add_unhashed(std::vector<Unhashed>& parts) const override {
-    if (array_.digest.empty() && array_.bytes.size() > Hasher::kWholeUpTo) parts.push_back({.files = {array_.origin}});
+    if (array_.digest.empty() && ids_.size() > Hasher::kWholeUpTo) parts.push_back({.files = {array_.origin}});
   }
 
   void add_files_of(int64_t /*index*/, WatchedFiles& files) const override {
@@ -45,7 +46,8 @@ class IdSource final : public TokenSource {
 
  private:
   std::vector<int32_t> ids_from(int64_t first, int64_t count) const {
-    const char* start = array_.bytes.data() + first * array_.type->size;
+    const FilePart::View view = ids_.view();
+    const char* start = view.bytes.data() + first * array_.type->size;
     const std::vector<int64_t> ids = StoredNumbers{array_.type, start, count, 1, array_.is_big_endian}.integers();
     const auto bad = std::ranges::find_if(ids, [&](int64_t id) { return id < 0 || id >= vocab_; });
     if (bad != ids.end()) {
@@ -56,6 +58,7 @@ class IdSource final : public TokenSource {
   }
 
   IdArray array_;
+  FilePart ids_;
   int64_t vocab_;
   int64_t rows_;
   int64_t stride_;  // from one row's first id to the next one's
@@ -63,6 +66,8 @@ class IdSource final : public TokenSource {
 };
 
 }  // namespace
+
+FilePart IdArray::take_bytes() { return {origin, {std::move(file), std::exchange(bytes, {})}}; }
 
 void IdArray::refuse(std::string_view why) const { throw InputError("{}: {}", origin.path().string(), why); }
 

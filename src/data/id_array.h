@@ -4,21 +4,26 @@
 #include <optional>
 
 #include "data/source.h"
+#include "storage/file_part.h"
 #include "storage/numbers.h"
 
 namespace trainer {
 
 struct IdArray {
-  explicit IdArray(const fs::path& path) : origin(path), file(path), bytes(file.bytes()) {}
+  explicit IdArray(const fs::path& path)
+      : origin(path), file(std::make_shared<MappedFile>(path)), bytes(file->bytes()) {}
 
   WatchedFile origin;
-  MappedFile file;
+  std::shared_ptr<const MappedFile> file;
   std::string_view bytes;            // within the file
   const NumberType* type = nullptr;  // of integers
   bool is_big_endian = false;
   std::optional<int64_t> row_length;  // without it, the ids are one stream
   std::string digest;                 // of all the ids, for a file of the token cache, which never changes
+  std::shared_ptr<const void> claim;  // keeps such a file in the cache
 
+  // Gives up `file` and `bytes`, for the time after the header is read.
+  FilePart take_bytes();
   [[noreturn]] void refuse(std::string_view why) const;
   // Refuses the file unless it holds just as many ids as `promiser` says.
   void require_count(uint64_t count, std::string_view promiser) const;

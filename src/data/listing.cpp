@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "base/url.h"
+#include "data/own_files.h"
 #include "storage/mds.h"
 #include "storage/mds_index.h"
 
@@ -27,6 +28,14 @@ std::vector<fs::path> matching_entries(const fs::path& folder, const std::string
   return entries;
 }
 
+std::vector<fs::path> data_entries(const fs::path& folder, const std::string& pattern) {
+  std::vector<fs::path> entries = matching_entries(folder, pattern);
+  std::erase_if(entries, [](const fs::path& entry) {
+    return is_cache_file(entry) || (fs::is_directory(entry) && is_run_folder(entry));
+  });
+  return entries;
+}
+
 class Lister {
  public:
   std::set<std::string> files;
@@ -37,13 +46,16 @@ class Lister {
     const auto next = std::next(part);
     if (!has_wildcard(part->string()) || fs::exists(path / *part)) return match(path / *part, next, end);
     if (*part != "**") {
-      for (const fs::path& entry : matching_entries(path, part->string())) match(entry, next, end);
+      // Whoever writes runs/*/rollouts means what lies in a run's folder.
+      const bool names_next = next != end && !next->empty() && !has_wildcard(next->string());
+      for (const fs::path& entry : (names_next ? matching_entries : data_entries)(path, part->string()))
+        match(entry, next, end);
     } else if (next == end || next->empty()) {
       add(path);
     } else if (path.empty() || fs::is_directory(path)) {
       inside(path, [&] {
         match(path, next, end);
-        for (const fs::path& entry : matching_entries(path, "*")) match(entry, part, end);
+        for (const fs::path& entry : data_entries(path, "*")) match(entry, part, end);
       });
     }
   }
@@ -53,7 +65,7 @@ class Lister {
       files.insert(path.string());
     } else if (path.empty() || fs::is_directory(path)) {
       inside(path, [&] {
-        for (const fs::path& entry : matching_entries(path, "*")) add(entry);
+        for (const fs::path& entry : data_entries(path, "*")) add(entry);
       });
     } else if (fs::is_symlink(path) && !fs::exists(path)) {
       throw InputError("{} is a link to nothing", path.string());
@@ -129,10 +141,13 @@ Listing list_data(const std::string& pattern) {
     return {{fs::is_directory(pattern) ? pattern : folder_of(pattern).string()}};
   }
   Listing listing{.files = list_files(pattern)};
-  for (const fs::path& folder : outermost_mds_folders(listing.files)) {
-    listing.mds_sets.push_back(folder_of(folder / kMdsIndexName));
-    std::erase_if(listing.files, [&](const fs::path& path) { return lies_in(path, folder); });
-  }
+  const std::vector<fs::path> folders = outermost_mds_folders(listing.files);
+  for (const fs::path& folder : folders) listing.mds_sets.push_back(folder_of(folder / kMdsIndexName));
+  // All that lies in a folder sorts directly after it.
+  std::erase_if(listing.files, [&](const fs::path& path) {
+    const auto after = std::ranges::upper_bound(folders, path);
+    return after != folders.begin() && lies_in(path, after[-1]);
+  });
   return listing;
 }
 

@@ -9,6 +9,8 @@
 namespace trainer {
 namespace {
 
+constexpr size_t kLongestHeader = 1 << 20;
+
 // The text between `open` and `close` after a key of the header, which is a Python dictionary.
 std::string_view field(std::string_view header, std::string_view key, char open, std::string_view close) {
   const size_t at = header.find(key);
@@ -37,6 +39,7 @@ NpyHeader NpyHeader::take(std::string_view& bytes) {
   const bool first_version = bytes[kMagic.size()] == 1;
   const size_t start = first_version ? 10 : 12;
   const size_t size = first_version ? load<uint16_t>(&bytes[8]) : load<uint32_t>(&bytes[8]);
+  if (size > kLongestHeader) throw InputError("its header is longer than {}", format_bytes(kLongestHeader));
   if (start + size > bytes.size()) throw InputError("the file ends inside its header");
   const std::string_view text = bytes.substr(start, size);
   bytes.remove_prefix(start + size);

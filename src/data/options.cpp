@@ -188,7 +188,8 @@ DataOptions read_data_options(Section data, SampleKind kind) {
           .value_or(default_cache());
   local_path("data.cache", options.cache);
   options.cache_bytes = static_cast<int64_t>(
-      0x1p30 * data.get("cache_gib", 32.0, "The most GiB of downloaded and unpacked shards that it keeps.",
+      0x1p30 * data.get("cache_gib", 32.0,
+                        "The most GiB that it keeps of tokens, and again of downloaded and unpacked shards.",
                         {.low = 0, .high = 1e9, .includes_low = false}));
   return options;
 }

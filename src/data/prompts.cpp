@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "base/json_tree.h"
 #include "base/progress.h"
 #include "base/text.h"
 #include "data/corpus_listing.h"
@@ -43,11 +44,12 @@ Json parse_record(std::string_view line) {
     throw InputError("each line must be one JSON object, {{...}}; `jq -c '.[]'` turns a list into such lines");
   try {
     // The text goes to other programs as it is, so it may not have the comments that `parse_json` allows.
-    std::ignore = Json::parse(line);
+    return json_tree(line);
+  } catch (const Json::parse_error& error) {
+    throw InputError("broken JSON: {}", why_not_json(line, error.byte, error));
   } catch (const Json::exception& error) {
     throw InputError("broken JSON: {}", plain_reason(error));
   }
-  return parse_json(line, "the record");
 }
 
 void check_prompt(const Json& record) {

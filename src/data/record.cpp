@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "base/error.h"
-#include "base/json.h"
+#include "base/json_tree.h"
 #include "data/text_reader.h"
 #include "storage/mds.h"
 
@@ -16,6 +16,8 @@ namespace {
 // Fills a record straight from the parser's events, which is several times faster than building a tree.
 class RecordParser final : public nlohmann::json_sax<Json> {
  public:
+  explicit RecordParser(std::string_view line) : line_(line) {}
+
   Record record;
   std::string problem;
   std::string problem_if_ids;  // beside text, "labels" may be anything
@@ -72,7 +74,7 @@ class RecordParser final : public nlohmann::json_sax<Json> {
   bool binary(Json::binary_t& /*value*/) override { return other_value(); }
 
   bool parse_error(size_t column, const std::string& /*token*/, const nlohmann::detail::exception& error) override {
-    return fail(fmt::format("broken JSON at column {}: {}", column, plain_reason(error)));
+    return fail(fmt::format("broken JSON at column {}: {}", column, why_not_json(line_, column, error)));
   }
 
  private:
@@ -90,6 +92,7 @@ class RecordParser final : public nlohmann::json_sax<Json> {
     return false;
   }
 
+  std::string_view line_;
   int64_t depth_ = 0;
   std::string key_;
   std::optional<std::vector<int64_t>>* list_ = nullptr;
@@ -188,7 +191,7 @@ void add_messages(const Json& list, std::vector<Message>& messages) {
 Record Record::parse(std::string_view line) {
   // The parser would take a zero byte for the end of the line, and so lose whatever follows it.
   if (line.find('\0') != std::string_view::npos) throw InputError("it holds a zero byte; {}", kEncodingAdvice);
-  RecordParser parser;
+  RecordParser parser(line);
   if (!Json::sax_parse(line, &parser)) throw InputError("{}", parser.problem);
   if (parser.record.input_ids && !parser.problem_if_ids.empty()) throw InputError("{}", parser.problem_if_ids);
   if (!parser.record.input_ids && parser.has_conversation)

@@ -1,6 +1,7 @@
 #include "data/text_reader.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/error.h"
 #include "base/text.h"
@@ -24,6 +25,7 @@ TextReader::TextReader(const fs::path& path, std::string encoding)
 }
 
 std::string TextReader::read_block(size_t size) {
+  text_.erase(0, std::exchange(passed_, 0));
   std::string bytes(size, '\0');
   bytes.resize(file_.read(bytes));
   ended_ = bytes.empty();
@@ -36,33 +38,33 @@ std::string TextReader::read_block(size_t size) {
 
 void TextReader::fill(size_t size) {
   // By doubling, so that a small file costs little.
-  while (!ended_ && text_.size() < size)
-    read_block(std::clamp(std::min(text_.size(), size - text_.size()), kSmallestRead, kLargestRead));
+  while (!ended_ && text().size() < size)
+    read_block(std::clamp(std::min(text().size(), size - text().size()), kSmallestRead, kLargestRead));
 }
 
 void TextReader::widen(std::string_view what) {
-  if (text_.size() >= kLongest) {
+  if (text().size() >= kLongest) {
     throw InputError("{}: line {}: {} is longer than {}", name_, line_, what, format_bytes(kLongest));
   }
-  fill(std::min(2 * text_.size() + 1, kLongest));
+  fill(std::min(2 * text().size() + 1, kLongest));
 }
 
 void TextReader::advance(size_t bytes) {
   line_ += std::ranges::count(text().substr(0, bytes), '\n');
-  text_.erase(0, bytes);
+  passed_ += std::min(bytes, text().size());
 }
 
 std::string TextReader::take_lines(size_t size) {
   size_t last = 0;
   fill(size);
-  while ((last = text_.find('\n', size - 1)) == std::string::npos && !ended_) widen("a line");
-  std::string lines = text_.substr(0, last == std::string::npos ? last : last + 1);
+  while ((last = text().find('\n', size - 1)) == std::string::npos && !ended_) widen("a line");
+  std::string lines(text().substr(0, last == std::string::npos ? last : last + 1));
   advance(lines.size());
   return lines;
 }
 
 std::optional<TextReader::Line> TextReader::take_line() {
-  while (!ended_ || !text_.empty()) {
+  while (!ended_ || !text().empty()) {
     const int64_t number = line_;
     std::string text = take_lines(1);
     if (!trimmed(text).empty()) return Line{std::move(text), number};

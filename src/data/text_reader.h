@@ -22,7 +22,7 @@ class TextReader {
   // `encoding` is `data.encoding`. Wherever the file is not in it, reading throws InputError.
   TextReader(const fs::path& path, std::string encoding);
 
-  std::string_view text() const { return text_; }
+  std::string_view text() const { return std::string_view(text_).substr(passed_); }
   // Whether the window reaches the end of the file.
   bool ended() const { return ended_; }
   // Of the window's first byte, from 1.
@@ -48,6 +48,7 @@ class TextReader {
   Decompressor file_;
   TextDecoder decoder_;
   std::string text_;
+  size_t passed_ = 0;  // bytes before the window; erasing them at each line would move all that follows
   bool ended_ = false;
   int64_t line_ = 1;
 };

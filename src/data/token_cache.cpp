@@ -9,6 +9,7 @@
 #include "base/progress.h"
 #include "base/text.h"
 #include "base/workers.h"
+#include "data/token_eviction.h"
 #include "storage/remove_at_exit.h"
 
 namespace trainer {
@@ -77,6 +78,7 @@ std::unique_ptr<TokenSource> TokenCache::open(std::span<const Input> inputs, con
   // Tokens give the text away, which may be private.
   const bool has_folder = make_private_folder(folder);
   const fs::path path = folder / (name.digest() + ".tokens");
+  const std::shared_ptr<const void> while_it_is_made = claim_token_file(path);
   const auto open_if_whole = [&] { return open_token_file(path, stamp, reading); };
   if (auto source = open_if_whole()) return source;
 
@@ -101,6 +103,8 @@ std::unique_ptr<TokenSource> TokenCache::open(std::span<const Input> inputs, con
   auto source = open_token_file(partial, stamp, reading);
   if (!source) throw Error("{} changed while it was being written", partial.string());
   fs::rename(partial, path);
+  // One that is mapped anew for each read must know its lasting name.
+  if (auto renamed = open_if_whole()) return renamed;
   return source;
 }
 

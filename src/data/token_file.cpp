@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "data/id_array.h"
+#include "data/token_eviction.h"
 
 namespace trainer {
 namespace {
@@ -29,19 +30,26 @@ std::string_view view(const Digest& digest) { return {digest.data(), digest.size
 
 class RowSource final : public TokenSource {
  public:
-  RowSource(IdArray values, std::string_view index, const Reading& reading)
-      : TokenSource(reading.seq_len), values_(std::move(values)), index_(index), vocab_(reading.vocab) {}
+  // The array holds the values, and then the index.
+  RowSource(IdArray array, int64_t values, int64_t rows, const Reading& reading)
+      : TokenSource(reading.seq_len),
+        array_(std::move(array)),
+        bytes_(array_.take_bytes()),
+        values_(values),
+        rows_(rows),
+        vocab_(reading.vocab) {}
 
-  int64_t size() const override { return std::ssize(index_) / int64_t{sizeof(RowEntry)}; }
-  int64_t whole_length(int64_t index) const override { return std::max(entry(index).length - 1, 0); }
-  void identify(Hasher& hasher) const override { hasher.add(values_.digest); }
+  int64_t size() const override { return rows_; }
+  int64_t whole_length(int64_t index) const override { return std::max(entry(bytes_.view(), index).length - 1, 0); }
+  void identify(Hasher& hasher) const override { hasher.add(array_.digest); }
 
   Row whole_row(int64_t index) const override {
-    const RowEntry at = entry(index);
+    const FilePart::View file = bytes_.view();
+    const RowEntry at = entry(file, index);
     Row row;
     for (int64_t i = at.first; i < at.first + at.length; ++i) {
-      row.ids.push_back(value(i, /*is_label=*/false));
-      row.labels.push_back(value(i + at.length, /*is_label=*/true));
+      row.ids.push_back(value(file, i, /*is_label=*/false));
+      row.labels.push_back(value(file, i + at.length, /*is_label=*/true));
     }
     return row;
   }
@@ -49,23 +57,24 @@ class RowSource final : public TokenSource {
  private:
   static constexpr std::string_view kDamaged = "it is damaged; remove it, and it is made again";
 
-  RowEntry entry(int64_t index) const {
-    const auto entry = load<RowEntry>(&index_[index * sizeof(RowEntry)]);
-    if (entry.first < 0 || entry.length < 0 ||
-        entry.first > std::ssize(values_.bytes) / 4 - 2 * int64_t{entry.length}) {
-      values_.refuse(kDamaged);
+  RowEntry entry(const FilePart::View& file, int64_t index) const {
+    const auto entry = load<RowEntry>(&file.bytes[4 * values_ + index * sizeof(RowEntry)]);
+    if (entry.first < 0 || entry.length < 0 || entry.first > values_ - 2 * int64_t{entry.length}) {
+      array_.refuse(kDamaged);
     }
     return entry;
   }
 
-  int32_t value(int64_t place, bool is_label) const {
-    const auto id = load<int32_t>(&values_.bytes[4 * place]);
-    if ((id < 0 || id >= vocab_) && !(is_label && id == kNoTarget)) values_.refuse(kDamaged);
+  int32_t value(const FilePart::View& file, int64_t place, bool is_label) const {
+    const auto id = load<int32_t>(&file.bytes[4 * place]);
+    if ((id < 0 || id >= vocab_) && !(is_label && id == kNoTarget)) array_.refuse(kDamaged);
     return id;
   }
 
-  IdArray values_;
-  std::string_view index_;
+  IdArray array_;
+  FilePart bytes_;
+  int64_t values_;
+  int64_t rows_;
   int64_t vocab_;
 };
 
@@ -108,9 +117,12 @@ void TokenFileWriter::finish(const std::string& stamp) {
 }
 
 std::unique_ptr<TokenSource> open_token_file(const fs::path& path, const std::string& stamp, const Reading& reading) {
+  // Claimed before it is looked for, so that it cannot go in between.
+  std::shared_ptr<const void> claim = claim_token_file(path);
   if (!fs::exists(path)) return nullptr;
   IdArray values(path);
-  const std::string_view bytes = values.file.bytes();
+  values.claim = std::move(claim);
+  const std::string_view bytes = values.bytes;
   if (bytes.size() < sizeof(Trailer)) return nullptr;
   const auto trailer = load<Trailer>(&bytes[bytes.size() - sizeof(Trailer)]);
   if (view(trailer.stamp) != stamp || !trailer.fits(bytes.size())) return nullptr;
@@ -119,8 +131,8 @@ std::unique_ptr<TokenSource> open_token_file(const fs::path& path, const std::st
   values.type = NumberType::named(trailer.value_size == 2 ? "uint16" : "int32");
   values.digest = view(trailer.content);
   if (trailer.is_stream != 0) return open_ids(std::move(values), {reading.seq_len, reading.vocab, reading.notes});
-  const std::string_view index = bytes.substr(values.bytes.size(), trailer.rows * sizeof(RowEntry));
-  return std::make_unique<RowSource>(std::move(values), index, reading);
+  values.bytes = bytes;
+  return std::make_unique<RowSource>(std::move(values), trailer.values, trailer.rows, reading);
 }
 
 }  // namespace trainer

@@ -2,7 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "base/json.h"
+#include "base/json_tree.h"
 
 namespace trainer {
 
@@ -16,7 +16,7 @@ History::History(const fs::path& path, int64_t resumed_step) : file_(File::appen
     for (end = text.rfind('\n') + 1; end > 0;) {
       const size_t begin = text.substr(0, end - 1).rfind('\n') + 1;
       const std::string_view line = text.substr(begin, end - begin);
-      const Json record = Json::parse(line, nullptr, /*allow_exceptions=*/false);
+      const Json record = json_or_null(line);
       if (record.contains("step") && record["step"] <= resumed_step) {
         const Json event = record.value("event", Json());
         if (event == "step") break;

@@ -6,6 +6,7 @@
 #include <cstdio>
 #include <nlohmann/json.hpp>
 
+#include "base/printable.h"
 #include "base/progress.h"
 
 namespace trainer {
@@ -123,7 +124,7 @@ void Log::write(const Json& record) {
   running_ = record["event"] != "end";
   last_step_ = std::max(last_step_.load(), record["step"].get<int64_t>());
   const std::string line = to_text(record);
-  print(settings_.json ? line + "\n" : table_.render(record));
+  print(settings_.json ? printable(line) + "\n" : table_.render(record));
   if (history_) history_->append(line);
   if (tensorboard_) tensorboard_->add(record);
 }

@@ -6,6 +6,7 @@
 #include <array>
 #include <nlohmann/json.hpp>
 
+#include "base/printable.h"
 #include "base/progress.h"
 #include "base/text.h"
 
@@ -24,8 +25,7 @@ std::string cell(const Json& record, const char* key, fmt::format_string<double>
 
 std::string eval_line(const Json& record) {
   std::string line = "eval";
-  // As JSON, so that control characters in a name cannot reach the terminal.
-  if (record.contains("name")) line += fmt::format(" {}", to_text(record["name"]));
+  if (record.contains("name")) line += fmt::format(" {}", printable(to_text(record["name"])));
   std::vector<std::string> figures;
   for (const auto& [key, value] : record.items()) {
     if (!value.is_number_float() && !value.is_null()) continue;
@@ -41,7 +41,9 @@ std::string sample_lines(const Json& record) {
   std::string text = record["prompt"].get<std::string>() + record["text"].get<std::string>();
   std::erase_if(
       text, [](unsigned char letter) { return (letter < ' ' && letter != '\n' && letter != '\t') || letter == 0x7f; });
-  return "  | " + joined(split(text, '\n'), "\n  | ") + "\n";
+  std::string lines;
+  for (const std::string& line : split(text, '\n')) lines += "  | " + printable(line) + "\n";
+  return lines;
 }
 
 std::string account(const Json& record) {
@@ -98,7 +100,7 @@ std::string Table::render(const Json& record) {
   } else if (event == "sample") {
     text += sample_lines(record);
   } else if (event == "checkpoint") {
-    text += fmt::format("saved {}\n", record["path"].get<std::string>());
+    text += fmt::format("saved {}\n", printable(record["path"].get<std::string>()));
   } else if (event == "end") {
     text += account(record) + end_line(record);
   }

@@ -9,6 +9,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "base/json_tree.h"
 
 namespace trainer {
 namespace {
@@ -184,7 +185,7 @@ void TensorBoardLog::replay(const fs::path& history) {
     const std::string_view line = rest.substr(0, rest.find('\n'));
     rest.remove_prefix(std::min(rest.size(), line.size() + 1));
     // A damaged line costs one point of a plot, which is no reason to keep a run from resuming.
-    pending += encoded(Json::parse(line, nullptr, /*allow_exceptions=*/false));
+    pending += encoded(json_or_null(line));
     if (pending.size() >= kBytesPerWrite) file_.write(std::exchange(pending, {}));
   }
   file_.write(pending);

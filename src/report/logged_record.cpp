@@ -4,7 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
-#include "base/json.h"
+#include "base/json_tree.h"
 #include "report/plain_json.h"
 
 namespace trainer {
@@ -13,7 +13,7 @@ namespace {
 // Fills a record straight from a parser's events, since a tree for each of a million lines would be slow.
 class LoggedRecordBuilder final : public nlohmann::json_sax<Json> {
  public:
-  explicit LoggedRecordBuilder(LoggedRecord& record) : record_(record) {
+  LoggedRecordBuilder(LoggedRecord& record, std::string_view line) : record_(record), line_(line) {
     record_.numbers.clear();
     record_.texts.clear();
     record_.spans.clear();
@@ -63,8 +63,8 @@ class LoggedRecordBuilder final : public nlohmann::json_sax<Json> {
   bool string(std::string& value) override { return hear_text(value); }
   bool boolean(bool /*value*/) override { return check_place(); }
   bool binary(binary_t& /*value*/) override { return check_place(); }
-  bool parse_error(size_t /*position*/, const std::string& /*token*/, const Json::exception& error) override {
-    throw InputError("not JSON: {}", plain_reason(error));
+  bool parse_error(size_t position, const std::string& /*token*/, const Json::exception& error) override {
+    throw InputError("not JSON: {}", why_not_json(line_, position, error));
   }
 
  private:
@@ -78,6 +78,7 @@ class LoggedRecordBuilder final : public nlohmann::json_sax<Json> {
   }
 
   LoggedRecord& record_;
+  std::string_view line_;
   std::string key_;
   int depth_ = 0;
   bool in_spans_ = false;
@@ -86,8 +87,8 @@ class LoggedRecordBuilder final : public nlohmann::json_sax<Json> {
 }  // namespace
 
 void LoggedRecord::parse(std::string_view line) {
-  if (LoggedRecordBuilder builder(*this); PlainJsonScanner(line, builder).scan()) return;
-  LoggedRecordBuilder afresh(*this);
+  if (LoggedRecordBuilder builder(*this, line); PlainJsonScanner(line, builder).scan()) return;
+  LoggedRecordBuilder afresh(*this, line);
   Json::sax_parse(line, &afresh);
 }
 

@@ -101,8 +101,11 @@ RunSummary summarise_run(const fs::path& history, std::string name) {
 
   RunSummary run{.name = std::move(name)};
   LoggedRecord record;
-  std::string line;
-  for (int64_t number = 1; std::getline(file, line); ++number) {
+  constexpr int64_t kLongestLine = 16 << 20;
+  std::string buffer(kLongestLine + 1, '\0');
+  int64_t number = 1;
+  for (; file.getline(buffer.data(), std::ssize(buffer)); ++number) {
+    const std::string_view line(buffer.data(), file.gcount() - (file.eof() ? 0 : 1));
     const std::string_view text = trimmed(number == 1 ? without_byte_order_mark(line, history.string()) : line);
     if (text.empty()) continue;
     at_place([&] { return fmt::format("{}: line {}", history.string(), number); },
@@ -111,6 +114,8 @@ RunSummary summarise_run(const fs::path& history, std::string name) {
              });
   }
   if (file.bad()) fail_to_read(history);
+  if (!file.eof())
+    throw InputError("{}: line {} is longer than {}", history.string(), number, format_bytes(kLongestLine));
   if (run.launches.empty() && run.training.empty() && run.evaluation.empty()) {
     throw InputError("{} holds no records of a run", history.string());
   }

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "base/json_tree.h"
 #include "base/text.h"
 #include "reward/child_process.h"
 #include "reward/command.h"
@@ -30,7 +31,7 @@ std::string request_lines(std::span<const Attempt> attempts) {
 
 // The parser refuses numbers that are not finite.
 std::optional<double> reward_in(std::string_view line) {
-  const Json answer = Json::parse(line, nullptr, /*allow_exceptions=*/false);
+  const Json answer = json_or_null(line);
   const Json& reward = answer.contains("reward") ? answer["reward"] : answer;
   return reward.is_number() ? std::optional(reward.get<double>()) : std::nullopt;
 }

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/url.h"
+#include "storage/file_part.h"
 #include "storage/mds_files.h"
 #include "storage/mds_shard.h"
 #include "storage/prefetcher.h"
@@ -18,6 +19,13 @@ constexpr size_t kMostMappedInPlace = 1024;
 // Each shard that is mapped from the cache takes a file descriptor, and room that no other process can reclaim.
 constexpr size_t kLongestWish = 128;
 constexpr size_t kMostMappedUnwished = 2;
+
+// As `mapping_permit`, for those descriptors: there may be more data sets than a process can have files open.
+std::shared_ptr<const void> lease_permit() {
+  constexpr int64_t kMostKept = 256;
+  static const std::shared_ptr<const void> permit = std::make_shared<char>();
+  return permit.use_count() <= kMostKept ? permit : nullptr;
+}
 
 }  // namespace
 
@@ -48,8 +56,13 @@ class MdsReader::State {
       lock.unlock();
       return result.get();
     }
+    std::shared_ptr<const void> permit = cache_ ? lease_permit() : mapping_permit();
+    if (!permit && std::ranges::count(wish_, shard) == 0) {
+      lock.unlock();
+      return map(files_.shards()[shard]);
+    }
     std::promise<std::shared_ptr<const MdsShard>> promise;
-    mappings_[shard] = {promise.get_future(), ++uses_};
+    mappings_[shard] = {promise.get_future(), ++uses_, std::move(permit)};
     unmap_unwished(cache_ ? kMostMappedUnwished : kMostMappedInPlace);
     lock.unlock();
     try {
@@ -87,6 +100,7 @@ class MdsReader::State {
   struct Mapping {
     std::shared_future<std::shared_ptr<const MdsShard>> shard;
     int64_t last_use;
+    std::shared_ptr<const void> permit;
   };
 
   Cache::Item item_for(const MdsShardEntry& entry, const std::stop_token& stop) const {
@@ -96,7 +110,7 @@ class MdsReader::State {
   std::shared_ptr<const MdsShard> map(const MdsShardEntry& entry) {
     if (const std::optional<fs::path> path = files_.in_place(entry)) {
       auto shard = std::make_shared<MdsShard>(entry, *path, path->string(), std::nullopt);
-      MdsFiles::verify(entry, *path);
+      verify_once(entry, *path);
       return shard;
     }
     if (!cache_) throw InputError("{} has changed since the run began", files_.name_of(entry.raw));
@@ -107,6 +121,18 @@ class MdsReader::State {
     const std::stop_token stop = cancelled_.get_token();
     Cache::Lease lease = cache_->get(item_for(entry, stop), give_up_room, stop);
     return std::make_shared<MdsShard>(entry, lease.path, files_.name_of(entry.stored()), std::move(lease.lock));
+  }
+
+  // A shard without a permit is mapped for each sample, and hashing it as often would take far too long.
+  void verify_once(const MdsShardEntry& entry, const fs::path& path) {
+    Hasher hasher;
+    WatchedFile(path).stamp(hasher);
+    std::unique_lock lock(mutex_);
+    if (verified_[&entry] == hasher.digest()) return;
+    lock.unlock();
+    MdsFiles::verify(entry, path);
+    lock.lock();
+    verified_[&entry] = hasher.digest();
   }
 
   bool fetch_ahead(int64_t shard, const std::stop_token& stop) const {
@@ -138,6 +164,7 @@ class MdsReader::State {
 
   std::mutex mutex_;
   std::map<int64_t, Mapping> mappings_;
+  std::map<const MdsShardEntry*, std::string> verified_;  // the stamp that the file had then
   int64_t uses_ = 0;
   std::vector<int64_t> wish_;
   std::optional<LockFile> wanted_;

@@ -7,6 +7,7 @@
 #include "base/dealing.h"
 #include "base/error.h"
 #include "base/hash.h"
+#include "base/json_tree.h"
 #include "base/watched_file.h"
 #include "train/migrations.h"
 
@@ -19,7 +20,7 @@ std::string checksum_of(const Json& fields) { return Hasher().add(to_text(fields
 
 // Nothing unless the file is as it was written.
 std::optional<Json> checked_fields(const std::string& text) {
-  Json fields = Json::parse(text, nullptr, /*allow_exceptions=*/false);
+  Json fields = json_or_null(text);
   if (!fields.contains("checksum")) return std::nullopt;
   const Json checksum = fields["checksum"];
   fields.erase("checksum");

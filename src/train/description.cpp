@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include "base/printable.h"
 #include "base/text.h"
 
 namespace trainer {
@@ -49,7 +50,8 @@ std::string describe_split(const Mesh& mesh) {
 
 std::string describe_run(const Recipe& recipe, const Layout& layout, const DeviceInfo& device,
                          const std::string& launcher, int threads) {
-  std::string text = fmt::format("model   {}\ndata    {}\n", describe_model(recipe), describe_data(recipe));
+  std::string text =
+      fmt::format("model   {}\ndata    {}\n", printable(describe_model(recipe)), printable(describe_data(recipe)));
   if (recipe.timeline) text += fmt::format("steps   {}\n", describe_steps(recipe, layout));
   return text + fmt::format("ranks   {}{} on {}{}, {}{}\n", layout.mesh.world.count,
                             launcher == "none" ? "" : " (" + launcher + ")", device.name,

@@ -8,6 +8,7 @@
 
 #include "base/build_id.h"
 #include "base/error.h"
+#include "base/printable.h"
 #include "base/text.h"
 #include "kernels/devices.h"
 #include "train/description.h"
@@ -45,7 +46,7 @@ Rank::Rank(Config config, Task task, bool json, Job& job)
   }
   log_.emplace(settings);
   job.on_failure([this] { log_->fail(); });
-  if (job.rank() == 0) std::ranges::for_each(recipe_.notes, note);
+  if (job.rank() == 0) std::ranges::for_each(recipe_.notes, note, printable);
 }
 
 Rank::~Rank() { job_.on_failure({}); }

@@ -8,6 +8,7 @@
 #include "base/url.h"
 #include "data/examples.h"
 #include "data/foreign_ids.h"
+#include "data/own_files.h"
 #include "data/prompts.h"
 #include "data/token_counter.h"
 #include "data/tokenizer_files.h"
@@ -17,16 +18,19 @@
 namespace trainer {
 namespace {
 
-// A run that read its own output would have other data at each restart.
-void refuse_output_in_data(const Config& config) {
-  for (const DataOptions::Entry& entry : config.data.train) {
-    if (std::error_code absent; !fs::is_directory(entry.path, absent)) continue;
-    const fs::path within =
-        fs::weakly_canonical(fs::absolute(config.output)).lexically_relative(fs::canonical(entry.path));
-    // ".." leads out of the folder, and any other name with a dot in front is hidden.
-    if (within == "." ||
-        std::ranges::none_of(within, [](const fs::path& name) { return name.native().starts_with('.'); })) {
-      throw InputError("output: {} lies in data.train, {}; choose one outside it", config.output.string(), entry.path);
+// A run's folder is left out of the data. One that holds data already would so take it away at the first restart.
+void refuse_output_in_data(const fs::path& output, std::string_view key,
+                           const std::vector<DataOptions::Entry>& entries) {
+  // ".." leads out of a folder, and any other name with a dot in front is hidden.
+  const auto is_hidden = [](const fs::path& path) { return path.filename().native().starts_with('.'); };
+  std::error_code absent;
+  for (const DataOptions::Entry& entry : entries) {
+    if (!fs::is_directory(entry.path, absent) || !fs::is_directory(output, absent)) continue;
+    const fs::path within = fs::canonical(output).lexically_relative(fs::canonical(entry.path));
+    if (within == "." || (std::ranges::none_of(within, is_hidden) && !is_run_folder(output) &&
+                          !std::all_of(fs::directory_iterator(output), {}, is_hidden))) {
+      throw InputError("output: {} lies in {}, {}, and holds other files; choose a new folder", output.string(), key,
+                       entry.path);
     }
   }
 }
@@ -170,7 +174,10 @@ Recipe::Recipe(Config given, Task task) : config(std::move(given)), task(task) {
   if (task == Task::kEvaluate && data.eval.empty() && data.held_out == 0) {
     throw InputError("data.eval is missing. It names the data to evaluate on.");
   }
-  if (task == Task::kTrain) refuse_output_in_data(config);
+  if (task == Task::kTrain) {
+    refuse_output_in_data(config.output, "data.train", data.train);
+    refuse_output_in_data(config.output, "data.eval", data.eval);
+  }
   corpus = config.model.mlp ? open_examples(*this) : config.objective.grpo ? open_prompts(*this) : open_tokens(*this);
   if (config.preview) at_place("eval.prompt", [&] { check_preview(*this); });
   if (task == Task::kEvaluate) return;

@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "base/error.h"
+#include "base/printable.h"
 #include "base/watched_file.h"
 #include "train/checkpoint_writer.h"
 
@@ -44,8 +45,8 @@ void move_aside(const fs::path& checkpoint, const std::string& damaged_file) {
   fs::path aside = checkpoint.string() + ".damaged";
   for (int number = 2; fs::exists(aside); ++number) aside = fmt::format("{}.damaged-{}", checkpoint.string(), number);
   fs::rename(checkpoint, aside);
-  note(fmt::format("passing over {}: its {} is missing or damaged. It is now {}", checkpoint.string(), damaged_file,
-                   aside.filename().string()));
+  note(printable(fmt::format("passing over {}: its {} is missing or damaged. It is now {}", checkpoint.string(),
+                             damaged_file, aside.filename().string())));
 }
 
 }  // namespace
@@ -101,8 +102,9 @@ void set_earlier_records_aside(const fs::path& output) {
   for (const char* name : {"rollouts", "tensorboard", "trace.json", "report.html", "metrics.jsonl"}) {
     if (fs::exists(output / name)) fs::rename(output / name, aside / name);
   }
-  note(fmt::format("{} has no checkpoint, so the run starts from step 0; the records that it had are now in {}",
-                   output.string(), aside.filename().string()));
+  note(printable(
+      fmt::format("{} has no checkpoint, so the run starts from step 0; the records that it had are now in {}",
+                  output.string(), aside.filename().string())));
 }
 
 void load_checkpoint(const Manifest& manifest, Engine& engine) {

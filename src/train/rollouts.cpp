@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "base/json_tree.h"
 #include "comm/job.h"
 
 namespace trainer {
@@ -45,7 +46,7 @@ std::vector<Rollout> Roller::complete(const Batch& prompts, const Tensor& weight
   for (const auto& [first, count] : request.cut.micro_batches_of(replicas_, prompts.size())) {
     const size_t earlier = rollouts.size();
     for (int64_t sample = first; sample < first + count; ++sample) {
-      const std::vector<int32_t> ids = recipe_.encode_prompt(Json::parse(prompts.record(sample)));
+      const std::vector<int32_t> ids = recipe_.encode_prompt(json_tree(prompts.record(sample)));
       for (int64_t generation = 0; generation < request.generations; ++generation)
         rollouts.push_back({sample, generation, ids});
     }

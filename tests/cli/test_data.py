@@ -108,7 +108,7 @@ def test_prepare_reads_its_inputs_as_one_stream_and_can_try_again(lab):
     flags = ["--tokenizer", "bytes", "--seq-len", 7, "--out", lab.path("mds")]
     assert "b.jsonl: line 2" in prepare(good, bad, *flags).stderr
     assert "1 sample, 7 tokens" in prepare(good, good, *flags).stdout
-    assert "lies in data.train" in lab.refusal(lab.config(str(lab.folder)))
+    assert "lies in data.train" in lab.refusal(lab.config(str(lab.folder)), output=lab.folder)
 
 
 @cpu_only
