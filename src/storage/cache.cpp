@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <charconv>
+#include <map>
+#include <mutex>
 #include <optional>
 #include <system_error>
 #include <vector>
@@ -67,6 +69,33 @@ std::vector<Entry> list_entries(const fs::path& folder) {
   std::ranges::sort(entries, {}, &Entry::last_use);
   return entries;
 }
+
+// Listing the folder for each of very many small shards would take time by their square. So a long listing that finds
+// room vouches for some more shards of this process, within a share of that room too small to matter to others.
+class SpareRoom {
+ public:
+  void grant(const fs::path& folder, int64_t entries, int64_t free_bytes) {
+    constexpr int64_t kLongListing = 256;
+    const std::scoped_lock lock(mutex_);
+    grants_[folder] = {entries < kLongListing ? 0 : entries / 8, free_bytes / 1024};
+  }
+
+  bool take(const fs::path& folder, int64_t bytes) {
+    const std::scoped_lock lock(mutex_);
+    Grant& grant = grants_[folder];
+    grant.bytes -= bytes;
+    return --grant.shards >= 0 && grant.bytes >= 0;
+  }
+
+ private:
+  struct Grant {
+    int64_t shards = 0;
+    int64_t bytes = 0;
+  };
+
+  std::mutex mutex_;
+  std::map<fs::path, Grant> grants_;
+};
 
 }  // namespace
 
@@ -147,6 +176,9 @@ Cache::Room Cache::fetch(const Item& item, Need need, const std::stop_token& sto
 }
 
 Cache::Room Cache::make_room(int64_t bytes, Need need, LockFile& locks) const {
+  static SpareRoom spare;
+  if (spare.take(folder_, bytes)) return Room::kFound;
+
   int64_t excess = bytes - options_.limit_bytes;
   bool has_downloads = false;
   std::vector<Entry> entries;
@@ -159,6 +191,7 @@ Cache::Room Cache::make_room(int64_t bytes, Need need, LockFile& locks) const {
     has_downloads |= entry.is_partial;
     if (!entry.is_partial) entries.push_back(std::move(entry));
   }
+  spare.grant(folder_, std::ssize(entries), -excess);
 
   std::vector<fs::path> evicted;
   const auto evict_unless_in_use = [&](const Entry& entry) {

@@ -13,7 +13,11 @@ constexpr std::chrono::seconds kPause{1};
 }  // namespace
 
 void Prefetcher::replace_list(std::span<const int64_t> shards) {
+  // A run may go through more data sets than it can have threads. These end once the mutex is free.
+  std::vector<std::jthread> idle;
   const std::scoped_lock lock(mutex_);
+  if (shards.empty() && under_way_ == 0) idle.swap(threads_);
+  for (std::jthread& thread : idle) thread.request_stop();
   list_.assign(shards.begin(), shards.end());
   ++replacements_;
   while (threads_.size() < std::min(kThreads, shards.size())) {
@@ -27,6 +31,7 @@ void Prefetcher::work(const std::stop_token& stop) {
   while (list_replaced_.wait(lock, stop, [this] { return !list_.empty(); }) && !stop.stop_requested()) {
     const int64_t shard = list_.front();
     list_.pop_front();
+    ++under_way_;
     const auto is_outdated = [this, seen = replacements_] { return replacements_ != seen; };
     for (bool done = false; !done && !stop.stop_requested();) {
       lock.unlock();
@@ -34,6 +39,7 @@ void Prefetcher::work(const std::stop_token& stop) {
       lock.lock();
       done = done || list_replaced_.wait_for(lock, stop, kPause, is_outdated);
     }
+    --under_way_;
   }
 }
 

@@ -30,6 +30,7 @@ class Prefetcher {
   std::condition_variable_any list_replaced_;
   std::deque<int64_t> list_;
   int64_t replacements_ = 0;
+  int under_way_ = 0;
   std::vector<std::jthread> threads_;  // last, so that they end first
 };
 
