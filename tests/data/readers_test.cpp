@@ -184,7 +184,12 @@ TEST_CASE("tokens are made again when their text or their file changes, and only
   options.cache = folder.path() / "cache";
   const auto first_id = [&] { return all_of(open(options).train)[0].first[0]; };
   CHECK(first_id() == 'a');
-  const fs::path cached = list_files(options.cache / "tokens/*.tokens").at(0);
+  const auto token_files = [&] {
+    std::vector<fs::path> files(fs::directory_iterator(options.cache / "tokens"), {});
+    std::erase_if(files, [](const fs::path& path) { return path.extension() != ".tokens"; });
+    return files;
+  };
+  const fs::path cached = token_files().at(0);
   const auto made = fs::last_write_time(cached) - std::chrono::hours(1);
   fs::last_write_time(cached, made);
   CHECK((first_id() == 'a' && fs::last_write_time(cached) == made));
@@ -192,7 +197,7 @@ TEST_CASE("tokens are made again when their text or their file changes, and only
   CHECK(first_id() == 'a');
   folder.write("text/a", "xyz");
   CHECK(first_id() == 'x');
-  CHECK(list_files(options.cache / "tokens/*.tokens").size() == 1);
+  CHECK(token_files().size() == 1);
 }
 
 TEST_CASE("JSONL rows, as people save them") {
