@@ -54,7 +54,7 @@ TEST_CASE("a bad prompt is refused by file and line") {
       {R"({"prompt": ""})", R"("prompt" is empty)"},
       {R"({"prompt": []})", R"("prompt" is empty)"},
       {R"({"prompt": ["a"]})", R"(a message needs a "role")"},
-      {R"({"prompt": "a", "prompt": "b"})", "the record: the key prompt is given twice"},
+      {R"({"prompt": "a", "prompt": "b"})", "the key prompt is given twice"},
       {R"({"prompt": "a"} // b)", "broken JSON"},
       {R"(["a"])", "each line must be one JSON object"},
   }));
