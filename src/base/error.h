@@ -9,6 +9,8 @@
 #include <type_traits>
 #include <utility>
 
+#include "base/printable.h"
+
 namespace trainer {
 
 inline constexpr int kExitFailure = 1;
@@ -58,6 +60,6 @@ inline int exit_status(const std::exception& error) {
 }
 
 // Tells the user something that is no error. Only rank 0 should.
-inline void note(std::string_view text) { std::fputs(fmt::format("note: {}\n", text).c_str(), stderr); }
+inline void note(std::string_view text) { std::fputs(fmt::format("note: {}\n", printable(text)).c_str(), stderr); }
 
 }  // namespace trainer

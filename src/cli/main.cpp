@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdio>
 
+#include "base/printable.h"
 #include "base/signals.h"
 #include "base/url.h"
 #include "cli/arguments.h"
@@ -124,7 +125,7 @@ int main(int argc, char** argv) {
     if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) throw trainer::Error("cannot write to standard output");
     return status;
   } catch (const std::exception& error) {
-    std::fprintf(stderr, "error: %s\n", trainer::with_clean_urls(error.what()).c_str());
+    std::fprintf(stderr, "error: %s\n", trainer::printable(trainer::with_clean_urls(error.what())).c_str());
     return trainer::exit_status(error);
   }
 }

@@ -8,6 +8,7 @@
 #include <cstdio>
 #include <future>
 
+#include "base/printable.h"
 #include "base/signals.h"
 #include "base/url.h"
 #include "comm/socket.h"
@@ -44,7 +45,8 @@ void LastWords::exit(const Verdict& verdict, const std::function<void()>& tell_o
   std::packaged_task<void()> speak([&] {
     if (prints)
       std::fputs(
-          fmt::format("{}: {}\n", verdict.status == 0 ? "note" : "error", with_clean_urls(verdict.message)).c_str(),
+          fmt::format("{}: {}\n", verdict.status == 0 ? "note" : "error", printable(with_clean_urls(verdict.message)))
+              .c_str(),
           stderr);
     // The lock keeps the owner of the action from clearing it and destroying what it uses.
     const std::lock_guard lock(action_mutex_);

@@ -8,7 +8,9 @@
 #include "base/error.h"
 #include "base/progress.h"
 #include "base/text.h"
+#include "base/wait.h"
 #include "base/workers.h"
+#include "data/token_eviction.h"
 #include "storage/remove_at_exit.h"
 
 namespace trainer {
@@ -77,6 +79,7 @@ std::unique_ptr<TokenSource> TokenCache::open(std::span<const Input> inputs, con
   // Tokens give the text away, which may be private.
   const bool has_folder = make_private_folder(folder);
   const fs::path path = folder / (name.digest() + ".tokens");
+  const std::shared_ptr<const void> while_it_is_made = claim_token_file(path);
   const auto open_if_whole = [&] { return open_token_file(path, stamp, reading); };
   if (auto source = open_if_whole()) return source;
 
@@ -85,7 +88,8 @@ std::unique_ptr<TokenSource> TokenCache::open(std::span<const Input> inputs, con
   }
   ProgressReport progress("tokenizing " + format_bytes(bytes), bytes);
   File lock = File::append_to(path.string() + ".lock");
-  for (; !lock.try_lock(); progress.heed_signal()) std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  for (Wait wait("another process that tokenizes the same data"); !lock.try_lock(); wait.go_on())
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
   if (auto source = open_if_whole()) return source;
 
   const fs::path partial = partial_path(path);
@@ -101,6 +105,8 @@ std::unique_ptr<TokenSource> TokenCache::open(std::span<const Input> inputs, con
   auto source = open_token_file(partial, stamp, reading);
   if (!source) throw Error("{} changed while it was being written", partial.string());
   fs::rename(partial, path);
+  // One that is mapped anew for each read must know its lasting name.
+  if (auto renamed = open_if_whole()) return renamed;
   return source;
 }
 

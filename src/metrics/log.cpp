@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "base/printable.h"
 #include "base/progress.h"
 
 namespace trainer {
@@ -127,7 +128,7 @@ void Log::write(const Json& record) {
   const std::string line = to_text(record);
   if (history_) history_->append(line);
   if (tensorboard_) tensorboard_->add(record);
-  console_.print(settings_.json ? line + "\n" : table_.render(record));
+  console_.print(settings_.json ? printable(line) + "\n" : table_.render(record));
 }
 
 }  // namespace trainer
