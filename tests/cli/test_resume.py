@@ -245,7 +245,7 @@ def test_torchrun_brings_a_killed_job_back(lab):
 
 
 def poisoned(lab, **changes):
-    """A model in which one token's embedding is so large that its norm is NaN, and data in which only the fifth sample has that token."""
+    """A model with one embedding so large that its norm is NaN, and data whose fifth sample alone has that token."""
     model = {"layers": 1, "tie_embeddings": False}
     folder = lab.run(lab.config(duration=1, model=model)).output / "step-1"
     content = bytearray((folder / "model.safetensors").read_bytes())
