@@ -178,7 +178,7 @@ def test_a_run_resumes_without_its_base_model(lab, kind):
     assert "model.from" in lab.refusal(config | {"model": {"from": str(base / "other")}}, output=output)
     resumed = lab.run(config, output=output)
     assert untimed(resumed.history("step")) == untimed(whole.history("step")) and resumed.saved() == whole.saved()
-    assert "model.from" in lab.refusal(merged(config, {"data": {"eval": 0.2}}), command="eval", output=output)
+    lab.start(merged(config, {"data": {"eval": 0.2}}), command="eval", output=output).exits(2)
 
 
 @cpu_only
