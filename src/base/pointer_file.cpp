@@ -10,8 +10,11 @@ namespace trainer {
 void point_at(const fs::path& pointer, const fs::path& target) {
   const fs::path folder = pointer.parent_path(), fresh = folder / fmt::format(".{}", pointer.filename().string());
   // Copying a run without keeping links turns this one into a folder, which no link can replace.
-  if (fs::is_directory(fs::symlink_status(pointer)))
-    fs::rename(pointer, fmt::format("{}-before-{}", pointer.string(), target.string()));
+  if (fs::is_directory(fs::symlink_status(pointer))) {
+    fs::path aside = fmt::format("{}-before-{}", pointer.string(), target.string());
+    while (fs::exists(aside)) aside += "-again";
+    fs::rename(pointer, aside);
+  }
   fs::remove(fresh);
   std::error_code no_links;
   fs::create_directory_symlink(target, fresh, no_links);

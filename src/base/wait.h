@@ -47,7 +47,17 @@ class Wait {
 struct WaitCounts {
   std::atomic<int64_t> here = 0;       // the calls of Wait::go_on in this process
   std::atomic<int64_t> elsewhere = 0;  // as the heartbeats tell
+  std::atomic<int> slow_works = 0;     // while there are any, the watchdog adds to `here`
 };
 WaitCounts& wait_counts();
+
+// For as long as it lives, this rank does work that may take any time, such as writing to a disk.
+class SlowWork {
+ public:
+  SlowWork() { ++wait_counts().slow_works; }
+  SlowWork(const SlowWork&) = delete;
+  SlowWork& operator=(const SlowWork&) = delete;
+  ~SlowWork() { --wait_counts().slow_works; }
+};
 
 }  // namespace trainer

@@ -20,7 +20,7 @@ int eval_command(Config config, const Arguments& arguments, Job& job) {
     job.all_gather("");  // a rank that fails ends the others, so rank 0 must have reported
     if (!results.is_finite()) throw Error("the evaluation is not finite, so the model or its inputs are too large");
     if (signal != 0 || !cut_short) rank.log().end(0, signal != 0 ? "signal" : "finished");
-    if (signal == 0) rank.log().require_printed();
+    if (signal == 0) rank.log().require_written();
     job.finish();
     return signal != 0 ? 128 + signal : 0;
   });

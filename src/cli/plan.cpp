@@ -6,10 +6,10 @@
 #include "base/text.h"
 #include "cli/commands.h"
 #include "kernels/devices.h"
+#include "train/checkpoint/retention.h"
 #include "train/description.h"
 #include "train/fitting.h"
 #include "train/rank.h"
-#include "train/retention.h"
 
 namespace trainer {
 namespace {

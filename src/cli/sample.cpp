@@ -17,7 +17,7 @@
 #include "model/misfit.h"
 #include "model/weight_files.h"
 #include "tokenize/utf8.h"
-#include "train/checkpoint_files.h"
+#include "train/checkpoint/checkpoint_files.h"
 
 namespace trainer {
 namespace {

@@ -2,10 +2,10 @@
 
 #include "base/text.h"
 #include "cli/commands.h"
+#include "train/checkpoint/resume.h"
+#include "train/checkpoint/retention.h"
 #include "train/loop.h"
 #include "train/rank.h"
-#include "train/resume.h"
-#include "train/retention.h"
 
 namespace trainer {
 namespace {
@@ -72,19 +72,27 @@ int train(Rank& rank, const Arguments& arguments, Job& job) {
   if (job.rank() == 0) plan_disk(rank.recipe(), bytes_of(engine.saved_states)).require_room(config.output);
   checkpoint ? load_checkpoint(*checkpoint, engine) : rank.start_afresh();
   job.all_gather("");  // the history is cut only once every rank is ready to go on
-  if (!checkpoint && job.rank() == 0) set_earlier_records_aside(config.output);
+  if (!checkpoint && job.rank() == 0) {
+    set_earlier_records_aside(config.output);
+    output.name_rescued_work();
+  }
   const bool in_history = rank.log().keep_history(config.output, progress.clock.step, config.tensorboard);
   const bool evaluation_logged = !job.all_gather(in_history ? "logged" : "").front().empty();
   if (const auto why = why_idle(rank.recipe(), progress, arguments); why && job.rank() == 0) note(*why);
+  // The duration has been cut to the steps that are done, and so this is now the last.
+  if (checkpoint && checkpoint->format_version > 1 && !progress.is_final && progress.clock.step == total_steps)
+    progress.evaluation_owed = true;
   rank.announce(progress.clock.step);
 
   Spans spans(engine.backend.stopwatch(), config.trace ? kMostSpansInTrace / job.size() : 0);
-  CheckpointWriter checkpoints(engine, identity, output, job, rank.log());
-  Loop loop(engine, {progress, evaluation_logged, arguments.stop_after}, checkpoints, failure, spans, rank.log(), job);
+  Watchdog watchdog(job, rank.device().kind, &spans);
+  CheckpointWriter checkpoints(engine, identity, output, watchdog, job, rank.log());
+  Loop loop(engine, {progress, evaluation_logged, arguments.stop_after}, checkpoints, failure, watchdog, spans,
+            rank.log(), job);
   const int status = or_fail(job, [&] { return loop.run(); });
   if (job.rank() == 0 && !output.is_lost()) remove_stop_file();
   if (config.trace) write_trace(spans, config.output, job);
-  if (status == 0) rank.log().require_printed();
+  if (status == 0) rank.log().require_written();
   job.finish();
   return status;
 }

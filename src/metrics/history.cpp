@@ -45,8 +45,29 @@ History::History(const fs::path& path, int64_t resumed_step) : file_(File::appen
     }
   }
   if (lost_checkpoint) keep_copy(path, *lost_checkpoint, resumed_step);
-  file_.truncate(static_cast<int64_t>(end));
-  file_.write(kept_tail);
+  file_->truncate(static_cast<int64_t>(end));
+  file_->write(kept_tail);
+}
+
+void History::append(std::string_view text) {
+  unwritten_ += text;
+  const int64_t before = file_->size();
+  try {
+    file_->write(unwritten_);
+  } catch (const Error&) {
+    unwritten_.erase(0, file_->size() - before);
+    throw;
+  }
+  unwritten_.clear();
+}
+
+void History::sync(const fs::path& path) {
+  if (!fs::exists(path)) {
+    fs::copy_file(fmt::format("/proc/self/fd/{}", file_->descriptor()), path);
+    file_.emplace(File::append_to(path));
+  }
+  append("");
+  file_->sync();
 }
 
 }  // namespace trainer

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "base/files.h"
 
 namespace trainer {
@@ -7,16 +9,21 @@ namespace trainer {
 // metrics.jsonl, in which each step stands once however often the run was restarted.
 class History {
  public:
+  static constexpr const char* kFileName = "metrics.jsonl";
+
   // Drops what an earlier launch recorded after `resumed_step`, since that will be done again.
   History(const fs::path& path, int64_t resumed_step);
 
   // Whether the step that the run resumes from already has an `eval` record.
   bool has_evaluation() const { return has_evaluation_; }
-  void append(const std::string& line) { file_.write(line + "\n"); }
-  void sync() { file_.sync(); }
+  // What it cannot write, it throws for, and keeps for the next call.
+  void append(std::string_view text);
+  // If no file is at `path`, because it was removed or the run has had to move, it is first written there again.
+  void sync(const fs::path& path);
 
  private:
-  File file_;
+  std::optional<File> file_;
+  std::string unwritten_;
   bool has_evaluation_ = false;
 };
 

@@ -31,18 +31,29 @@ Log::Log(const Settings& settings)
 
 bool Log::keep_history(const fs::path& output, int64_t resumed_step, bool tensorboard) {
   if (settings_.silent) return false;
-  const fs::path path = output / "metrics.jsonl";
+  const fs::path path = output / History::kFileName;
   history_.emplace(path, resumed_step);
   if (tensorboard) tensorboard_.emplace(output / "tensorboard", path);
   return history_->has_evaluation();
 }
 
-void Log::sync() {
-  if (history_) history_->sync();
+template <class Write>
+void Log::or_remember(const Write& write) {
+  try {
+    write();
+  } catch (const std::runtime_error&) {
+    if (!failure_) failure_ = std::current_exception();
+  }
+}
+
+void Log::sync(const fs::path& output) {
+  const std::lock_guard lock(mutex_);
+  if (history_) or_remember([&] { history_->sync(output / History::kFileName); });
 }
 
 // Whoever closes the output of a run that has a history, as `head` does, has lost nothing.
-void Log::require_printed() const {
+void Log::require_written() const {
+  if (failure_) std::rethrow_exception(failure_);
   const std::error_code& error = console_.error();
   const bool was_closed =
       error == std::errc::broken_pipe || error == std::errc::bad_file_descriptor || error == std::errc::io_error;
@@ -126,8 +137,8 @@ void Log::write(const Json& record) {
   running_ = record["event"] != "end";
   last_step_ = std::max(last_step_.load(), record["step"].get<int64_t>());
   const std::string line = to_text(record);
-  if (history_) history_->append(line);
-  if (tensorboard_) tensorboard_->add(record);
+  if (history_) or_remember([&] { history_->append(line + "\n"); });
+  if (tensorboard_) or_remember([&] { tensorboard_->add(record); });
   console_.print(settings_.json ? printable(line) + "\n" : table_.render(record));
 }
 

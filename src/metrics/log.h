@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <exception>
 #include <mutex>
 
 #include "base/figures.h"
@@ -55,10 +56,12 @@ class Log {
 
   // From here on records also go to the run's folder. Returns History::has_evaluation, on the rank that writes them.
   bool keep_history(const fs::path& output, int64_t resumed_step, bool tensorboard);
-  // Returns once all records so far are on the disk.
-  void sync();
-  // For the very end, since records that could not be printed are no reason to lose a run.
-  void require_printed() const;
+  // Returns once all records so far are on the disk, in that folder, or have failed to get there.
+  void sync(const fs::path& output);
+  // Why a record could not be written to the run's folder. It is not thrown at once, so that the run can save first.
+  std::exception_ptr failure() const { return failure_; }
+  // Throws that, or why records could not be printed. For the very end.
+  void require_written() const;
 
   // Shown only above the table.
   void introduce(const std::string& text);
@@ -74,6 +77,8 @@ class Log {
   void fail() noexcept;
 
  private:
+  template <class Write>
+  void or_remember(const Write& write);
   void emit(const Json& record);
   void write(const Json& record);
 
@@ -82,6 +87,7 @@ class Log {
   Console console_;
   std::optional<History> history_;
   std::optional<TensorBoardLog> tensorboard_;
+  std::exception_ptr failure_;
   bool running_ = false;
   std::atomic<int64_t> last_step_ = 0;
   std::timed_mutex mutex_;

@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "base/url.h"
-#include "train/checkpoint_files.h"
+#include "train/checkpoint/checkpoint_files.h"
 
 namespace trainer {
 namespace {

@@ -6,8 +6,8 @@
 #include "generate/generator.h"
 #include "optim/gradients.h"
 #include "optim/optimizer.h"
-#include "train/checkpoint_files.h"
-#include "train/collector.h"
+#include "train/checkpoint/checkpoint_files.h"
+#include "train/checkpoint/collector.h"
 #include "train/objective.h"
 #include "train/recipe.h"
 

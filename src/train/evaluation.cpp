@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "base/wait.h"
 #include "data/loader.h"
 
 namespace trainer {
@@ -22,6 +23,8 @@ Totals evaluate_set(const Mixture& samples, const Tensor& average, Engine& engin
   Loader loader(samples, /*shuffle=*/std::nullopt);
   const Batch* batch = nullptr;
   const auto advance_to = [&](int64_t next) {
+    const Watchdog::Watch watch(watchdog, next > 0 ? Watchdog::Kind::kEvaluation : Watchdog::Kind::kExchange,
+                                "the evaluation");
     statistics.clear();
     Counts counts;
     bool has_failed = false;
@@ -39,7 +42,6 @@ Totals evaluate_set(const Mixture& samples, const Tensor& average, Engine& engin
   };
   Totals totals = advance_to(0);
   for (int64_t first = 0; first < samples.size() && !agreed_ending(totals.votes()); first += size) {
-    const Watchdog::Watch watch(watchdog, "the evaluation");
     totals += advance_to(first + size);
   }
   return totals;
@@ -47,6 +49,7 @@ Totals evaluate_set(const Mixture& samples, const Tensor& average, Engine& engin
 
 // Its noise is the same each time, so that what changes is what the model has learnt.
 std::string preview(Engine& engine) {
+  const SlowWork others_wait;
   const Recipe& recipe = engine.recipe;
   const PreviewOptions& options = *recipe.config.preview;
   const std::vector<int32_t> ids = recipe.tokenizer.encode_prompt(options.prompt);

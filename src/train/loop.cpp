@@ -9,8 +9,8 @@
 
 namespace trainer {
 
-Loop::Loop(Engine& engine, const Launch& launch, CheckpointWriter& checkpoints, FailureRecord& failure, Spans& spans,
-           Log& log, Job& job)
+Loop::Loop(Engine& engine, const Launch& launch, CheckpointWriter& checkpoints, FailureRecord& failure,
+           Watchdog& watchdog, Spans& spans, Log& log, Job& job)
     : engine_(engine),
       config_(engine.recipe.config),
       timeline_(*engine.recipe.timeline),
@@ -23,7 +23,7 @@ Loop::Loop(Engine& engine, const Launch& launch, CheckpointWriter& checkpoints, 
       events_(engine),
       stepper_(engine, spans, job),
       best_(engine.recipe),
-      watchdog_(job, engine.backend.info().kind, &spans),
+      watchdog_(watchdog),
       clock_(launch.progress.clock),
       saved_step_(clock_.step),
       best_step_(launch.progress.best_step),
@@ -31,6 +31,14 @@ Loop::Loop(Engine& engine, const Launch& launch, CheckpointWriter& checkpoints, 
       evaluation_logged_(launch.evaluation_logged) {}
 
 int Loop::run() {
+  try {
+    return end(take_steps());
+  } catch (const Overflow& overflow) {
+    failure_.fail(clock_.step, saved_step_, overflow.what());
+  }
+}
+
+Ending Loop::take_steps() {
   std::optional<Ending> ending = begin();
   try {
     while (!ending) ending = conclude(timed_step());
@@ -39,7 +47,7 @@ int Loop::run() {
     ending = agreed_ending(agree_between_steps());
     save_now();
   }
-  return end(*ending);
+  return *ending;
 }
 
 // Returns why no step follows, if none does.
@@ -60,6 +68,7 @@ std::optional<Ending> Loop::begin() {
 }
 
 Votes Loop::vote() {
+  if (!unreadable_) unreadable_ = log_.failure();
   Votes votes = vote_on_stopping(job_.rank(), /*cannot_read=*/unreadable_ != nullptr);
   votes.writing = checkpoints_.writing();
   votes.save = checkpoints_.is_due();
@@ -67,6 +76,7 @@ Votes Loop::vote() {
 }
 
 Votes Loop::agree_between_steps() {
+  const Watchdog::Watch watch(watchdog_, Watchdog::Kind::kExchange, "a vote between steps");
   engine_.statistics.clear();
   engine_.statistics.start_reduction({}, vote());
   return engine_.statistics.wait(/*updates=*/0).votes();
@@ -88,7 +98,6 @@ std::optional<Ending> Loop::conclude(const Totals& totals) {
   stop_if_not_finite(totals);
   clock_.advance(totals);
   log_.reach(clock_.step);
-  if (failure_.step() == clock_.step) failure_.clear();
   std::optional<Ending> ending = decide_ending(totals.votes());
   const bool reported = ending || is_due(config_.log_every);
   if (reported) report(totals);
@@ -114,7 +123,7 @@ std::optional<Ending> Loop::conclude(const Totals& totals) {
 
 Totals Loop::timed_step() {
   const auto started = std::chrono::steady_clock::now();
-  const Watchdog::Watch watch(watchdog_, fmt::format("step {}", clock_.step + 1));
+  const Watchdog::Watch watch(watchdog_, Watchdog::Kind::kStep, fmt::format("step {}", clock_.step + 1));
   before_step_ = progress();
   Totals totals = engine_.statistics.wait(queue_step());
   const SpanSeconds unreported = std::exchange(step_spans_, spans_.settle());
@@ -146,7 +155,7 @@ void Loop::stop_if_not_finite(const Totals& totals) {
   }
   const bool loss_is_finite = finite(totals.per_target(Statistic::kLoss).value_or(0));
   failure_.fail(
-      clock_.step + 1,
+      clock_.step + 1, saved_step_,
       fmt::format(
           "the {} is not finite at step {}{}; nothing of that step is saved. A lower optimizer.lr{} may help, and "
           "optimizer.non_finite = \"skip\" passes over such updates",
@@ -185,7 +194,7 @@ std::optional<Ending> Loop::evaluate_if_owed() {
   evaluation_is_finite_ = results.is_finite();
   if (!logged) results.report(clock_.step, config_, log_);
   events_.fire(clock_.step, &Algorithm::after_evaluation, results.sets, engine_.notebook);
-  if (clock_.step > 0 && best_.is_beaten_by(results.sets, engine_.notebook)) best_step_ = clock_.step;
+  if (clock_.step > 0 && best_.is_beaten_by(clock_.step, results.sets, engine_.notebook)) best_step_ = clock_.step;
   return std::nullopt;
 }
 
@@ -224,19 +233,22 @@ void Loop::save_now() {
 void Loop::fail_unless_trained() {
   if (2 * clock_.skipped > clock_.updates) {
     failure_.fail(
-        clock_.step,
+        clock_.step, saved_step_,
         fmt::format("the run has failed: {} of its {} were skipped as not finite. A lower optimizer.lr may help",
                     with_commas(clock_.skipped), counted(clock_.updates, "update")));
   }
   if (!evaluation_is_finite_)
-    failure_.fail(clock_.step, "the run has failed: its last evaluation is not finite. A lower optimizer.lr may help");
+    failure_.fail(clock_.step, saved_step_,
+                  "the run has failed: its last evaluation is not finite. A lower optimizer.lr may help");
 }
 
 int Loop::end(const Ending& ending) {
   job_.all_gather("");  // a rank that fails ends the others, so rank 0 must have published the checkpoint
   if (ending.reason == "finished" || ending.reason == "early_stopping") fail_unless_trained();
+  if (clock_.step >= failure_.step()) failure_.clear();
   if (ending.reason == "error") {
-    // The ranks that could not read or score say why. All is saved, so the run goes on from here once that is mended.
+    // The ranks that could not read, score or log say why. All is saved, so the run goes on from here once that is
+    // mended.
     if (unreadable_) std::rethrow_exception(unreadable_);
     return kExitBadInput;
   }

@@ -3,9 +3,9 @@
 
 #include <exception>
 
-#include "train/best_evaluation.h"
-#include "train/checkpoint_writer.h"
-#include "train/failure_record.h"
+#include "train/checkpoint/best_evaluation.h"
+#include "train/checkpoint/checkpoint_writer.h"
+#include "train/checkpoint/failure_record.h"
 #include "train/stepper.h"
 #include "train/stopping.h"
 #include "train/watchdog.h"
@@ -19,13 +19,14 @@ class Loop {
     bool evaluation_logged = false;  // the history has the records of the evaluation that is owed
     std::optional<int64_t> stop_after;
   };
-  Loop(Engine& engine, const Launch& launch, CheckpointWriter& checkpoints, FailureRecord& failure, Spans& spans,
-       Log& log, Job& job);
+  Loop(Engine& engine, const Launch& launch, CheckpointWriter& checkpoints, FailureRecord& failure, Watchdog& watchdog,
+       Spans& spans, Log& log, Job& job);
 
   // Trains until the end or an agreed stop, saves, and returns the exit status. Collective.
   int run();
 
  private:
+  Ending take_steps();
   std::optional<Ending> begin();
   Votes vote();
   Votes agree_between_steps();
@@ -57,7 +58,7 @@ class Loop {
   Events events_;
   Stepper stepper_;
   BestEvaluation best_;
-  Watchdog watchdog_;
+  Watchdog& watchdog_;
 
   Clock clock_;
   int64_t saved_step_;

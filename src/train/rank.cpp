@@ -10,9 +10,9 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "kernels/devices.h"
+#include "train/checkpoint/run_identity.h"
 #include "train/description.h"
 #include "train/fitting.h"
-#include "train/run_identity.h"
 
 namespace trainer {
 

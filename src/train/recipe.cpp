@@ -13,7 +13,7 @@
 #include "data/token_counter.h"
 #include "data/tokenizer_files.h"
 #include "model/layout.h"
-#include "train/checkpoint_files.h"
+#include "train/checkpoint/checkpoint_files.h"
 #include "train/feed.h"
 
 namespace trainer {

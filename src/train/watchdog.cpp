@@ -14,8 +14,9 @@ Watchdog::Watchdog(Job& job, DeviceKind device, const Spans* spans) : job_(job),
   thread_ = start_background_thread([this](const std::stop_token& stop) { patrol(stop); });
 }
 
-Watchdog::Watch::Watch(Watchdog& watchdog, std::string work) : watchdog_(watchdog) {
+Watchdog::Watch::Watch(Watchdog& watchdog, Kind kind, std::string work) : watchdog_(watchdog) {
   const std::lock_guard lock(watchdog.mutex_);
+  watchdog.kind_ = kind;
   watchdog.work_ = std::move(work);
   watchdog.elapsed_ = {};
 }
@@ -23,12 +24,17 @@ Watchdog::Watch::Watch(Watchdog& watchdog, std::string work) : watchdog_(watchdo
 Watchdog::Watch::~Watch() {
   const std::lock_guard lock(watchdog_.mutex_);
   watchdog_.work_.clear();
-  watchdog_.longest_ = std::max(watchdog_.longest_.value_or(Seconds(0)), watchdog_.elapsed_);
+  Seconds& longest = watchdog_.longest_[watchdog_.kind_];
+  longest = std::max(longest, watchdog_.elapsed_);
 }
 
-// Nothing tells how long the first piece may take, and on a CPU that can be hours.
+// No other piece computes more than a step. Nothing tells how long the first may take, and on a CPU that can be hours.
 Seconds Watchdog::deadline() const {
-  if (longest_) return std::max(job_.timeout(), 20 * *longest_);
+  std::optional<Seconds> usual;
+  for (const auto& [kind, longest] : longest_) {
+    if (kind == kind_ || kind == Kind::kStep) usual = std::max(usual.value_or(longest), longest);
+  }
+  if (usual || kind_ == Kind::kExchange) return std::max(job_.timeout(), 20 * usual.value_or(Seconds(0)));
   return device_ == DeviceKind::kCpu ? Seconds::max() / 4 : 10 * job_.timeout();
 }
 
@@ -40,10 +46,11 @@ void Watchdog::patrol(const std::stop_token& stop) {
   std::condition_variable_any sleeper;
   std::unique_lock lock(mutex_);
   for (int64_t waits = 0; !sleeper.wait_for(lock, stop, kTick, [&] { return stop.stop_requested(); });) {
+    if (wait_counts().slow_works > 0) ++wait_counts().here;
     const int64_t waits_before = std::exchange(waits, wait_counts().here + wait_counts().elsewhere);
     elapsed_ = waits == waits_before ? elapsed_ + kTick : Seconds(0);
     const Span span = spans_ != nullptr ? spans_->innermost().value_or(Span::kReduction) : Span::kReduction;
-    const bool is_waiting = span == Span::kReduction || span == Span::kEvaluation;
+    const bool is_waiting = span == Span::kReduction || span >= Span::kEvaluation;
     if (work_.empty() || elapsed_ < deadline() + (is_waiting ? 2 : 1) * kCourtesy) continue;
     job_.fail(kExitFailure, fmt::format("{} has been stuck for {} on rank {}, {}. TRAINER_TIMEOUT can give it longer",
                                         work_, format_seconds(elapsed_.count()), job_.rank(),

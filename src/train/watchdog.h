@@ -1,6 +1,7 @@
 // Ends a job whose device or collective is stuck, which the heartbeats do not show, since another thread sends them.
 #pragma once
 
+#include <map>
 #include <mutex>
 #include <thread>
 
@@ -15,10 +16,13 @@ class Watchdog {
   // `spans`, which may be null, tell where in a step this rank is.
   Watchdog(Job& job, DeviceKind device, const Spans* spans);
 
+  // An exchange between the ranks, or with the device, computes next to nothing.
+  enum class Kind : uint8_t { kStep, kEvaluation, kExchange };
+
   // Watches one piece of work, such as "step 12", for as long as it lives.
   class [[nodiscard]] Watch {
    public:
-    Watch(Watchdog& watchdog, std::string work);
+    Watch(Watchdog& watchdog, Kind kind, std::string work);
     Watch(const Watch&) = delete;
     Watch& operator=(const Watch&) = delete;
     ~Watch();
@@ -37,8 +41,9 @@ class Watchdog {
   std::mutex mutex_;
   std::string work_;  // empty while nothing is watched
   Seconds elapsed_{0};
-  std::optional<Seconds> longest_;  // of the pieces that are done
-  std::jthread thread_;             // last, so that it ends before what it uses
+  Kind kind_ = Kind::kStep;
+  std::map<Kind, Seconds> longest_;  // of the pieces that are done
+  std::jthread thread_;              // last, so that it ends before what it uses
 };
 
 }  // namespace trainer

@@ -154,6 +154,9 @@ def test_a_job_whose_folder_is_removed_saves_beside_it(lab, ranks):
     assert new.saved() == saved and steps_in(new.output) == [5]
     rescued = old.output.with_name(old.output.name + ".rescued-1")
     (step,) = steps_in(rescued)
+    assert (rescued / "metrics.jsonl").read_text().count('"event":"step"') == step
+    shutil.rmtree(old.output)
+    assert rescued.name in lab.run(config, "--stop-after", 1, output=old.output).stderr
     assert lab.run(config, "--stop-after", step + 1, output=rescued).records("start")[0]["step"] == step
 
 
@@ -225,3 +228,49 @@ def test_output_that_cannot_be_written(lab):
             lab.start(
                 config | {"model": {"from": str(full.output / "latest")}}, command=command, **redirected(how)
             ).exits(1)
+
+
+@cpu_only
+def test_a_folder_that_is_removed_during_the_last_evaluation(lab):
+    run = lab.start(lab.config(duration=1, data={"eval": lab.stream(200_000)}))
+    shutil.rmtree(run.wait_until((run.output / "latest").exists).output)
+    run.processes[0].terminate()
+    assert "was removed or moved" in run.exits(1).stderr
+    assert steps_in(run.output.with_name(run.output.name + ".rescued-1")) == [1]
+
+
+@cpu_only
+def test_a_history_that_cannot_be_written_saves_first(lab):
+    run = lab.start(lab.mlp_config(duration=10**6), prefix=["sh", "-c", 'prlimit --fsize=30000 "$@" >&-', "sh"])
+    assert "metrics.jsonl" in run.exits(1).stderr and steps_in(run.output)[0] > 10
+
+
+@cpu_only
+def test_weights_that_overflow_are_not_tried_for_ever(lab):
+    config = lab.mlp_config(duration=1, optimizer={"lr": 1e38, "weight_decay": 100})
+    output = lab.start(config).exits(1).output
+    lab.start(config, output=output).exits(1)
+    assert "failed twice" in lab.refusal(config, output=output)
+
+
+@cpu_only
+def test_pruning_spares_an_old_best_an_edited_checkpoint_and_a_shortened_run(lab):
+    data = {"eval": lab.examples(30, 5, lambda x: x[:, :3].argmin(1))}
+    checkpoint = {"keep": 1, "best": True}
+    config = lab.mlp_config(duration=20, data=data, optimizer={"lr": 0.05}, eval={"every": 2}, checkpoint=checkpoint)
+    output = lab.run(config, "--stop-after", 7).output
+    best = int((output / "best").resolve().name.removeprefix("step-"))
+    lab.run(config | {"duration": 7}, "--allow-change", "duration", output=output)
+    config = merged(config, {"eval": {"samples": 29}, "checkpoint": {"every": 1, "keep": 2}})
+    lab.run(config, "--stop-after", 12, "--allow-change", "duration", output=output)
+    (output / "step-11" / "config.json").write_text("{}")
+    assert best < 7 and {best, 7, 11} < set(steps_in(lab.run(config, output=output).output))
+
+
+@cpu_only
+def test_a_run_may_be_copied_without_its_links_again_and_again(lab):
+    config = lab.mlp_config()
+    output = lab.run(config).output
+    for _ in range(2):
+        output = lab.run(config, output=shutil.copytree(output, lab.path("copy"))).output
+    assert (output / "latest").resolve().name == "step-5"

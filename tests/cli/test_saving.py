@@ -55,21 +55,27 @@ def test_a_rank_that_is_killed_in_a_save_leaves_a_whole_checkpoint(lab, call, na
 
 
 @pytest.mark.parametrize(
-    "call, name, background",
+    "call, name",
     [
-        ("write", MOMENT, True),
-        ("fsync", MOMENT, False),
-        ("close", MOMENT, False),
-        ("fsync", ".partial-2/run.json", False),
-        ("close", ".partial-2/run.json", False),
-        ("fsync", ".partial-2/optimizer", False),
-        ("rename", ".partial-2", False),
+        ("write", MOMENT),
+        ("fsync", MOMENT),
+        ("close", MOMENT),
+        ("fsync", ".partial-2/run.json"),
+        ("close", ".partial-2/run.json"),
+        ("fsync", ".partial-2/optimizer"),
+        ("rename", ".partial-2"),
     ],
 )
-def test_an_error_on_any_rank_publishes_nothing(lab, call, name, background):
-    _, saved, run = second_save(lab, call, name, "error=EIO", background)
+def test_an_error_on_any_rank_publishes_nothing(lab, call, name):
+    _, saved, run = second_save(lab, call, name, "error=EIO", env={"TRAINER_TIMEOUT": "2"})
     assert run.exits(1).stderr.count("saving failed") == 1 and "Input/output error" in run.stderr
     assert [path.name for path in run.output.glob("step-*")] == ["step-1"] and run.saved() == saved
+
+
+def test_a_periodic_save_that_fails_is_made_up_for(lab):
+    config, _, run = second_save(lab, "write", MOMENT, "error=EIO", background=True)
+    assert "step 2 could not be saved" in run.exits().stderr
+    assert_goes_on_from(lab, config, run.output, 3)
 
 
 def test_a_slow_save_is_no_lost_rank(lab):

@@ -5,7 +5,7 @@
 #include "base/text.h"
 #include "metrics/log.h"
 #include "train/algorithms/plug_in.h"
-#include "train/best_evaluation.h"
+#include "train/checkpoint/best_evaluation.h"
 
 namespace trainer {
 

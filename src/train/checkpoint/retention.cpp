@@ -1,20 +1,24 @@
-#include "train/retention.h"
+#include "train/checkpoint/retention.h"
 
 #include <algorithm>
 
 #include "base/error.h"
 #include "base/text.h"
-#include "train/best_evaluation.h"
-#include "train/checkpoint_files.h"
+#include "base/watched_file.h"
+#include "train/checkpoint/best_evaluation.h"
+#include "train/checkpoint/checkpoint_files.h"
 
 namespace trainer {
 namespace {
 
+// A file that somebody has added, or a small one that they have edited.
 bool has_foreign_file(const fs::path& checkpoint, const Manifest& manifest) {
   return std::ranges::any_of(fs::recursive_directory_iterator(checkpoint), [&](const fs::directory_entry& entry) {
     const std::string name = entry.path().lexically_relative(checkpoint);
-    return !fs::is_directory(entry.symlink_status()) && name != Manifest::kFileName &&
-           !manifest.checksums.contains(name);
+    if (fs::is_directory(entry.symlink_status()) || name == Manifest::kFileName) return false;
+    const auto written = manifest.checksums.find(name);
+    return written == manifest.checksums.end() ||
+           (!name.ends_with(".safetensors") && digest_of_file(entry.path()) != written->second);
   });
 }
 
@@ -41,10 +45,12 @@ std::optional<int64_t> free_bytes_at(const fs::path& output) {
 
 }  // namespace
 
-std::vector<int64_t> prunable_checkpoints(const fs::path& output, int64_t keep, int64_t best_step) {
+std::vector<int64_t> prunable_checkpoints(const fs::path& output, int64_t keep, const Notebook& notebook) {
   std::vector<int64_t> steps = list_checkpoints(output);
   steps.erase(steps.begin(), steps.begin() + std::min(keep, std::ssize(steps)));
-  std::erase_if(steps, [&](int64_t step) { return step == best_step || !may_go(checkpoint_path(output, step), keep); });
+  std::erase_if(steps, [&](int64_t step) {
+    return BestEvaluation::is_a_best(step, notebook) || !may_go(checkpoint_path(output, step), keep);
+  });
   return steps;
 }
 

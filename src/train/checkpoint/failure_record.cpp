@@ -1,4 +1,4 @@
-#include "train/failure_record.h"
+#include "train/checkpoint/failure_record.h"
 
 #include <nlohmann/json.hpp>
 
@@ -23,13 +23,18 @@ FailureRecord::FailureRecord(const Recipe& recipe, Job& job) : job_(job), path_(
   }
   record = Json::parse(job.all_gather(to_text(record)).front());
   step_ = record.value("step", int64_t{0});
+  saved_step_ = record.value("saved_step", int64_t{-1});
   if (record.value("times", 0) < 2) return;
   throw InputError("with this config the run has failed twice: {}. Change the config, or remove {} to try again",
                    record.value("reason", ""), path_.string());
 }
 
-void FailureRecord::fail(int64_t step, const std::string& reason) {
-  const Json record = {{"step", step}, {"times", step == step_ ? 2 : 1}, {"reason", reason}, {"config", config_}};
+void FailureRecord::fail(int64_t step, int64_t saved_step, const std::string& reason) {
+  const Json record = {{"step", step},
+                       {"saved_step", saved_step},
+                       {"times", step == step_ || saved_step == saved_step_ ? 2 : 1},
+                       {"reason", reason},
+                       {"config", config_}};
   try {
     if (job_.rank() == 0) write_file(path_, to_text(record, 2) + "\n");
   } catch (const Error& error) {
@@ -40,7 +45,6 @@ void FailureRecord::fail(int64_t step, const std::string& reason) {
 }
 
 void FailureRecord::clear() {
-  step_ = 0;
   if (job_.rank() == 0) fs::remove(path_);
 }
 

@@ -1,4 +1,4 @@
-#include "train/resume.h"
+#include "train/checkpoint/resume.h"
 
 #include <algorithm>
 #include <nlohmann/json.hpp>

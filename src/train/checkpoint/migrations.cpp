@@ -1,4 +1,4 @@
-#include "train/migrations.h"
+#include "train/checkpoint/migrations.h"
 
 #include <nlohmann/json.hpp>
 

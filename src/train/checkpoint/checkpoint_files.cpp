@@ -1,4 +1,4 @@
-#include "train/checkpoint_files.h"
+#include "train/checkpoint/checkpoint_files.h"
 
 #include <algorithm>
 #include <charconv>
@@ -10,7 +10,7 @@
 #include "base/json_tree.h"
 #include "base/pointer_file.h"
 #include "base/watched_file.h"
-#include "train/migrations.h"
+#include "train/checkpoint/migrations.h"
 
 namespace trainer {
 namespace {

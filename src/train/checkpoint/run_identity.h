@@ -1,9 +1,9 @@
 // What makes a run the one it is, as checkpoints record it and as a resumed run must keep it.
 #pragma once
 
-#include "train/checkpoint_files.h"
+#include "train/checkpoint/checkpoint_files.h"
+#include "train/checkpoint/input_digests.h"
 #include "train/engine.h"
-#include "train/input_digests.h"
 
 namespace trainer {
 

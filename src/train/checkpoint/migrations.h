@@ -1,7 +1,7 @@
 // Brings what an earlier format of run.json says into today's terms. tests/formats has runs of each.
 #pragma once
 
-#include "train/checkpoint_files.h"
+#include "train/checkpoint/checkpoint_files.h"
 #include "train/recipe.h"
 
 namespace trainer {

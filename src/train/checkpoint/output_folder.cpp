@@ -1,4 +1,4 @@
-#include "train/output_folder.h"
+#include "train/checkpoint/output_folder.h"
 
 #include <sys/stat.h>
 
@@ -27,6 +27,10 @@ File lock_output(const fs::path& output) {
     std::this_thread::sleep_for(50ms);
   }
   return lock;
+}
+
+std::string rescue_folder(const fs::path& output, int number) {
+  return fmt::format("{}.rescued-{}", (fs::absolute(output) / "").lexically_normal().parent_path().string(), number);
 }
 
 }  // namespace
@@ -63,12 +67,17 @@ bool OutputFolder::is_lost() const {
   return held.st_dev != found.st_dev || held.st_ino != found.st_ino;
 }
 
+void OutputFolder::name_rescued_work() const {
+  for (int number = 1; fs::exists(rescue_folder(path_, number)); ++number) {
+    note(fmt::format("the run starts from step 0; to go on from the job that lost this folder, set output to {}",
+                     rescue_folder(path_, number)));
+  }
+}
+
 bool OutputFolder::replace_if_lost() {
   std::string fresh;
   if (is_lost()) {
-    const std::string name = (fs::absolute(path_) / "").lexically_normal().parent_path();
-    for (int number = 1; fresh.empty() || fs::exists(fresh); ++number)
-      fresh = fmt::format("{}.rescued-{}", name, number);
+    for (int number = 1; fresh.empty() || fs::exists(fresh); ++number) fresh = rescue_folder(path_, number);
   }
   fresh = job_.all_gather(fresh).front();
   if (fresh.empty()) return is_replaced_;

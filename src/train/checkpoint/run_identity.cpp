@@ -1,4 +1,4 @@
-#include "train/run_identity.h"
+#include "train/checkpoint/run_identity.h"
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
@@ -6,7 +6,7 @@
 #include "base/build_id.h"
 #include "base/error.h"
 #include "base/text.h"
-#include "train/migrations.h"
+#include "train/checkpoint/migrations.h"
 
 namespace trainer {
 namespace {

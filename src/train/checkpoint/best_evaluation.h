@@ -16,7 +16,9 @@ class BestEvaluation {
 
   bool is_kept() const { return !key_.empty(); }
   // Whether this one is the best so far, which the notebook then remembers.
-  bool is_beaten_by(std::span<const Evaluation> sets, Notebook& notebook) const;
+  bool is_beaten_by(int64_t step, std::span<const Evaluation> sets, Notebook& notebook) const;
+  // By any metric and samples that the run has had.
+  static bool is_a_best(int64_t step, const Notebook& notebook);
 
  private:
   std::string set_;

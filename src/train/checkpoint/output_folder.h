@@ -21,6 +21,8 @@ class OutputFolder {
   bool is_lost() const;
   // If it is lost, takes a new folder beside it. Returns whether this has ever happened. Collective.
   bool replace_if_lost();
+  // For a run that starts at step 0: says so if an earlier job has had to do that.
+  void name_rescued_work() const;
 
  private:
   void claim();

@@ -1,4 +1,4 @@
-#include "train/checkpoint_writer.h"
+#include "train/checkpoint/checkpoint_writer.h"
 
 #include <algorithm>
 #include <cmath>
@@ -7,8 +7,9 @@
 
 #include "base/error.h"
 #include "base/hash.h"
+#include "base/wait.h"
 #include "kernels/devices.h"
-#include "train/retention.h"
+#include "train/checkpoint/retention.h"
 
 namespace trainer {
 namespace {
@@ -25,11 +26,13 @@ bool are_finite(std::span<const float> values) {
 
 }  // namespace
 
-CheckpointWriter::CheckpointWriter(Engine& engine, RunIdentity& identity, OutputFolder& output, Job& job, Log& log)
+CheckpointWriter::CheckpointWriter(Engine& engine, RunIdentity& identity, OutputFolder& output, Watchdog& watchdog,
+                                   Job& job, Log& log)
     : engine_(engine),
       options_(engine.recipe.config.checkpoint),
       identity_(identity),
       output_(output),
+      watchdog_(watchdog),
       job_(job),
       log_(log) {}
 
@@ -40,6 +43,7 @@ bool CheckpointWriter::is_due() const {
 
 template <class Work>
 void CheckpointWriter::attempt(const Work& work) {
+  const SlowWork others_wait;
   try {
     if (failure_.empty()) work();
   } catch (const std::runtime_error& error) {
@@ -49,6 +53,7 @@ void CheckpointWriter::attempt(const Work& work) {
 
 template <class Take>
 void CheckpointWriter::for_my_files(const Take& take) {
+  const Watchdog::Watch watch(watchdog_, Watchdog::Kind::kExchange, "a save");
   const Mesh& mesh = engine_.layout.mesh;
   for (const SavedState& saved : engine_.saved_states) {
     const Tensor flat = engine_.gathered(*saved.state, DType::kF32);
@@ -69,6 +74,7 @@ bool CheckpointWriter::has_snapshot() {
   const int64_t elements = std::max<int64_t>(1, elements_written_by(job_.rank(), engine_.saved_states));
   const bool has_room = 2 * elements * size_of(DType::kF32) <= open_cpu(1)->info().free_bytes / job_.local_size();
   if (std::ranges::count(job_.all_gather(has_room ? "room" : ""), "") > 0) return false;
+  const SlowWork pinning;
   snapshot_ = engine_.backend.allocate_host(DType::kF32, elements, 1);
   return true;
 }
@@ -140,13 +146,14 @@ void CheckpointWriter::save_and_wait(const Progress& progress) {
     const bool is_rescue = output_.replace_if_lost();
     write_directly(step);
     const std::string failure = publish(progress);
-    if (removal_.valid()) removal_.get();
+    if (const SlowWork others_wait; removal_.valid()) removal_.get();
     if (failure.empty() && !is_rescue) return;
     if (failure.empty()) {
       throw Error("output: {} was removed or moved while the job ran. Step {} is saved in {}, from which it can go on",
                   engine_.recipe.config.output.string(), step, output_.path().string());
     }
-    const bool is_over = failure.ends_with(kOverflowAdvice) || std::chrono::steady_clock::now() - began >= patience;
+    if (failure.ends_with(kOverflowAdvice)) throw Overflow("{}", failure);
+    const bool is_over = std::chrono::steady_clock::now() - began >= patience;
     if (std::ranges::count(job_.all_gather(is_over ? "over" : ""), "over") > 0)
       throw Error("saving failed, and earlier checkpoints are untouched: {}", failure);
     if (is_first && job_.rank() == 0)
@@ -157,12 +164,14 @@ void CheckpointWriter::save_and_wait(const Progress& progress) {
 
 void CheckpointWriter::amend(const Progress& progress) {
   const fs::path checkpoint = checkpoint_path(output_.path(), progress.clock.step);
-  std::optional<Manifest> manifest = job_.rank() == 0 && !output_.is_lost() ? Manifest::read(checkpoint) : std::nullopt;
+  const bool is_gone = job_.rank() == 0 && (output_.is_lost() || !fs::exists(checkpoint));
+  if (!job_.all_gather(is_gone ? "gone" : "").front().empty()) return save_and_wait(progress);
+  std::optional<Manifest> manifest = job_.rank() == 0 ? Manifest::read(checkpoint) : std::nullopt;
   if (!manifest || manifest->format_version != Manifest::kFormatVersion) return;
   manifest->progress = progress;
   const fs::path partial = output_.partial(progress.clock.step);
   write_file(partial, manifest->to_text());
-  log_.sync();
+  log_.sync(output_.path());
   fs::rename(partial, checkpoint / Manifest::kFileName);
   settle(progress);
   removal_.get();
@@ -224,7 +233,7 @@ std::string CheckpointWriter::publish(const Progress& progress) {
     }
     write_file(partial / Manifest::kFileName, manifest.to_text());
     for (const SavedState& saved : engine_.saved_states) File::open(partial / saved.folder).sync();
-    log_.sync();  // the history must reach as far as the checkpoint
+    log_.sync(output_.path());  // the history must reach as far as the checkpoint
     fs::rename(partial, checkpoint_path(output_.path(), progress.clock.step));
   });
   if (failure_.empty()) {
@@ -237,10 +246,11 @@ std::string CheckpointWriter::publish(const Progress& progress) {
 
 // Moves the links, and prunes. Renaming is instant and atomic; the slow removal that follows holds nobody up.
 void CheckpointWriter::settle(const Progress& progress) {
+  const SlowWork others_wait;
   link_checkpoints(output_.path(), progress);
   if (removal_.valid()) removal_.get();
   std::vector<fs::path> retired;
-  for (const int64_t step : prunable_checkpoints(output_.path(), options_.keep, progress.best_step))
+  for (const int64_t step : prunable_checkpoints(output_.path(), options_.keep, progress.notebook))
     fs::rename(checkpoint_path(output_.path(), step), retired.emplace_back(output_.partial(step)));
   removal_ = std::async(std::launch::async, [retired] {
     std::error_code left_for_the_next_launch;

@@ -6,7 +6,7 @@
 namespace trainer {
 
 // The steps of the checkpoints that may go, now that a newer one is there.
-std::vector<int64_t> prunable_checkpoints(const fs::path& output, int64_t keep, int64_t best_step);
+std::vector<int64_t> prunable_checkpoints(const fs::path& output, int64_t keep, const Notebook& notebook);
 
 struct DiskPlan {
   int64_t checkpoint_bytes = 0;

@@ -1,4 +1,4 @@
-#include "train/best_evaluation.h"
+#include "train/checkpoint/best_evaluation.h"
 
 #include <algorithm>
 #include <cmath>
@@ -28,14 +28,22 @@ BestEvaluation::BestEvaluation(const Recipe& recipe) : metric_(recipe.config.obj
     key_ = fmt::format("best.{}.{}", metric_, set->samples.fingerprint());
 }
 
-bool BestEvaluation::is_beaten_by(std::span<const Evaluation> sets, Notebook& notebook) const {
+bool BestEvaluation::is_beaten_by(int64_t step, std::span<const Evaluation> sets, Notebook& notebook) const {
   if (!is_kept()) return false;
   const Figures& figures = std::ranges::find(sets, set_, &Evaluation::name)->figures;
   const double value = std::ranges::find(figures, metric_, &Figure::name)->value.value_or(NAN);
   if (!std::isfinite(value)) return false;
   if (notebook.contains(key_) && better_direction(metric_) * (value - notebook[key_]) <= 0) return false;
   notebook[key_] = value;
+  notebook[key_ + ".step"] = static_cast<double>(step);
   return true;
+}
+
+bool BestEvaluation::is_a_best(int64_t step, const Notebook& notebook) {
+  return std::ranges::any_of(notebook, [&](const auto& entry) {
+    return entry.first.starts_with("best.") && entry.first.ends_with(".step") &&
+           entry.second == static_cast<double>(step);
+  });
 }
 
 }  // namespace trainer

@@ -1,4 +1,4 @@
-#include "train/input_digests.h"
+#include "train/checkpoint/input_digests.h"
 
 #include <nlohmann/json.hpp>
 

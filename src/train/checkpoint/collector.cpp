@@ -1,4 +1,4 @@
-#include "train/collector.h"
+#include "train/checkpoint/collector.h"
 
 #include <algorithm>
 

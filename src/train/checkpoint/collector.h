@@ -2,7 +2,7 @@
 
 #include "comm/communicator.h"
 #include "kernels/memory.h"
-#include "train/checkpoint_files.h"
+#include "train/checkpoint/checkpoint_files.h"
 
 namespace trainer {
 

@@ -3,18 +3,26 @@
 
 #include <future>
 
+#include "base/error.h"
 #include "comm/job.h"
 #include "metrics/log.h"
-#include "train/output_folder.h"
-#include "train/run_identity.h"
+#include "train/checkpoint/output_folder.h"
+#include "train/checkpoint/run_identity.h"
+#include "train/watchdog.h"
 
 namespace trainer {
+
+// The weights are not finite, so no later try could save them. It is thrown on all ranks.
+class Overflow : public Error {
+ public:
+  using Error::Error;
+};
 
 // All members but `writing`, `pending` and `is_due` are collective. Whatever saves throws once it has saved, if the
 // run's folder was lost and it had to take another.
 class CheckpointWriter {
  public:
-  CheckpointWriter(Engine& engine, RunIdentity& identity, OutputFolder& output, Job& job, Log& log);
+  CheckpointWriter(Engine& engine, RunIdentity& identity, OutputFolder& output, Watchdog& watchdog, Job& job, Log& log);
 
   // By this rank's clock; or because the folder is lost.
   bool is_due() const;
@@ -31,7 +39,7 @@ class CheckpointWriter {
   // Saves straight from the device, without a copy of the state, and returns when it is published. If that fails, it
   // tries again for a while. It logs nothing, since `amend` may follow.
   void save_and_wait(const Progress& progress);
-  // Rewrites only run.json, after the evaluation of a step that is saved already.
+  // Rewrites only run.json, after the evaluation of a step that is saved already. If that is gone, it saves again.
   void amend(const Progress& progress);
   void log(int64_t step);
 
@@ -57,6 +65,7 @@ class CheckpointWriter {
   const CheckpointOptions& options_;
   RunIdentity& identity_;
   OutputFolder& output_;
+  Watchdog& watchdog_;
   Job& job_;
   Log& log_;
   std::chrono::steady_clock::time_point last_save_ = std::chrono::steady_clock::now();

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "comm/job.h"
-#include "train/run_identity.h"
+#include "train/checkpoint/run_identity.h"
 
 namespace trainer {
 
