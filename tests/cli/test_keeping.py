@@ -247,7 +247,7 @@ def test_a_history_that_cannot_be_written_saves_first(lab):
 
 @cpu_only
 def test_weights_that_overflow_are_not_tried_for_ever(lab):
-    config = lab.mlp_config(duration=1, optimizer={"lr": 1e38, "weight_decay": 100})
+    config = lab.mlp_config(duration=1, optimizer={"lr": 1e38, "weight_decay": 100}) | {"schedule": {}}
     output = lab.start(config).exits(1).output
     lab.start(config, output=output).exits(1)
     assert "failed twice" in lab.refusal(config, output=output)
