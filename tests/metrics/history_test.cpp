@@ -15,7 +15,7 @@ TEST_CASE("resuming drops the records of steps that will be done again") {
   const fs::path path =
       folder.write("metrics.jsonl", kept + "{\"event\":\"step\",\"step\":3}\n" + late_checkpoint + "{\"event\":\"st");
   History history(path, 2);
-  history.append("new");
+  history.append("new\n");
   CHECK(read_file(path) == kept + late_checkpoint + "new\n");
   CHECK(history.has_evaluation());
   CHECK_FALSE(History(path, 0).has_evaluation());
