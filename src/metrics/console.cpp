@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <climits>
 #include <future>
 
 #include "base/signals.h"
@@ -33,6 +34,11 @@ std::error_code write_all(std::string_view text) {
 // On a thread that can be left behind, since no call tells how much a terminal will take without blocking.
 void Console::print(std::string text) {
   if (error_ || is_abandoned_) return;
+  // A file, or a pipe that has room, takes this much at once. Starting a thread would slow a small model's steps.
+  if (text.size() <= PIPE_BUF && ::isatty(STDOUT_FILENO) == 0 && has_room(STDOUT_FILENO, 0)) {
+    error_ = write_all(text);
+    return;
+  }
   std::packaged_task<std::error_code()> task([text = std::move(text)] { return write_all(text); });
   std::future<std::error_code> written = task.get_future();
   start_background_thread(std::move(task)).detach();
