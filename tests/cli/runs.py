@@ -19,6 +19,8 @@ VOCAB, SEQ_LEN = 97, 20
 PATIENCE_S = 300
 TIMINGS = ("step_s", "tokens_per_s", "samples_per_s", "mfu", "spans")
 MEANS = ("loss", "loss_polyak", "mse", "mse_polyak")
+# bf16 rounds to 2^-8, some twenty times on the way there and back. The worst tensor is then off by about half of this.
+BF16_GRADIENT_ERROR = 8 * 2**-8
 
 cpu_only = pytest.mark.skipif(DEVICE != "cpu", reason="no device code is involved")
 gpu_only = pytest.mark.skipif(DEVICE != "cuda", reason="is about GPUs")
@@ -43,6 +45,13 @@ def assert_close(actual, expected, tolerance=3e-5):
         for key, value in want.items():
             slack = tolerance if key in MEANS else 10 * tolerance if key == "grad_norm" else 1e-12
             assert got[key] == (pytest.approx(value, rel=slack) if isinstance(value, float) else value), (key, want)
+
+
+def assert_gradients(actual, expected, tolerance):
+    """Each tensor must be right to within that share of its own length, however short that is."""
+    assert actual.keys() == expected.keys()
+    for name, gradient in expected.items():
+        assert np.linalg.norm(actual[name] - gradient) < tolerance * np.linalg.norm(gradient), name
 
 
 class Launch:

@@ -1,11 +1,12 @@
 """Numbers against PyTorch and transformers."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
-from runs import DEVICE, SEQ_LEN, assert_close, cpu_only, gpu_only
+from runs import BF16_GRADIENT_ERROR, DEVICE, SEQ_LEN, assert_close, assert_gradients, cpu_only, gpu_only
 
 torch = pytest.importorskip("torch", reason="PyTorch is not installed; see scripts/test --with-pytorch")
 transformers = pytest.importorskip("transformers")
@@ -60,8 +61,11 @@ def test_training_and_the_saved_models(lab, name):
         assert oracle.mean_loss(oracle.load_model(run.output / folder), rows) == loss
 
 
-def gradient_errors(lab, name, precision, ranks=1, **parallel):
-    """With plain SGD at a rate of 1, a tensor's change is its gradient. Rows are longer than a tile of attention."""
+def gradients(lab, name, precision, ranks=1, **parallel):
+    """Ours and PyTorch's, by tensor. Rows are longer than a tile of attention.
+
+    With plain SGD at a rate of 1, gradients differ by as much as the weights do afterwards.
+    """
     config = new(
         lab,
         name,
@@ -76,29 +80,34 @@ def gradient_errors(lab, name, precision, ranks=1, **parallel):
     config["optimizer"] = {"type": "sgd", "lr": 1.0, "weight_decay": 0, "clip_norm": None}
     saved = dict(oracle.load_model(lab.run(config, ranks=ranks).output / "latest").named_parameters())
     right = dict(oracle.Training(config).model.named_parameters())
-    return {
-        key: ((saved[key] - weight).norm() / weight.grad.norm()).item()
-        for key, weight in right.items()
-        if not key.endswith("k_proj.bias")
-    }
+    return (
+        {key: (weight.grad + (weight - saved[key])).detach().numpy() for key, weight in right.items()},
+        {key: weight.grad.numpy() for key, weight in right.items()},
+    )
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_each_tensors_gradient(lab, name):
-    assert max(gradient_errors(lab, name, "fp32").values()) < 1e-4
+    assert_gradients(*gradients(lab, name, "fp32"), 1e-4)
 
 
 @pytest.mark.parametrize("sequence", [False, True])
 @pytest.mark.parametrize("name", ["gpt2", "llama biased", "qwen2", "qwen3"])
 def test_each_tensors_gradient_in_a_split_model(lab, name, sequence):
-    assert max(gradient_errors(lab, name, "fp32", ranks=2, tensor=2, sequence=sequence).values()) < 1e-4
+    assert_gradients(*gradients(lab, name, "fp32", ranks=2, tensor=2, sequence=sequence), 1e-4)
 
 
 @gpu_only
-@pytest.mark.parametrize("name, ranks", [("gpt2", 1), ("qwen3", 1), ("qwen3", 2)])
-def test_each_tensors_gradient_in_bf16(lab, name, ranks):
-    # bf16 rounds to 2^-8, some twenty times on the way there and back.
-    assert max(gradient_errors(lab, name, "bf16", ranks, tensor=ranks).values()) < 20 * 2**-8
+@pytest.mark.parametrize("name, ranks", [("gpt2", 1), ("llama biased", 1), ("qwen3", 1), ("qwen3", 2)])
+def test_each_tensors_gradient_in_bf16_where_an_error_of_a_tenth_would_show(lab, name, ranks):
+    ours, right = gradients(lab, name, "bf16", ranks, tensor=ranks)
+    assert_gradients(ours, right, BF16_GRADIENT_ERROR)
+    for key, gradient in ours.items():
+        rounding = (gradient - right[key]) / np.linalg.norm(gradient - right[key])
+        # The last is the hardest to see: part of it undoes the rounding.
+        for error in 0.1 * gradient, -0.1 * gradient, -0.1 * np.linalg.norm(right[key]) * rounding:
+            with pytest.raises(AssertionError, match=re.escape(key)):
+                assert_gradients(ours | {key: gradient + error}, right, BF16_GRADIENT_ERROR)
 
 
 @pytest.mark.parametrize(
