@@ -21,7 +21,8 @@ constexpr std::pair<const char*, uint64_t WorkCounts::*> kFields[] = {
     {"global_bytes_used", &WorkCounts::global_bytes_used},
     {"shared_requests", &WorkCounts::shared_requests},
     {"bank_conflicts", &WorkCounts::bank_conflicts},
-    {"float_atomics", &WorkCounts::float_atomics}};
+    {"float_atomics", &WorkCounts::float_atomics},
+    {"warpgroup_products", &WorkCounts::warpgroup_products}};
 
 struct Tables {
   std::mutex mutex;

@@ -122,6 +122,7 @@ void start_product(Warp& warp, const Instruction& instruction, LaneMask) {
     unsupported("wgmma with a negated factor or a transposed A");
   }
   claim_registers(warp, instruction);
+  ++warp.block->counts.warpgroup_products;
   warp.products.push_back({&instruction, warp.committed_products, {}});
   const auto follow = [&](U value) { warp.product_trail = warp.product_trail * 0x9e3779b97f4a7c15 + value; };
   const auto descriptor = [&](Operand operand) {

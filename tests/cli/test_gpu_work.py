@@ -1,0 +1,105 @@
+"""What a step asks of a GPU, by the simulator's counts and by the PTX in the binary."""
+
+import json
+import re
+import struct
+import subprocess
+from collections import Counter
+
+import pytest
+from runs import BF16_GRADIENT_ERROR, TRAINER, assert_close, assert_gradients, merged
+
+SMALL = {"layers": 2, "width": 32, "heads": 1}
+
+
+def counted(lab, config, ranks, **simulator):
+    """A run, and the simulator's report of each of its ranks."""
+    report = lab.path("report")
+    run = lab.run(config, ranks=ranks, env={"GPUSIM_REPORT": str(report)} | simulator)
+    reports = [json.loads(path.read_text()) for path in sorted(lab.folder.glob(f"{report.name}*"))]
+    assert len(reports) == ranks
+    return run, reports
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"batch": {"micro": 2}}, {"batch": {"micro": 1}}, {"batch": {"micro": 1}, "exact": True}],
+    ids=["whole", "accumulated", "exact"],
+)
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_a_step_waits_once_and_allocates_nothing(lab, family, ranks, changes):
+    """A report covers a whole process, so two steps are the difference between two runs."""
+    config = lab.config(precision="bf16", model=SMALL | {"type": family}, batch={"global": 2 * ranks})
+    short, long = (counted(lab, merged(config, changes | {"duration": steps}), ranks)[1] for steps in (2, 4))
+    for before, after in zip(short, long):
+        assert after["kernels"]["total"]["calls"] > before["kernels"]["total"]["calls"]
+        assert after["host_waits"] - before["host_waits"] == 2
+        assert after["allocations"] == before["allocations"]
+
+
+def ptx_images(folder):
+    """The text of all PTX in the binary. tests/gpusim/ptx/fatbin.cpp names the fields."""
+    section = folder / "fatbin"
+    subprocess.run(["objcopy", "-O", "binary", "--only-section=.nv_fatbin", TRAINER, section], check=True)
+    data, at = section.read_bytes(), 0
+    while data[at:].strip(b"\0"):
+        magic, header_bytes, entry_bytes = struct.unpack_from("<I2xHQ", data, at)
+        assert magic == 0xBA55ED50
+        at += header_bytes
+        end, images = at + entry_bytes, []
+        while at < end:
+            kind, header_bytes, payload_bytes, compressed_bytes, flags = struct.unpack_from("<H2xIQI20xQ", data, at)
+            payload = data[at + header_bytes :][:payload_bytes]
+            if kind == 1:
+                if flags & 0x8000:
+                    payload = subprocess.check_output(["zstd", "-dc"], input=payload[:compressed_bytes])
+                images.append(payload.rstrip(b"\0").decode())
+            at += header_bytes + payload_bytes
+        assert images, "machine code without PTX would go unread"
+        yield from images
+
+
+def test_no_kernel_has_a_floating_point_atomic(tmp_path):
+    """Nor a compare-and-swap, from which one could be made. This also covers kernels that no test launches."""
+    atomics, targets = Counter(), set()
+    for image in ptx_images(tmp_path):
+        targets.add(re.search(r"^\.target (\w+)", image, re.MULTILINE)[1])
+        atomics.update(re.findall(r"\b(?:atom|red|sured|multimem|cp\.reduce)(?:\.[\w:]+)+", image))
+    assert "sm_90a" in targets and len(targets) > 1
+    assert atomics, "the exact sums use integer atomics, so the search must find some"
+    assert not [name for name in atomics if re.search(r"\.(b?f\d+(x2)?|cas)\b", name)]
+
+
+@pytest.mark.parametrize(
+    "shape, ranks",
+    [
+        ({"type": "gpt2", "width": 64, "heads": 1}, 1),
+        ({"type": "llama", "width": 256, "heads": 2, "kv_heads": 1, "ffn_width": 64}, 2),
+    ],
+    ids=["gpt2 with heads of 64", "llama with heads of 128"],
+)
+def test_hopper_trains_as_the_cpu_does_with_wgmma_in_all_of_attention(lab, shape, ranks):
+    """SGD's momentum is a sum of the gradients. Rows are longer than a tile of attention, and end within the next."""
+    load_file = pytest.importorskip(
+        "safetensors.numpy", reason="is not installed; see scripts/test --with-pytorch"
+    ).load_file
+    config = lab.config(
+        lab.stream(4, 150),
+        duration=2,
+        model=shape | {"layers": 1},
+        data={"seq_len": 150},
+        batch={"global": 2, "micro": 1},
+        polyak=None,
+    ) | {"optimizer": {"type": "sgd", "lr": 0.1, "momentum": 0.5}, "schedule": {"type": "constant", "warmup": 0}}
+    cpu = lab.run(config | {"device": "cpu"})
+    hopper, reports = counted(lab, config | {"precision": "bf16"}, ranks, GPUSIM_COMPUTE_CAPABILITY="9.0")
+
+    assert_close(hopper.records("step"), cpu.records("step"), tolerance=1e-3)
+    momenta = (load_file(run.output / "latest/optimizer/momentum_buffer.safetensors") for run in (hopper, cpu))
+    assert_gradients(*momenta, BF16_GRADIENT_ERROR)
+    for report in reports:
+        kernels = report["kernels"]["by_name"]
+        with_wgmma = [work["calls"] for work in kernels.values() if work["warpgroup_products"] > 0]
+        # The forward pass, the queries' gradient and the keys', each for every micro-batch of this rank.
+        assert with_wgmma == 3 * [4 // ranks], list(kernels)
