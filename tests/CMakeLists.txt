@@ -8,6 +8,13 @@ else()
   target_link_libraries(test_main INTERFACE Catch2::Catch2WithMain trainer_settings)
 endif()
 
+# What is worth precompiling. None of it is ours, so that no edit rebuilds it.
+set(common_headers <algorithm> <array> <chrono> <cmath> <filesystem> <functional> <map> <memory> <mutex> <optional>
+  <set> <span> <string> <thread> <vector> <fmt/format.h> <nlohmann/json.hpp>)
+if(TRAINER_SANITIZE)
+  include(support/precompile.cmake)
+endif()
+
 find_program(TRAINER_PYTHON python3 REQUIRED DOC "A Python with pytest and NumPy; with PyTorch too for all tests")
 
 # GPU tests are ordinary programs. ON_GPU goes before their command: it runs them on this machine's GPUs if there are
@@ -21,8 +28,39 @@ add_subdirectory(comm)
 add_subdirectory(tokenize)
 add_subdirectory(storage)
 
-file(GLOB units CONFIGURE_DEPENDS
-  base/*.cpp data/*.cpp doctor/*.cpp generate/*.cpp metrics/*.cpp model/*.cpp optim/*.cpp reward/*.cpp train/*.cpp)
+# Stands for tests that this build cannot have, so that they are missed aloud.
+function(add_skipped_test name reason)
+  add_test(NAME ${name} COMMAND echo "SKIPPED [1] ${name}: ${reason}")
+  set_tests_properties(${name} PROPERTIES SKIP_REGULAR_EXPRESSION SKIPPED)
+endfunction()
+
+if(NOT TRAINER_HAS_Gloo)
+  add_skipped_test(launches "the build has no Gloo")
+endif()
+if(NOT TRAINER_HAS_NCCL AND NOT TRAINER_SANITIZE)
+  add_skipped_test(gpus "the build has no CUDA, or no NCCL")
+endif()
+
+# The tests of products again, on CBLAS. Given its object, the linker does not take oneDNN's from our library.
+if(TARGET trainer_gemm_cblas)
+  add_executable(kernel_tests_cblas $<TARGET_OBJECTS:kernel_tests>)
+  add_dependencies(kernel_tests_cblas kernel_tests)
+  target_link_libraries(kernel_tests_cblas PRIVATE trainer_gemm_cblas $<TARGET_PROPERTY:kernel_tests,LINK_LIBRARIES>)
+  # If it did, this would leave a symbol undefined.
+  target_link_options(kernel_tests_cblas PRIVATE LINKER:--wrap=dnnl_sgemm)
+  add_test(NAME kernels_cblas COMMAND kernel_tests_cblas [linear])
+  set_tests_properties(kernels_cblas PROPERTIES LABELS cpu ENVIRONMENT "TEST_DEVICE=cpu;OMP_WAIT_POLICY=passive")
+elseif(TRAINER_GEMM STREQUAL "dnnl")
+  add_skipped_test(kernels_cblas "there is no CBLAS")
+endif()
+
+# The tests of each folder that has no build of its own make one program.
+file(GLOB_RECURSE units CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cpp)
+get_directory_property(built_apart SUBDIRECTORIES)
+foreach(folder ${built_apart} gpusim support)
+  cmake_path(GET folder FILENAME name)
+  list(FILTER units EXCLUDE REGEX "^${name}/")
+endforeach()
 # The manual's example of an algorithm is built and tested as it stands there.
 set(manual ${PROJECT_SOURCE_DIR}/docs/extending.md)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${manual})
@@ -32,6 +70,7 @@ file(CONFIGURE OUTPUT example_algorithm.cpp CONTENT "${CMAKE_MATCH_1}" @ONLY)
 add_executable(unit_tests ${units} ${CMAKE_CURRENT_BINARY_DIR}/example_algorithm.cpp)
 target_link_libraries(unit_tests PRIVATE trainer_train trainer_doctor test_main)
 target_compile_options(unit_tests PRIVATE -O0)
+target_precompile_headers(unit_tests PRIVATE ${common_headers} [["tests/support/catch.h"]])
 # An absolute path among the flags would keep checkouts from sharing these objects.
 target_compile_definitions(unit_tests PRIVATE TRAINER_SOURCE_DIR=".")
 add_test(NAME units COMMAND unit_tests WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
@@ -41,34 +80,47 @@ if(TRAINER_HAS_CUDA)
   set_tests_properties(generator_cuda PROPERTIES LABELS gpu ENVIRONMENT TEST_DEVICE=cuda)
 endif()
 
+set(pytest ${TRAINER_PYTHON} -m pytest -q -rs -p no:cacheprovider)
+
 # Runs cli/test_NAME.py on the binary itself. Further arguments go before the command.
 function(add_cli_test name device label)
-  add_test(NAME ${name}_${device}
-    COMMAND ${ARGN} ${TRAINER_PYTHON} -B -m pytest -q -rs -p no:cacheprovider
-      ${CMAKE_CURRENT_SOURCE_DIR}/cli/test_${name}.py)
+  add_test(NAME ${name}_${device} COMMAND ${ARGN} ${pytest} ${CMAKE_CURRENT_SOURCE_DIR}/cli/test_${name}.py)
   # Tests share the cores, where a thread that spins while it waits would hold the others up.
   set(environment TRAINER=$<TARGET_FILE:trainer> TEST_DEVICE=${device} OMP_WAIT_POLICY=passive
     LSAN_OPTIONS=suppressions=${CMAKE_CURRENT_SOURCE_DIR}/comm/leaks.supp:print_suppressions=0)
+  # Without its bytecode, each file would spend longer on compiling PyTorch than on its tests.
+  list(APPEND environment PYTHONDONTWRITEBYTECODE=)
   # pytest exits with 5 when a whole file is skipped, as the parity tests are without PyTorch.
   set_tests_properties(${name}_${device} PROPERTIES
     LABELS ${label} TIMEOUT 1200 SKIP_RETURN_CODE 5 ENVIRONMENT "${environment}")
 endfunction()
 
-foreach(name bad_input configs hugging_face remote report saving start tensorboard)
-  add_cli_test(${name} cpu cli)
-endforeach()
-foreach(name algorithms commands data doctor formats gradients grpo identity keeping layouts
-    meaning mlp optimizers parity resume sample split stopping)
-  add_cli_test(${name} cpu cli)
-  if(TRAINER_HAS_NCCL)
+# A file runs on both devices unless it is named here.
+set(without_device bad_input browser configs hugging_face remote report saving skips start tensorboard)
+set(simulator_only gpu_work)
+file(GLOB files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/cli cli/test_*.py)
+foreach(file ${files})
+  string(REGEX REPLACE "^test_|\\.py$" "" name ${file})
+  if(NOT name IN_LIST simulator_only)
+    add_cli_test(${name} cpu cli)
+  endif()
+  if(TRAINER_HAS_NCCL AND name IN_LIST simulator_only)
+    add_cli_test(${name} cuda gpu ${CMAKE_CURRENT_BINARY_DIR}/gpusim/gpusim-run)
+  elseif(TRAINER_HAS_NCCL AND NOT name IN_LIST without_device)
     add_cli_test(${name} cuda gpu ${ON_GPU})
   endif()
 endforeach()
 
 if(NOT TRAINER_SANITIZE)
-  add_test(NAME install
-    COMMAND ${TRAINER_PYTHON} -B -m pytest -q -rs -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/install)
+  add_test(NAME install COMMAND ${pytest} ${CMAKE_CURRENT_SOURCE_DIR}/install)
   set(environment
     BUILD=${PROJECT_BINARY_DIR} CMAKE=${CMAKE_COMMAND} CPACK=${CMAKE_CPACK_COMMAND} OMP_WAIT_POLICY=passive)
   set_tests_properties(install PROPERTIES LABELS cli TIMEOUT 600 ENVIRONMENT "${environment}")
 endif()
+
+# In a new build CTest knows no times yet, and a long test that starts last would leave a core idle.
+foreach(name install resume_cpu stopping_cpu)
+  if(TEST ${name})
+    set_tests_properties(${name} PROPERTIES COST 100)
+  endif()
+endforeach()

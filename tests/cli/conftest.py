@@ -1,3 +1,4 @@
+import gc
 import sys
 from pathlib import Path
 
@@ -9,6 +10,8 @@ sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("storage", "
 from servers import faulty, nginx, s3  # noqa: E402, F401
 
 pytest.register_assert_rewrite("runs")
+# Importing PyTorch and transformers makes many lasting objects, which the collector would search again and again.
+gc.set_threshold(100_000)
 
 
 @pytest.fixture

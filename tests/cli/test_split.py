@@ -75,6 +75,7 @@ def test_exact_holds_for_any_replicas_with_or_without_sequence(lab, tensor):
     assert "parallel.tensor was" in lab.refusal(merged(config, {"parallel": {"tensor": 1}}), output=one.output)
 
 
+@cpu_only
 def test_a_split_that_cannot_work_is_refused_with_those_that_can(lab):
     config = lab.config(model=SHAPE | {"type": "llama", "kv_heads": 2})
     assert lab.refusal(merged(config, {"parallel": {"tensor": 4}}), ranks=4).endswith("it can be 1, 2")
