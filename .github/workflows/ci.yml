@@ -44,13 +44,24 @@ jobs:
 
       - uses: actions/cache@v4
         with:
-          path: ~/.cache/trainer
+          path: |
+            ~/.cache/trainer/cuda
+            ~/.cache/trainer/seaweedfs
+            ~/.cache/trainer/servers
+            ~/.cache/trainer/venv
           key: tools-${{ hashFiles('scripts/common.sh', 'scripts/test', 'scripts/lint') }}
 
       - uses: actions/cache@v4
         with:
-          path: ~/.cache/ccache
+          path: |
+            ~/.cache/ccache
+            ~/.cache/trainer/tidy
           key: ccache-${{ github.sha }}
           restore-keys: ccache-
+
+      # It fetches SeaweedFS, without which the tests of S3 would be skipped.
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
 
       - run: .ci/run
