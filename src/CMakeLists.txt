@@ -4,9 +4,9 @@ find_package(nlohmann_json 3.10 REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
 
-# A folder is one library, and links only the folders below it.
+# A folder, with its subfolders, is one library. The other arguments are what it links.
 function(add_layer name)
-  find_sources(${name})
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/${name}/*.cpp)
   add_library(trainer_${name} STATIC ${sources})
   target_link_libraries(trainer_${name} PUBLIC ${ARGN})
 endfunction()
@@ -24,10 +24,6 @@ add_layer(generate trainer_model)
 add_layer(optim trainer_model)
 target_link_libraries(trainer_optim PRIVATE Eigen3::Eigen)
 add_layer(train trainer_optim trainer_generate trainer_reward trainer_data trainer_metrics trainer_comm trainer_kernels)
-foreach(part algorithms checkpoint)
-  find_sources(train/${part})
-  target_sources(trainer_train PRIVATE ${sources})
-endforeach()
 add_subdirectory(doctor)
 
 find_sources(cli)

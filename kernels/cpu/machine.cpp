@@ -10,7 +10,7 @@
 #include <sstream>
 #include <string_view>
 
-#include "base/control_groups.h"
+#include "base/process/control_groups.h"
 
 namespace trainer::cpu {
 namespace {

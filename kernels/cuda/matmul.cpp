@@ -3,7 +3,7 @@
 #include "kernels/cuda/matmul.h"
 
 #include "base/error.h"
-#include "base/shared_library.h"
+#include "base/process/shared_library.h"
 #include "kernels/cuda/launchers.h"
 
 namespace trainer::cuda {

@@ -7,8 +7,8 @@
 
 #include "base/error.h"
 #include "base/printable.h"
+#include "base/process/wait.h"
 #include "base/text.h"
-#include "base/wait.h"
 
 namespace trainer {
 

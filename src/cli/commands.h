@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "base/error.h"
-#include "base/wait.h"
+#include "base/process/wait.h"
 #include "comm/job.h"
 
 namespace trainer {

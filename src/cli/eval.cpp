@@ -17,7 +17,7 @@ int eval_command(Config config, const Arguments& arguments, Job& job) {
     const std::optional<Ending>& cut_short = results.cut_short;
     const int signal = cut_short ? cut_short->signal : 0;
     if (unreadable && signal == 0) std::rethrow_exception(unreadable);
-    job.all_gather("");  // a rank that fails ends the others, so rank 0 must have reported
+    job.barrier();  // a rank that fails ends the others, so rank 0 must have reported
     if (!results.is_finite()) throw Error("the evaluation is not finite, so the model or its inputs are too large");
     if (signal != 0 || !cut_short) rank.log().end(0, signal != 0 ? "signal" : "finished");
     if (signal == 0) rank.log().require_written();

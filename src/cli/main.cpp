@@ -5,10 +5,10 @@
 #include <cstdio>
 
 #include "base/printable.h"
-#include "base/signals.h"
+#include "base/process/signals.h"
 #include "base/url.h"
 #include "cli/arguments.h"
-#include "comm/spawn.h"
+#include "comm/launch/spawn.h"
 #include "kernels/devices.h"
 #include "train/config.h"
 

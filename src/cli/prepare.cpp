@@ -9,9 +9,9 @@
 #include "base/text.h"
 #include "base/url.h"
 #include "cli/commands.h"
-#include "data/formats.h"
-#include "data/long_rows.h"
-#include "storage/mds_writer.h"
+#include "data/formats/source_files.h"
+#include "data/sampling/long_rows.h"
+#include "storage/mds/writer.h"
 #include "storage/remove_at_exit.h"
 
 namespace trainer {
@@ -103,8 +103,8 @@ void prepare_command(const PrepareArguments& arguments) {
   const Tokenizer tokenizer({arguments.tokenizer, arguments.end_token, arguments.chat_template}, std::nullopt,
                             files.content());
   const LongRows long_rows = long_rows_named(arguments.long_rows);
-  const Reading reading{arguments.seq_len, tokenizer.vocab().value_or(kAnyVocabulary), notes};
-  Dataset rows = files.open({scratch.path(), tokenizer}, reading, long_rows).rows;
+  const ReadContext context{arguments.seq_len, tokenizer.vocab().value_or(kAnyVocabulary), notes};
+  Dataset rows = files.open({scratch.path(), tokenizer}, context, long_rows).rows;
   if (long_rows == LongRows::kDrop) rows = without_long_rows(rows, files.name(), notes);
   std::ranges::for_each(notes, note);
 

@@ -8,15 +8,15 @@
 #include "base/pointer_file.h"
 #include "base/text.h"
 #include "cli/commands.h"
-#include "comm/cores.h"
-#include "data/tokenizer.h"
+#include "comm/launch/cores.h"
 #include "generate/flat_weights.h"
 #include "generate/generator.h"
 #include "kernels/devices.h"
 #include "model/hf_config.h"
 #include "model/misfit.h"
 #include "model/weight_files.h"
-#include "tokenize/utf8.h"
+#include "tokenize/tokenizer.h"
+#include "tokenize/unicode/utf8.h"
 #include "train/checkpoint/checkpoint_files.h"
 
 namespace trainer {
@@ -48,7 +48,7 @@ std::vector<int32_t> encode_prompt(const SampleArguments& arguments, const Token
 
 std::unique_ptr<Backend> open_device(const std::string& device) {
   if (gpus_to_use(device) > 0) return open_gpu(0);
-  const int cores = share_of_cores({Seat::of_this_process()}, 0, cpu_quota());
+  const int cores = share_of_cores({RankAffinity::of_this_process()}, 0, cpu_quota());
   return open_cpu(requested_threads(current_environment()).value_or(cores));
 }
 

@@ -71,7 +71,7 @@ int train(Rank& rank, const Arguments& arguments, Job& job) {
   Engine& engine = rank.build_engine();
   if (job.rank() == 0) plan_disk(rank.recipe(), bytes_of(engine.saved_states)).require_room(config.output);
   checkpoint ? load_checkpoint(*checkpoint, engine) : rank.start_afresh();
-  job.all_gather("");  // the history is cut only once every rank is ready to go on
+  job.barrier();  // the history is cut only once every rank is ready to go on
   if (!checkpoint && job.rank() == 0) {
     set_earlier_records_aside(config.output);
     output.name_rescued_work();

@@ -1,18 +1,18 @@
-add_library(trainer_comm STATIC
-  channel.cpp cores.cpp hub.cpp job.cpp last_words.cpp link.cpp nccl_settings.cpp placement.cpp rendezvous.cpp ring.cpp
-  shared_memory.cpp slurm.cpp socket.cpp spawn.cpp spoke.cpp torch_store.cpp vigil.cpp)
-target_link_libraries(trainer_comm PUBLIC trainer_base PRIVATE OpenMP::OpenMP_CXX)
+add_layer(comm trainer_base)
+target_link_libraries(trainer_comm PRIVATE OpenMP::OpenMP_CXX)
 
-# Each optional library has one source file, and another that takes its place.
+# Each optional library has one source file, and another that takes its place. This leaves out the one that is not used.
 function(use_if_found name found)
   string(TOLOWER ${name} file)
+  get_target_property(sources trainer_comm SOURCES)
   if(found)
-    target_sources(trainer_comm PRIVATE ${file}.cpp)
+    list(FILTER sources EXCLUDE REGEX "/no_${file}\\.cpp$")
     message(STATUS "${name}: found")
   else()
-    target_sources(trainer_comm PRIVATE no_${file}.cpp)
+    list(FILTER sources EXCLUDE REGEX "/${file}\\.cpp$")
     message(STATUS "${name}: not found")
   endif()
+  set_property(TARGET trainer_comm PROPERTY SOURCES ${sources})
   set(TRAINER_HAS_${name} ${found} CACHE INTERNAL "")
 endfunction()
 

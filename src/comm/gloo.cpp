@@ -11,8 +11,8 @@
 #include <mutex>
 
 #include "base/error.h"
-#include "base/signals.h"
-#include "comm/channel.h"
+#include "base/process/signals.h"
+#include "comm/control/channel.h"
 #include "comm/ring.h"
 #include "comm/transports.h"
 

@@ -5,12 +5,12 @@
 #include <csignal>
 
 #include "base/error.h"
-#include "comm/channel.h"
-#include "comm/cores.h"
-#include "comm/last_words.h"
+#include "comm/control/channel.h"
+#include "comm/control/failure_handler.h"
+#include "comm/control/rendezvous.h"
+#include "comm/launch/cores.h"
+#include "comm/launch/slurm.h"
 #include "comm/nccl_settings.h"
-#include "comm/rendezvous.h"
-#include "comm/slurm.h"
 #include "comm/transports.h"
 #include "kernels/backend.h"
 
@@ -38,25 +38,26 @@ void allow_many_open_files() {
 
 Job::Job(const Placement& placement)
     : placement_(placement),
-      last_words_(std::make_unique<LastWords>(pack(placement.meeting.job, placement.meeting.port))) {
+      failure_handler_(std::make_unique<FailureHandler>(pack(placement.meeting.job, placement.meeting.port))) {
   // Gloo writes to the socket of a dead peer without guarding against it.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);  // so that a limit on file sizes is a failed write like any other
   allow_many_open_files();
   if (size() > 1) {
     try {
-      channel_ = meet(placement_, *last_words_);
+      channel_ = meet(placement_, *failure_handler_);
       prepare_for_nccl(is_loopback(channel_->address()));
     } catch (const std::exception& error) {
-      last_words_->exit({exit_status(error), error.what(), /*unrivalled=*/false});
+      failure_handler_->exit({exit_status(error), error.what(), /*is_only_printer=*/false});
     }
   }
 
-  std::vector<Seat> seats;
-  for (const std::string& bytes : all_gather(Seat::of_this_process().packed())) seats.push_back(Seat::unpack(bytes));
-  if (placement_.local_size == 0) placement_.local_size = count_on_host(seats, rank());
-  if (placement_.local_rank < 0) placement_.local_rank = index_on_host(seats, rank());
-  share_of_cores_ = trainer::share_of_cores(seats, rank(), cpu_quota());
+  std::vector<RankAffinity> affinities;
+  for (const std::string& bytes : all_gather(RankAffinity::of_this_process().packed()))
+    affinities.push_back(RankAffinity::unpack(bytes));
+  if (placement_.local_size == 0) placement_.local_size = count_on_host(affinities, rank());
+  if (placement_.local_rank < 0) placement_.local_rank = index_on_host(affinities, rank());
+  share_of_cores_ = trainer::share_of_cores(affinities, rank(), cpu_quota());
   threads_ = requested_threads(current_environment()).value_or(share_of_cores_);
 }
 
@@ -84,11 +85,11 @@ std::unique_ptr<Communicator> Job::communicator(Backend& backend, const Grouping
   return std::move(transport->communicator);
 }
 
-void Job::on_failure(std::function<void()> action) { last_words_->set_action(std::move(action)); }
+void Job::on_failure(std::function<void()> action) { failure_handler_->set_action(std::move(action)); }
 
 void Job::fail(int status, const std::string& message) {
   if (channel_) channel_->fail(Blame::kCause, status, message);
-  last_words_->exit({status, message});
+  failure_handler_->exit({status, message});
 }
 
 void Job::finish() {

@@ -7,13 +7,13 @@
 #include <vector>
 
 #include "comm/communicator.h"
-#include "comm/placement.h"
+#include "comm/launch/placement.h"
 
 namespace trainer {
 
 class Backend;
 class Channel;
-class LastWords;
+class FailureHandler;
 
 // From construction until `finish`, a background thread watches the other ranks. If one dies or stays silent for the
 // placement's timeout, it is named and this process exits with status 1, whatever its other threads are doing.
@@ -42,6 +42,8 @@ class Job {
   std::vector<std::string> all_gather(const std::string& mine);
   // The same, but only rank 0 gets them, so that the traffic does not grow with the square of the ranks.
   std::vector<std::string> gather(const std::string& mine);
+  // Collective. Returns once every rank has called it.
+  void barrier() { all_gather(""); }
 
   // Connects the ranks of each group. Collective. Throws InputError if this build lacks the library for the back end.
   // The result must be destroyed before the job, the back end and any tensor that it is still working on.
@@ -64,7 +66,7 @@ class Job {
   Placement placement_;
   int share_of_cores_ = 1;
   int threads_ = 1;
-  std::unique_ptr<LastWords> last_words_;
+  std::unique_ptr<FailureHandler> failure_handler_;
   std::unique_ptr<Channel> channel_;  // null for a single rank
   std::vector<std::function<void()>> disconnects_;
   bool finished_ = false;

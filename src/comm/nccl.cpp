@@ -8,8 +8,8 @@
 #include <mutex>
 
 #include "base/error.h"
-#include "base/signals.h"
-#include "comm/channel.h"
+#include "base/process/signals.h"
+#include "comm/control/channel.h"
 #include "comm/nccl_settings.h"
 #include "comm/transports.h"
 #include "kernels/backend.h"

@@ -13,7 +13,7 @@
 #include <fstream>
 
 #include "base/error.h"
-#include "base/signals.h"
+#include "base/process/signals.h"
 #include "base/text.h"
 
 namespace trainer {

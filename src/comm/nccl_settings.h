@@ -1,8 +1,8 @@
 // Changes the defaults of NCCL that do not suit a trainer. What the user has chosen stays.
 #pragma once
 
-#include "comm/placement.h"
-#include "comm/socket.h"
+#include "comm/control/socket.h"
+#include "comm/launch/placement.h"
 
 namespace trainer {
 

@@ -11,11 +11,11 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
-#include "comm/channel.h"
-#include "comm/cores.h"
-#include "comm/rendezvous.h"
+#include "comm/control/channel.h"
+#include "comm/control/rendezvous.h"
+#include "comm/control/socket.h"
+#include "comm/launch/cores.h"
 #include "comm/ring.h"
-#include "comm/socket.h"
 #include "comm/transports.h"
 
 namespace trainer {
@@ -107,7 +107,7 @@ std::optional<Transport> connect_shared_memory(Channel& channel, const Grouping&
     file = Descriptor(memfd_create(name.c_str(), MFD_CLOEXEC));
     if (ftruncate(file.number(), static_cast<off_t>(ranks * sizeof(Inbox))) != 0) file = Descriptor();
   }
-  const std::string host = Seat::of_this_process().host;
+  const std::string host = RankAffinity::of_this_process().host;
   const std::string offer = channel.all_gather(
       pack(name, fmt::format("/proc/{}/fd/{}", getpid(), file.number()), host))[grouping.first_with(rank)];
   if (index != 0) {

@@ -8,10 +8,10 @@
 #include "base/text.h"
 #include "base/url.h"
 #include "data/corpus_listing.h"
-#include "data/long_rows.h"
-#include "data/order.h"
-#include "data/selection.h"
-#include "data/token_eviction.h"
+#include "data/sampling/long_rows.h"
+#include "data/sampling/order.h"
+#include "data/sampling/selection.h"
+#include "data/token_cache/eviction.h"
 
 namespace trainer {
 namespace {
@@ -129,7 +129,8 @@ Samples CorpusFiles::training_samples(const SourceFiles& files, Dataset rows, st
   return samples;
 }
 
-Corpus CorpusFiles::open(const Tokenizer& tokenizer, const Reading& reading, std::optional<int64_t> eval_limit) const {
+Corpus CorpusFiles::open(const Tokenizer& tokenizer, const ReadContext& context,
+                         std::optional<int64_t> eval_limit) const {
   const TokenCache cache{options_.cache / "tokens", tokenizer};
   const auto open_all = [&](std::string_view key, const std::vector<SourceFiles>& sources, bool trains) {
     // Truncation teaches nothing wrong where nothing is trained.
@@ -137,15 +138,15 @@ Corpus CorpusFiles::open(const Tokenizer& tokenizer, const Reading& reading, std
     std::vector<EntryRows> opened;
     opened.reserve(sources.size());
     for (const SourceFiles& files : sources)
-      opened.push_back(at_place(key, [&] { return files.open(cache, reading, long_rows); }));
+      opened.push_back(at_place(key, [&] { return files.open(cache, context, long_rows); }));
     return opened;
   };
   const std::vector<EntryRows> train = open_all("data.train", train_, for_training_);
   const std::vector<EntryRows> eval = open_all("data.eval", eval_, /*trains=*/false);
   trim_token_cache(cache.folder, options_.cache_bytes);
   return assemble_corpus(
-      options_, for_training_, train, eval, eval_limit, reading.notes,
-      [&](size_t entry, Dataset rows) { return training_samples(train_[entry], std::move(rows), reading.notes); });
+      options_, for_training_, train, eval, eval_limit, context.notes,
+      [&](size_t entry, Dataset rows) { return training_samples(train_[entry], std::move(rows), context.notes); });
 }
 
 }  // namespace trainer

@@ -1,9 +1,9 @@
 // The data sets that a config describes.
 #pragma once
 
-#include "data/formats.h"
-#include "data/mixture.h"
+#include "data/formats/source_files.h"
 #include "data/options.h"
+#include "data/sampling/mixture.h"
 
 namespace trainer {
 
@@ -35,7 +35,7 @@ class CorpusFiles {
   // The most demanding that any source has.
   Content content() const;
   std::vector<PreparedSet> prepared() const;
-  Corpus open(const Tokenizer& tokenizer, const Reading& reading, std::optional<int64_t> eval_limit) const;
+  Corpus open(const Tokenizer& tokenizer, const ReadContext& context, std::optional<int64_t> eval_limit) const;
 
  private:
   Samples training_samples(const SourceFiles& files, Dataset rows, std::vector<std::string>& notes) const;

@@ -53,7 +53,7 @@ bool Dataset::is_truncated(int64_t index) const {
   return source->is_truncated(index + shift);
 }
 
-void Dataset::add_unhashed(std::vector<Unhashed>& parts) const {
+void Dataset::add_unhashed(std::vector<UnhashedData>& parts) const {
   for (const Part& part : parts_) part.source->add_unhashed(parts);
 }
 

@@ -19,7 +19,7 @@ class Dataset {
   bool knows_lengths() const;
   bool is_truncated(int64_t index) const;
   void identify(Hasher& hasher) const;
-  void add_unhashed(std::vector<Unhashed>& parts) const;
+  void add_unhashed(std::vector<UnhashedData>& parts) const;
   void add_files_of(int64_t index, WatchedFiles& files) const;
   std::vector<int64_t> shard_starts() const;
   void expect(const std::vector<int64_t>& indices) const;

@@ -9,8 +9,8 @@
 #include "base/text.h"
 #include "base/url.h"
 #include "data/own_files.h"
-#include "storage/mds.h"
-#include "storage/mds_index.h"
+#include "storage/mds/index.h"
+#include "storage/mds/reader.h"
 
 namespace trainer {
 namespace {

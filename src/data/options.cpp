@@ -6,7 +6,7 @@
 
 #include "base/error.h"
 #include "base/url.h"
-#include "data/text_decoder.h"
+#include "data/formats/text_decoder.h"
 
 namespace trainer {
 namespace {

@@ -4,7 +4,7 @@
 #include <variant>
 
 #include "base/options.h"
-#include "data/tokenizer.h"
+#include "tokenize/tokenizer.h"
 
 namespace trainer {
 

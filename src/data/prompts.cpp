@@ -7,7 +7,7 @@
 #include "base/progress.h"
 #include "base/text.h"
 #include "data/corpus_listing.h"
-#include "data/text_reader.h"
+#include "data/formats/text_reader.h"
 #include "storage/numbers.h"
 
 namespace trainer {
@@ -29,7 +29,7 @@ class Prompts final : public Source {
     for (const std::string& record : records_) hasher.add(record);
     if (adds_turns_) hasher.add("in the chat template");
   }
-  void add_unhashed(std::vector<Unhashed>& parts) const override { parts.push_back({.version = ids_.digest()}); }
+  void add_unhashed(std::vector<UnhashedData>& parts) const override { parts.push_back({.version = ids_.digest()}); }
 
  private:
   std::vector<std::string> records_;

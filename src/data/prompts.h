@@ -2,6 +2,7 @@
 #pragma once
 
 #include "data/corpus.h"
+#include "data/formats/record.h"
 
 namespace trainer {
 

@@ -14,7 +14,7 @@
 namespace trainer {
 
 // What a source's `identify` leaves out, so that it need not read all of its data.
-struct Unhashed {
+struct UnhashedData {
   std::string form;  // only data of the same form can be compared: the files' names, or a server's address
   std::vector<WatchedFile> files;  // to be hashed whole
   std::string version;             // what stands for the rest, such as the date that a server gives
@@ -45,7 +45,7 @@ class Source {
 
   // Adds what tells this data from other data, wherever it lies. It is quick, and `add_unhashed` has the rest.
   virtual void identify(Hasher& hasher) const = 0;
-  virtual void add_unhashed(std::vector<Unhashed>& /*parts*/) const {}
+  virtual void add_unhashed(std::vector<UnhashedData>& /*parts*/) const {}
   // Adds the user's files from which a row is read while the run goes on.
   virtual void add_files_of(int64_t /*index*/, WatchedFiles& /*files*/) const {}
 
@@ -85,7 +85,7 @@ class TokenSource : public Source {
 std::vector<int64_t> spread_over(int64_t first, int64_t end, int64_t count);
 
 // What a format needs in order to make rows, and where it tells the user what it did to them.
-struct Reading {
+struct ReadContext {
   int64_t seq_len = 0;
   int64_t vocab = 0;
   std::vector<std::string>& notes;

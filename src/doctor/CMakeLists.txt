@@ -1,6 +1,4 @@
-find_sources(.)
-add_library(trainer_doctor STATIC ${sources})
-target_link_libraries(trainer_doctor PUBLIC trainer_base trainer_comm trainer_kernels)
+add_layer(doctor trainer_comm trainer_kernels)
 
 set(facts
   TRAINER_VERSION="${PROJECT_VERSION}"

@@ -57,7 +57,7 @@ double seconds_for(const Collective& collective, const Tensor& tensor, Backend& 
   double best = INFINITY;
   for (int attempt = 0; attempt < kTries; ++attempt) {
     backend.synchronize();
-    job.all_gather("");
+    job.barrier();
     const auto started = std::chrono::steady_clock::now();
     (communicator.*collective.run)(tensor);
     communicator.join();

@@ -4,7 +4,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "comm/job.h"
-#include "comm/slurm.h"
+#include "comm/launch/slurm.h"
 #include "doctor/checks.h"
 #include "kernels/devices.h"
 

@@ -5,7 +5,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
-#include "base/signals.h"
+#include "base/process/signals.h"
 #include "base/text.h"
 #include "comm/job.h"
 

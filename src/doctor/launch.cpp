@@ -4,9 +4,9 @@
 #include <thread>
 
 #include "base/text.h"
-#include "comm/cores.h"
+#include "comm/control/socket.h"
 #include "comm/job.h"
-#include "comm/socket.h"
+#include "comm/launch/cores.h"
 #include "doctor/checks.h"
 
 namespace trainer {
@@ -40,7 +40,7 @@ Finding judge_binding(const Binding& binding) {
 }
 
 Findings check_launch(const Job& job) {
-  const Binding binding{.cores = Seat::of_this_process().cores,
+  const Binding binding{.cores = RankAffinity::of_this_process().cores,
                         .cores_of_host = static_cast<int>(std::thread::hardware_concurrency()),
                         .share = job.share_of_cores(),
                         .threads = job.threads(),

@@ -7,8 +7,8 @@
 #include <climits>
 #include <future>
 
-#include "base/signals.h"
-#include "base/wait.h"
+#include "base/process/signals.h"
+#include "base/process/wait.h"
 
 namespace trainer {
 namespace {

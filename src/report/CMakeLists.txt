@@ -15,7 +15,5 @@ read_page_files(PAGE index.html)
 string(CONFIGURE "${PAGE}" PAGE @ONLY)
 file(CONFIGURE OUTPUT page_template.inc CONTENT "R\"page(@PAGE@)page\"\n" @ONLY)
 
-find_sources(.)
-add_library(trainer_report STATIC ${sources})
+add_layer(report trainer_base)
 target_include_directories(trainer_report PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
-target_link_libraries(trainer_report PUBLIC trainer_base)

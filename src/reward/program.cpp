@@ -4,8 +4,8 @@
 
 #include "base/error.h"
 #include "base/json_tree.h"
+#include "base/process/wait.h"
 #include "base/text.h"
-#include "base/wait.h"
 #include "reward/child_process.h"
 #include "reward/command.h"
 #include "reward/types.h"

@@ -6,7 +6,7 @@
 #include <mutex>
 
 #include "base/error.h"
-#include "base/wait.h"
+#include "base/process/wait.h"
 
 namespace trainer {
 

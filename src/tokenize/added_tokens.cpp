@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "tokenize/characters.h"
-#include "tokenize/utf8.h"
+#include "tokenize/unicode/characters.h"
+#include "tokenize/unicode/utf8.h"
 
 namespace trainer {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "base/error.h"
 #include "tokenize/byte_spellings.h"
-#include "tokenize/utf8.h"
+#include "tokenize/unicode/utf8.h"
 
 namespace trainer {
 namespace {

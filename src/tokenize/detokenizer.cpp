@@ -10,7 +10,7 @@
 #include "tokenize/byte_spellings.h"
 #include "tokenize/definition.h"
 #include "tokenize/normalizer.h"
-#include "tokenize/utf8.h"
+#include "tokenize/unicode/utf8.h"
 #include "tokenize/vocabulary.h"
 
 namespace trainer {

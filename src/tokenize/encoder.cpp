@@ -9,7 +9,7 @@
 #include "tokenize/normalizer.h"
 #include "tokenize/post_processor.h"
 #include "tokenize/pre_tokenizer.h"
-#include "tokenize/utf8.h"
+#include "tokenize/unicode/utf8.h"
 
 namespace trainer {
 

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "tokenize/definition.h"
-#include "tokenize/normal_form.h"
 #include "tokenize/seam.h"
+#include "tokenize/unicode/normal_form.h"
 
 namespace trainer {
 

@@ -9,8 +9,8 @@
 
 #include "tokenize/definition.h"
 #include "tokenize/normalizer.h"
-#include "tokenize/pattern.h"
 #include "tokenize/seam.h"
+#include "tokenize/unicode/pattern.h"
 
 namespace trainer {
 

@@ -4,8 +4,8 @@
 #include <cmath>
 
 #include "base/error.h"
-#include "base/wait.h"
-#include "data/loader.h"
+#include "base/process/wait.h"
+#include "data/sampling/loader.h"
 
 namespace trainer {
 namespace {
@@ -15,9 +15,9 @@ namespace {
 Totals evaluate_set(const Mixture& samples, const Tensor& average, Engine& engine, Watchdog& watchdog,
                     std::exception_ptr& unreadable) {
   const int64_t size = engine.objective->evaluation_chunk();
-  const auto chunk_from = [&](int64_t first) -> std::optional<Stretch> {
+  const auto chunk_from = [&](int64_t first) -> std::optional<SampleRange> {
     if (first >= samples.size()) return std::nullopt;
-    return Stretch{.first = first, .count = std::min(size, samples.size() - first)};
+    return SampleRange{.first = first, .count = std::min(size, samples.size() - first)};
   };
   Statistics& statistics = engine.statistics;
   Loader loader(samples, /*shuffle=*/std::nullopt);

@@ -243,7 +243,7 @@ void Loop::fail_unless_trained() {
 }
 
 int Loop::end(const Ending& ending) {
-  job_.all_gather("");  // a rank that fails ends the others, so rank 0 must have published the checkpoint
+  job_.barrier();  // a rank that fails ends the others, so rank 0 must have published the checkpoint
   if (ending.reason == "finished" || ending.reason == "early_stopping") fail_unless_trained();
   if (clock_.step >= failure_.step()) failure_.clear();
   if (ending.reason == "error") {

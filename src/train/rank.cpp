@@ -6,8 +6,8 @@
 
 #include <algorithm>
 
-#include "base/build_id.h"
 #include "base/error.h"
+#include "base/process/build_id.h"
 #include "base/text.h"
 #include "kernels/devices.h"
 #include "train/checkpoint/run_identity.h"
@@ -88,7 +88,7 @@ Engine& Rank::build_engine() {
 void Rank::start_afresh() {
   if (const auto& folder = recipe_.config.model.from) {
     at_place("model.from", [&] { verify_weights(*folder, job_.rank(), job_.size()); });
-    job_.all_gather("");
+    job_.barrier();
   }
   engine_->start_afresh();
 }

@@ -6,13 +6,13 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "base/url.h"
-#include "data/examples.h"
-#include "data/foreign_ids.h"
+#include "data/formats/foreign_ids.h"
 #include "data/own_files.h"
 #include "data/prompts.h"
-#include "data/token_counter.h"
-#include "data/tokenizer_files.h"
+#include "data/sampling/token_counter.h"
+#include "data/tabular/examples.h"
 #include "model/layout.h"
+#include "tokenize/tokenizer_files.h"
 #include "train/checkpoint/checkpoint_files.h"
 #include "train/feed.h"
 
@@ -49,8 +49,8 @@ void refuse_foreign_tokenizer(const Recipe& recipe, const std::vector<PreparedSe
   const int64_t vocab = recipe.transformer->vocab;
   if (const auto own = own_definition(config.model.from)) {
     const auto chosen = tokenizer.files().find(kDefinitionFile);
-    const auto why =
-        chosen == tokenizer.files().end() ? std::nullopt : find_misreading(*own, chosen->second, Growth::kAny);
+    const auto why = chosen == tokenizer.files().end() ? std::nullopt
+                                                       : find_misreading(*own, chosen->second, VocabularyGrowth::kAny);
     if (!why) return;
     throw InputError("data.tokenizer: the model in {} has another tokenizer than {}: {}. Leave the key out",
                      config.model.from->string(), tokenizer.name(), *why);
@@ -126,8 +126,8 @@ Corpus open_prompts(Recipe& recipe) {
   }
   const auto render = [&](const Json& record) {
     RenderedPrompt rendered{recipe.encode_prompt(record)};
-    const Record prompt = Record::of_prompt(record);
-    rendered.adds_turns = record["prompt"].is_array() ? prompt.messages->size() > record["prompt"].size()
+    const Conversation prompt = prompt_of(record);
+    rendered.adds_turns = record["prompt"].is_array() ? prompt.messages.size() > record["prompt"].size()
                                                       : recipe.tokenizer.takes_template(prompt);
     const int64_t needed = std::ssize(rendered.ids) + grpo.max_new_tokens - 1;
     if (needed > config.data.seq_len) {
@@ -249,7 +249,7 @@ SampleShape Recipe::sample_shape() const {
 }
 
 std::vector<int32_t> Recipe::encode_prompt(const Json& record) const {
-  return readable_prompt(tokenizer.encode_prompt(Record::of_prompt(record)), transformer->vocab);
+  return readable_prompt(tokenizer.encode_prompt(prompt_of(record)), transformer->vocab);
 }
 
 Json Recipe::identity() const {

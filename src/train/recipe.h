@@ -2,7 +2,7 @@
 #pragma once
 
 #include "data/corpus.h"
-#include "data/example_schema.h"
+#include "data/tabular/example_schema.h"
 #include "train/config.h"
 #include "train/timeline.h"
 

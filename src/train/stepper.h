@@ -3,7 +3,7 @@
 
 #include <exception>
 
-#include "data/loader.h"
+#include "data/sampling/loader.h"
 #include "metrics/log.h"
 #include "train/events.h"
 

@@ -2,8 +2,8 @@
 
 #include <csignal>
 
-#include "base/signals.h"
-#include "base/wait.h"
+#include "base/process/signals.h"
+#include "base/process/wait.h"
 
 namespace trainer {
 

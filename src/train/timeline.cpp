@@ -7,7 +7,7 @@
 #include "base/error.h"
 #include "base/progress.h"
 #include "base/text.h"
-#include "data/token_counter.h"
+#include "data/sampling/token_counter.h"
 
 namespace trainer {
 namespace {
@@ -45,7 +45,7 @@ Timeline::Phase::Phase(const Batching& batching, int64_t samples, const Phase* b
   head_steps = ceil_div(head.count, batching.global);
 }
 
-Stretch Timeline::Phase::stretch(int64_t steps_done) const {
+SampleRange Timeline::Phase::stretch(int64_t steps_done) const {
   const int64_t steps = steps_done - batching.first_step, global = batching.global;
   if (steps < head_steps)
     return {head.epoch, head.first + steps * global, std::min(global, head.count - steps * global)};
@@ -133,10 +133,10 @@ int64_t Timeline::count_steps_for_tokens(int64_t tokens, Phases phases) const {
   int64_t steps = 0;
   for (int64_t left = tokens; left > 0 && steps < kMostSteps; progress.reach(tokens - left)) {
     const Phase& phase = phase_at(steps, phases);
-    const Stretch next = phase.stretch(steps);
+    const SampleRange next = phase.stretch(steps);
     // Whole epochs need no walk through their order, but for a tail that is dropped.
     if (per_epoch && next.first == 0 && left > *per_epoch && &phase == &phases.back()) {
-      const Stretch tail{next.epoch, phase.epoch_samples, data_.samples - phase.epoch_samples};
+      const SampleRange tail{next.epoch, phase.epoch_samples, data_.samples - phase.epoch_samples};
       const int64_t epochs =
           tail.count == 0 ? std::min((left - 1) / *per_epoch, kMostSteps / phase.steps_per_epoch + 1) : 1;
       left -= epochs * *per_epoch - counter_->tokens_in(tail);
@@ -175,7 +175,7 @@ int64_t Timeline::updates_in(int64_t steps) const { return phase_at(steps, phase
 
 double Timeline::epochs_in(int64_t steps) const {
   const Phase& phase = phase_at(steps, phases_);
-  const Stretch next = phase.stretch(steps);
+  const SampleRange next = phase.stretch(steps);
   const int64_t samples = next.epoch == phase.head.epoch ? phase.head.first + phase.head.count : phase.epoch_samples;
   return static_cast<double>(next.epoch) + static_cast<double>(next.first) / static_cast<double>(samples);
 }

@@ -7,7 +7,7 @@
 #include <span>
 
 #include "base/length.h"
-#include "data/order.h"
+#include "data/sampling/order.h"
 
 namespace trainer {
 
@@ -53,14 +53,14 @@ class Timeline {
   int64_t updates_spanned(const Length& length) const { return steady_.updates_in(steps_spanned(length)); }
   double epochs_in(int64_t steps) const;
   // The samples of the step that follows `steps_done` others.
-  Stretch stretch(int64_t steps_done) const { return phase_at(steps_done, phases_).stretch(steps_done); }
+  SampleRange stretch(int64_t steps_done) const { return phase_at(steps_done, phases_).stretch(steps_done); }
 
  private:
   // The steps of one Batching. They may begin in the middle of an epoch, the rest of which is their head.
   struct Phase {
     Phase(const Batching& batching, int64_t samples, const Phase* before);
 
-    Stretch stretch(int64_t steps_done) const;
+    SampleRange stretch(int64_t steps_done) const;
     // These count from the start of the run.
     int64_t samples_in(int64_t steps) const;
     int64_t updates_in(int64_t steps) const;
@@ -70,7 +70,7 @@ class Timeline {
     Batching batching;
     int64_t epoch_samples = 0;
     int64_t steps_per_epoch = 0;
-    Stretch head;
+    SampleRange head;
     int64_t head_steps = 0;
     int64_t samples_before = 0;
     int64_t updates_before = 0;

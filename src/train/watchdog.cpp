@@ -2,9 +2,9 @@
 
 #include <condition_variable>
 
-#include "base/signals.h"
+#include "base/process/signals.h"
+#include "base/process/wait.h"
 #include "base/text.h"
-#include "base/wait.h"
 
 namespace trainer {
 

@@ -1,4 +1,4 @@
-#include "comm/cores.h"
+#include "comm/launch/cores.h"
 
 #include <unistd.h>
 
@@ -10,8 +10,8 @@
 namespace trainer {
 namespace {
 
-Seat seat(const std::string& host, int first_core, int cores) {
-  Seat result{host, std::vector<int>(cores)};
+RankAffinity affinity(const std::string& host, int first_core, int cores) {
+  RankAffinity result{host, std::vector<int>(cores)};
   std::iota(result.cores.begin(), result.cores.end(), first_core);
   return result;
 }
@@ -28,23 +28,23 @@ std::optional<double> quota_among(const std::map<std::string, std::string>& file
 }
 
 TEST_CASE("ranks share cores with those of their host that have the same ones") {
-  const std::vector seats{seat("a", 0, 9), seat("a", 0, 9), seat("a", 9, 7), seat("b", 0, 9)};
-  CHECK(share_of_cores(seats, 0, std::nullopt) == 4);
-  CHECK(share_of_cores(seats, 1, std::nullopt) == 4);
-  CHECK(share_of_cores(seats, 2, std::nullopt) == 7);
-  CHECK(share_of_cores(seats, 3, std::nullopt) == 9);
-  CHECK(count_on_host(seats, 2) == 3);
-  CHECK(count_on_host(seats, 3) == 1);
-  CHECK(index_on_host(seats, 2) == 2);
-  CHECK(index_on_host(seats, 3) == 0);
+  const std::vector affinities{affinity("a", 0, 9), affinity("a", 0, 9), affinity("a", 9, 7), affinity("b", 0, 9)};
+  CHECK(share_of_cores(affinities, 0, std::nullopt) == 4);
+  CHECK(share_of_cores(affinities, 1, std::nullopt) == 4);
+  CHECK(share_of_cores(affinities, 2, std::nullopt) == 7);
+  CHECK(share_of_cores(affinities, 3, std::nullopt) == 9);
+  CHECK(count_on_host(affinities, 2) == 3);
+  CHECK(count_on_host(affinities, 3) == 1);
+  CHECK(index_on_host(affinities, 2) == 2);
+  CHECK(index_on_host(affinities, 3) == 0);
 }
 
 TEST_CASE("a quota is shared by the whole host, and every rank gets a thread") {
-  const std::vector seats{seat("a", 0, 32), seat("a", 32, 32)};
-  CHECK(share_of_cores(seats, 0, 6.5) == 3);
-  CHECK(share_of_cores(seats, 0, 1000) == 32);
-  CHECK(share_of_cores(seats, 0, 0.5) == 1);
-  CHECK(share_of_cores(std::vector(5, seat("a", 0, 2)), 4, std::nullopt) == 1);
+  const std::vector affinities{affinity("a", 0, 32), affinity("a", 32, 32)};
+  CHECK(share_of_cores(affinities, 0, 6.5) == 3);
+  CHECK(share_of_cores(affinities, 0, 1000) == 32);
+  CHECK(share_of_cores(affinities, 0, 0.5) == 1);
+  CHECK(share_of_cores(std::vector(5, affinity("a", 0, 2)), 4, std::nullopt) == 1);
 }
 
 TEST_CASE("the tightest quota of a control group and its ancestors counts") {

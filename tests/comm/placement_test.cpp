@@ -1,7 +1,7 @@
-#include "comm/placement.h"
+#include "comm/launch/placement.h"
 
 #include "base/error.h"
-#include "comm/slurm.h"
+#include "comm/launch/slurm.h"
 #include "tests/support/catch.h"
 
 namespace trainer {

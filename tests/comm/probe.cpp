@@ -17,10 +17,10 @@
 #include <thread>
 
 #include "base/error.h"
-#include "base/signals.h"
+#include "base/process/signals.h"
 #include "comm/job.h"
+#include "comm/launch/spawn.h"
 #include "comm/nccl_settings.h"
-#include "comm/spawn.h"
 #include "kernels/devices.h"
 
 namespace trainer {

@@ -1,7 +1,7 @@
 // Which rows are trained on, and which are held out, truncated or dropped.
 #include <numeric>
 
-#include "storage/mds_writer.h"
+#include "storage/mds/writer.h"
 #include "tests/data/opening.h"
 #include "tests/support/catch.h"
 

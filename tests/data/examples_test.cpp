@@ -1,9 +1,9 @@
-#include "data/examples.h"
+#include "data/tabular/examples.h"
 
 #include <cmath>
 
 #include "base/random.h"
-#include "storage/mds_writer.h"
+#include "storage/mds/writer.h"
 #include "tests/data/opening.h"
 #include "tests/support/catch.h"
 

@@ -4,7 +4,7 @@
 
 #include "base/text.h"
 #include "data/corpus.h"
-#include "data/loader.h"
+#include "data/sampling/loader.h"
 #include "tests/support/folder.h"
 
 namespace trainer::test {

@@ -103,7 +103,7 @@ TEST_CASE("a row is packed into the fullest sample that has room for it") {
 TEST_CASE("reading ahead changes nothing") {
   const Folder folder;
   const Mixture data = open({folder.write("a", "abcdefghij")}, 1).train;
-  const Stretch second{.epoch = 1, .first = 4, .count = 3};
+  const SampleRange second{.epoch = 1, .first = 4, .count = 3};
   const auto first_ids = [](const Batch& batch) { return Ids{batch[0].ids[0], batch[1].ids[0], batch[2].ids[0]}; };
   Loader direct(data, Shuffle{5, 16}), ahead(data, Shuffle{5, 16});
   const Ids other_epoch = first_ids(ahead.load({.first = 4, .count = 3}, second));

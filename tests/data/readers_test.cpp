@@ -1,6 +1,6 @@
 #include "base/random.h"
 #include "data/listing.h"
-#include "storage/mds_writer.h"
+#include "storage/mds/writer.h"
 #include "tests/data/opening.h"
 #include "tests/support/catch.h"
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "storage/mds.h"
+#include "storage/mds/reader.h"
 #include "tests/support/catch.h"
 #include "tests/support/folder.h"
 

@@ -11,8 +11,8 @@
 #include "base/json.h"
 #include "base/text.h"
 #include "storage/compression.h"
-#include "storage/mds.h"
-#include "storage/mds_writer.h"
+#include "storage/mds/reader.h"
+#include "storage/mds/writer.h"
 
 namespace trainer {
 namespace {

@@ -1,11 +1,11 @@
 // Only builds requests: nothing here is sent.
-#include "storage/remote.h"
+#include "storage/remote/remote.h"
 
 #include <cstdlib>
 #include <map>
 
 #include "base/url.h"
-#include "storage/download.h"
+#include "storage/remote/download.h"
 #include "tests/support/catch.h"
 #include "tests/support/folder.h"
 

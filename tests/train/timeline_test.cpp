@@ -1,7 +1,7 @@
 #include "train/timeline.h"
 
 #include "base/random.h"
-#include "data/token_counter.h"
+#include "data/sampling/token_counter.h"
 #include "tests/data/opening.h"
 #include "tests/support/catch.h"
 
@@ -21,7 +21,7 @@ TEST_CASE("lengths become steps") {
   CHECK(steps("0.29dur", true) == 29);
 
   const Timeline timeline({.samples = 10, .seq_len = 8}, {{.global = 4, .mini = 3}}, Length{100});
-  CHECK(timeline.stretch(5) == Stretch{.epoch = 1, .first = 8, .count = 2});
+  CHECK(timeline.stretch(5) == SampleRange{.epoch = 1, .first = 8, .count = 2});
   CHECK(timeline.updates_in(4) == 2 + 2 + 1 + 2);
   CHECK(timeline.epochs_in(4) == 1.4);
   const Timeline huge({.samples = 1LL << 33, .seq_len = 1024}, {{.global = 512, .mini = 512}},
@@ -40,7 +40,7 @@ TEST_CASE("each new batch size goes on at the next sample") {
       history.push_back({up_to(9), up_to(3), up_to(2) == 1, up_to(2), step});
     const Timeline timeline({.samples = kSamples, .seq_len = 1}, history, Length{1000});
 
-    Stretch next;
+    SampleRange next;
     for (int64_t step = 0, samples = 0, updates = 0, phase = 0; step < 60; ++step) {
       if (phase < 2 && history[phase + 1].first_step == step) ++phase;
       const Batching& now = history[phase];

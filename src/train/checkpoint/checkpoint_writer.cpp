@@ -7,7 +7,7 @@
 
 #include "base/error.h"
 #include "base/hash.h"
-#include "base/wait.h"
+#include "base/process/wait.h"
 #include "kernels/devices.h"
 #include "train/checkpoint/retention.h"
 

@@ -40,7 +40,7 @@ void FailureRecord::fail(int64_t step, int64_t saved_step, const std::string& re
   } catch (const Error& error) {
     note(error.what());
   }
-  job_.all_gather("");  // a rank that fails ends the others
+  job_.barrier();  // a rank that fails ends the others
   throw Error("{}", reason);
 }
 

@@ -4,8 +4,8 @@
 
 #include "base/dealing.h"
 #include "base/error.h"
+#include "base/process/signals.h"
 #include "base/progress.h"
-#include "base/signals.h"
 #include "model/weight_files.h"
 
 namespace trainer {
@@ -17,15 +17,15 @@ constexpr std::string_view kByDates = "dates ";
 constexpr int64_t kSmallestRemembered = 1 << 20;
 constexpr size_t kDigestLength = 16;
 
-std::string by_dates(const Unhashed& content) {
+std::string by_dates(const UnhashedData& content) {
   Hasher hasher;
   for (const WatchedFile& file : content.files) file.stamp(hasher);
   return fmt::format("{}{}", kByDates, hasher.digest());
 }
 
-Unhashed files_of_model(const fs::path& given) {
+UnhashedData files_of_model(const fs::path& given) {
   const fs::path folder = fs::canonical(given);  // a run that is still going moves its `latest`
-  Unhashed model{.files = {WatchedFile(folder / "config.json")}};
+  UnhashedData model{.files = {WatchedFile(folder / "config.json")}};
   for (const fs::path& path : list_weight_files(folder)) model.files.emplace_back(path);
   return model;
 }
@@ -35,7 +35,7 @@ Unhashed files_of_model(const fs::path& given) {
 InputDigests::InputDigests(const Recipe& recipe, Job& job) : job_(job), memory_(recipe.config.data.cache / "digests") {
   if (const auto& folder = recipe.config.model.from; folder && !recipe.config.model.lost)
     add("model.from", {files_of_model(*folder)});
-  std::vector<Unhashed> parts;
+  std::vector<UnhashedData> parts;
   for (const Samples& source : recipe.corpus.train.sources()) source.rows().add_unhashed(parts);
   add("data.train", std::move(parts));
 
@@ -49,7 +49,7 @@ InputDigests::InputDigests(const Recipe& recipe, Job& job) : job_(job), memory_(
   if (!tasks_.empty()) worker_ = start_background_thread([this](const std::stop_token& stop) { work(stop); });
 }
 
-void InputDigests::add(const std::string& key, std::vector<Unhashed> parts) {
+void InputDigests::add(const std::string& key, std::vector<UnhashedData> parts) {
   for (size_t i = 0; i < parts.size(); ++i) {
     const std::string form = parts[i].form.empty() ? "" : " as " + Hasher().add(parts[i].form).digest();
     inputs_.push_back({key, fmt::format("{} {}{}", key, i, form), std::move(parts[i])});

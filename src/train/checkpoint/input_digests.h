@@ -31,7 +31,7 @@ class InputDigests {
   struct Input {
     std::string key;
     std::string name;
-    Unhashed content;
+    UnhashedData content;
   };
   struct Task {
     const Input* input;
@@ -39,7 +39,7 @@ class InputDigests {
     std::string digest;  // stays empty if the file cannot be read, or changes
   };
 
-  void add(const std::string& key, std::vector<Unhashed> parts);
+  void add(const std::string& key, std::vector<UnhashedData> parts);
   void work(const std::stop_token& stop);
   std::string digest_of(const WatchedFile& file, const std::stop_token& stop);
   Digests gather();

@@ -5,7 +5,7 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/text.h"
-#include "data/token_counter.h"
+#include "data/sampling/token_counter.h"
 #include "reward/command.h"
 
 namespace trainer {

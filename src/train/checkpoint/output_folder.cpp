@@ -5,7 +5,7 @@
 #include <cerrno>
 #include <thread>
 
-#include "base/wait.h"
+#include "base/process/wait.h"
 
 namespace trainer {
 namespace {
@@ -53,7 +53,7 @@ void OutputFolder::claim() {
       if (entry.path().filename().string().starts_with(kPartialPrefix)) fs::remove_all(entry.path());
     }
   }
-  job_.all_gather("");
+  job_.barrier();
 }
 
 fs::path OutputFolder::partial(int64_t step) const { return path_ / fmt::format("{}{}", kPartialPrefix, step); }

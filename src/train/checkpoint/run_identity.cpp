@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "base/build_id.h"
 #include "base/error.h"
+#include "base/process/build_id.h"
 #include "base/text.h"
 #include "train/checkpoint/migrations.h"
 

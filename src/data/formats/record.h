@@ -1,0 +1,41 @@
+// One record of a data set, from a line of JSON or from an MDS sample. Errors here name no place: the caller adds it.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/json.h"
+#include "data/batch.h"
+#include "tokenize/tokenizer.h"
+
+namespace trainer {
+
+class MdsSample;
+
+// The fields that training reads. Any others are passed over.
+struct Record {
+  static Record parse(std::string_view line);
+  static Record of(const MdsSample& sample);
+
+  // What it is meant as, and so what the records after it must be too.
+  Content content() const;
+  // Checks the ids against the vocabulary, and leaves out what the attention mask hides.
+  Row row(int64_t vocab) const;
+
+  std::optional<std::string> text;
+  std::optional<std::vector<int64_t>> input_ids;
+  std::optional<std::vector<int64_t>> labels;
+  std::optional<std::vector<int64_t>> attention_mask;
+  std::optional<std::vector<int64_t>> target_mask;  // TRL's "completion_mask" or "assistant_masks"
+  std::optional<Conversation> conversation;
+};
+
+// The conversation up to the completion, of a record that has a "prompt".
+Conversation prompt_of(const Json& fields);
+
+// Appends a JSON list of messages. What would change their text and is not supported, such as a tool call, is refused.
+void add_messages(const Json& list, std::vector<Message>& messages);
+
+}  // namespace trainer

@@ -1,0 +1,174 @@
+#include "data/formats/source_files.h"
+
+#include <algorithm>
+#include <set>
+
+#include "base/error.h"
+#include "base/text.h"
+#include "base/url.h"
+#include "data/formats/bin.h"
+#include "data/formats/file_census.h"
+#include "data/formats/foreign_ids.h"
+#include "data/formats/mds_rows.h"
+#include "data/formats/npy.h"
+#include "data/sampling/long_rows.h"
+#include "storage/mds/reader.h"
+#include "tokenize/tokenizer_files.h"
+
+namespace trainer {
+namespace {
+
+struct BinaryFormat {
+  std::string_view extension;
+  std::unique_ptr<TokenSource> (*open)(const fs::path&, const ReadContext&);
+};
+
+constexpr BinaryFormat kBinaryFormats[] = {{".npy", open_npy}, {".bin", open_bin}};
+
+// These hold training data. Passing one over, or reading it as text, would quietly train on the wrong thing.
+constexpr std::string_view kRefusedExtensions[] = {".bz2", ".xz", ".zip",   ".tar",    ".tgz",
+                                                   ".npz", ".pt", ".arrow", ".parquet"};
+
+// The tokenizer.json beside a data set. A server is asked only for a set that `trainer prepare` may have written.
+std::optional<std::string> definition_beside(const MdsReader& mds) {
+  if (mds.local_files().empty() && (!mds.has_hashes() || mds.is_compressed())) return std::nullopt;
+  return mds.file_beside(kDefinitionFile);
+}
+
+}  // namespace
+
+Listing list_tokens(const std::string& pattern) {
+  std::error_code reported_when_listed;
+  const bool is_prefix =
+      !fs::exists(pattern, reported_when_listed) && fs::exists(pattern + ".idx", reported_when_listed);
+  Listing listing = list_data(is_prefix ? pattern + ".idx" : pattern);
+  std::set<std::string> files;
+  for (const fs::path& path : listing.files) {
+    const fs::path data = extension_of(path) == ".idx" ? sibling_with(path, ".bin") : path;
+    if (data.empty()) throw InputError("{} has no .bin beside it", path.string());
+    files.insert(data);
+  }
+  listing.files.assign(files.begin(), files.end());
+  return listing;
+}
+
+SourceFiles::SourceFiles(std::string name, const std::vector<Listing>& listings, const CacheOptions& downloads,
+                         const std::string& encoding, std::vector<std::string>& notes)
+    : name_(std::move(name)) {
+  FileCensus census;
+  for (const Listing& listing : listings) {
+    for (const std::string& location : listing.mds_sets) census.add_data(add_mds(location, downloads));
+    for (const fs::path& path : listing.files) census.add(path, add_file(path, encoding));
+  }
+  census.check(name_, notes);
+  if (!rows_.empty()) std::erase_if(text_, [](const Input& input) { return is_description(input.name); });
+  if (text_.empty() && rows_.empty()) throw InputError("{} holds no record; {}", name_, kWhatIsRead);
+  if (!text_.empty() && !rows_.empty()) {
+    throw InputError("{} holds both {} ({}) and text ({}); choose between them with a pattern", name_,
+                     content_ == Content::kConversations ? "conversations" : "token ids", rows_[0].name, text_[0].name);
+  }
+}
+
+int64_t SourceFiles::add_mds(const std::string& location, const CacheOptions& downloads) {
+  const auto mds = std::make_shared<const MdsReader>(location, downloads);
+  if (mds->size() == 0) return 0;
+  const MdsSample first = mds->read(0);
+  const Content content = at_place(first.place(), [&] { return Record::of(first).content(); });
+  const Input input{.name = without_secrets(location), .form = Input::Form::kMds, .content = content, .mds = mds};
+  if (content != Content::kIds) {
+    add(input);
+    return input.size();
+  }
+  is_streamed_ |= mds->uses_cache();
+  const std::optional<std::string> definition = definition_beside(*mds);
+  if (definition) prepared_.push_back({input.name, *definition});
+  rows_.push_back({input.name,
+                   [=](const TokenCache&, const ReadContext& context) { return open_mds_rows(mds, context); },
+                   /*is_mds=*/true,
+                   /*is_bare_ids=*/!definition && first.column("input_ids") && !first.column("tokens")});
+  return input.size();
+}
+
+FileKind::Form SourceFiles::add_file(const fs::path& path, const std::string& encoding) {
+  using Form = FileKind::Form;
+  const std::string extension = extension_of(path);
+  if (extension == ".mds") {
+    throw InputError("{} is a shard of an MDS data set, but no index.json comes with it", path.string());
+  }
+  if (std::ranges::count(kRefusedExtensions, extension) > 0) {
+    throw InputError("{}: {} files cannot be read; {}", path.string(), extension, kWhatIsRead);
+  }
+  if (const auto* format = std::ranges::find(kBinaryFormats, extension, &BinaryFormat::extension);
+      format != std::end(kBinaryFormats)) {
+    if (lower_case(path.extension().string()) != extension) throw InputError("{}: decompress it first", path.string());
+    rows_.push_back({path, [=](const TokenCache&, const ReadContext& context) { return format->open(path, context); },
+                     /*is_mds=*/false, /*is_bare_ids=*/true});
+    return Form::kRecords;
+  }
+  const auto [form, content] = examine_file(path, encoding);
+  if (form != Form::kAsset && form != Form::kBinary && form != Form::kNoRecords) {
+    add({path, form == Form::kRecords ? Input::Form::kJsonLines : Input::Form::kDocument, content, encoding});
+  }
+  return form;
+}
+
+void SourceFiles::add(const Input& input) {
+  if (input.content == Content::kText) return text_.push_back(input);
+  content_ = std::max(content_, input.content);
+  rows_.push_back({input.name,
+                   [=](const TokenCache& cache, const ReadContext& context) {
+                     return cache.open({&input, 1}, context);
+                   },
+                   /*is_mds=*/input.mds != nullptr, /*is_bare_ids=*/input.content == Content::kIds});
+}
+
+EntryRows SourceFiles::open(const TokenCache& cache, ReadContext context, LongRows long_rows) const {
+  // Enough to find the wrong vocabulary or length in any file, and little enough that a thousand large ones open at
+  // once.
+  const int64_t files = std::max<int64_t>(1, std::ssize(rows_));
+  context.ids_to_check = std::max<int64_t>(1 << 10, (1 << 22) / files);
+  const int64_t rows_to_measure = std::max<int64_t>(16, 4096 / files);
+
+  EntryRows entry{.holds_out_end = true};
+  if (!text_.empty()) entry.rows.add(cache.open(text_, context));
+  Truncation truncation;
+  for (const RowFile& file : rows_) {
+    const std::shared_ptr<const TokenSource> source = file.open(cache, context);
+    truncation.measure(*source, rows_to_measure);
+    entry.rows.add(source);
+    entry.holds_out_end &= file.is_mds || source->is_stream();
+  }
+  if (entry.rows.size() == 0) {
+    throw InputError("{} holds no sample; one takes a row, or data.seq_len + 1 = {} tokens", name_,
+                     context.seq_len + 1);
+  }
+  refuse_foreign_ids(entry.rows, cache.tokenizer);
+
+  // Whoever made rows of ids chose their length, and often pads them. An answer without its end teaches never to stop.
+  const bool loses_much = std::ranges::all_of(rows_, &RowFile::is_bare_ids)
+                              ? truncation.lost_share() > 0.5
+                              : truncation.lost_share() > 0.1 || truncation.cuts_most_answers();
+  if (long_rows == LongRows::kAuto && loses_much) {
+    throw InputError(R"({}: {}. Raise data.seq_len to {}, or set data.long_rows to "drop" or "cut"{})", name_,
+                     truncation.describe(), truncation.longest(),
+                     prepared_.empty() ? "" : ", or prepare the data at this length");
+  }
+  if (long_rows != LongRows::kDrop && !truncation.describe().empty())
+    context.notes.push_back(fmt::format("{}: {}", name_, truncation.describe()));
+  return entry;
+}
+
+void SourceFiles::refuse_foreign_ids(const Dataset& rows, const Tokenizer& tokenizer) const {
+  const auto definition = tokenizer.files().find(kDefinitionFile);
+  if (definition == tokenizer.files().end()) return;
+  for (const PreparedSet& set : prepared_) {
+    if (const auto why = find_misreading(set.definition, definition->second, VocabularyGrowth::kAddedTokensOnly)) {
+      throw InputError("{} was prepared with another tokenizer than this run's, {}: {}. Prepare it again with this one",
+                       set.name, tokenizer.name(), *why);
+    }
+  }
+  if (content() == Content::kIds && prepared_.empty() && !is_streamed_)
+    at_place(name_, [&] { refuse_well_known_ids(rows, definition->second); });
+}
+
+}  // namespace trainer

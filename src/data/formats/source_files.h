@@ -1,0 +1,69 @@
+// Opens the files of a source of tokens, each with its format's reader.
+#pragma once
+
+#include "data/dataset.h"
+#include "data/formats/file_kind.h"
+#include "data/listing.h"
+#include "data/options.h"
+#include "data/token_cache/token_cache.h"
+#include "storage/cache.h"
+
+namespace trainer {
+
+// As list_data, but Megatron's pair of files stands as its .bin. People name it by either, or by what they share.
+Listing list_tokens(const std::string& pattern);
+
+// An MDS data set with a tokenizer in it, as `trainer prepare` leaves one.
+struct PreparedSet {
+  std::string name;  // its folder, or its URL without secrets
+  std::string definition;
+};
+
+// The rows of one entry of `data.train` or `data.eval`.
+struct EntryRows {
+  Dataset rows;
+  // Whether a fraction is best taken from the end: neighbours in a stream share their context, and a choice from all
+  // shards would have to fetch them all.
+  bool holds_out_end = false;
+};
+
+// The files of one entry: documents of text, or else token ids and conversations.
+class SourceFiles {
+ public:
+  SourceFiles(std::string name, const std::vector<Listing>& listings, const CacheOptions& downloads,
+              const std::string& encoding, std::vector<std::string>& notes);
+
+  // For messages: a URL is without its secrets.
+  const std::string& name() const { return name_; }
+  // The most demanding that any of the files has.
+  Content content() const { return text_.empty() ? content_ : Content::kText; }
+  // Whether its rows come through the cache of shards, so that reading them out of turn is costly.
+  bool is_streamed() const { return is_streamed_; }
+  const std::vector<PreparedSet>& prepared() const { return prepared_; }
+
+  // Long rows are truncated; under kAuto it refuses to lose too much by that. Dropping them is left to the caller.
+  EntryRows open(const TokenCache& cache, ReadContext context, LongRows long_rows) const;
+
+ private:
+  struct RowFile {
+    std::string name;
+    std::function<std::unique_ptr<TokenSource>(const TokenCache&, const ReadContext&)> open;
+    bool is_mds = false;
+    bool is_bare_ids = false;  // as opposed to conversations or prepared text
+  };
+
+  // Returns its size in bytes.
+  int64_t add_mds(const std::string& location, const CacheOptions& downloads);
+  FileKind::Form add_file(const fs::path& path, const std::string& encoding);
+  void add(const Input& input);
+  void refuse_foreign_ids(const Dataset& rows, const Tokenizer& tokenizer) const;
+
+  std::string name_;
+  Content content_ = Content::kIds;  // of the rows
+  bool is_streamed_ = false;
+  std::vector<PreparedSet> prepared_;
+  std::vector<Input> text_;
+  std::vector<RowFile> rows_;
+};
+
+}  // namespace trainer

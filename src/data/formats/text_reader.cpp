@@ -1,0 +1,75 @@
+#include "data/formats/text_reader.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/error.h"
+#include "base/text.h"
+
+namespace trainer {
+namespace {
+
+constexpr size_t kSmallestRead = 4096;
+constexpr size_t kLargestRead = 1 << 20;
+constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
+
+}  // namespace
+
+TextReader::TextReader(const fs::path& path, std::string encoding)
+    : name_(path.string()), encoding_(std::move(encoding)), file_(path), decoder_(encoding_) {
+  // Most encodings of one byte would read UTF-8's mark, and all that follows it, as other letters.
+  if (read_block(kSmallestRead).starts_with(kByteOrderMark) && !text_.starts_with(kByteOrderMark)) {
+    throw InputError("{} is marked as UTF-8, and data.encoding is {}", name_, encoding_);
+  }
+  if (text_.starts_with(kByteOrderMark)) text_.erase(0, kByteOrderMark.size());
+}
+
+std::string TextReader::read_block(size_t size) {
+  text_.erase(0, std::exchange(passed_, 0));
+  std::string bytes(size, '\0');
+  bytes.resize(file_.read(bytes));
+  ended_ = bytes.empty();
+  if (!decoder_.decode(bytes, text_) || (ended_ && decoder_.is_within_character())) {
+    throw InputError("{}: line {}: it is not {}; {}", name_, line_ + std::ranges::count(text_, '\n'), encoding_,
+                     kEncodingAdvice);
+  }
+  return bytes;
+}
+
+void TextReader::fill(size_t size) {
+  // By doubling, so that a small file costs little.
+  while (!ended_ && text().size() < size)
+    read_block(std::clamp(std::min(text().size(), size - text().size()), kSmallestRead, kLargestRead));
+}
+
+void TextReader::widen(std::string_view what) {
+  if (text().size() >= kLongest) {
+    throw InputError("{}: line {}: {} is longer than {}", name_, line_, what, format_bytes(kLongest));
+  }
+  fill(std::min(2 * text().size() + 1, kLongest));
+}
+
+void TextReader::advance(size_t bytes) {
+  line_ += std::ranges::count(text().substr(0, bytes), '\n');
+  passed_ += std::min(bytes, text().size());
+}
+
+std::string TextReader::take_lines(size_t size) {
+  size_t last = 0;
+  fill(size);
+  while ((last = text().find('\n', size - 1)) == std::string::npos && !ended_) widen("a line");
+  std::string lines(text().substr(0, last == std::string::npos ? last : last + 1));
+  advance(lines.size());
+  return lines;
+}
+
+std::optional<TextReader::Line> TextReader::take_line() {
+  while (!ended_ || !text().empty()) {
+    const int64_t number = line_;
+    std::string text = take_lines(1);
+    if (!trimmed(text).empty()) return Line{std::move(text), number};
+  }
+  return std::nullopt;
+}
+
+}  // namespace trainer

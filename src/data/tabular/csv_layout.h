@@ -1,0 +1,19 @@
+// What a table does not say about itself: where its examples begin, and how it writes numbers. Errors name no file.
+#pragma once
+
+#include "data/formats/csv.h"
+#include "data/tabular/columns.h"
+
+namespace trainer {
+
+// Moves a new reader past any title and header, to the first example. Columns with nothing in them are left out.
+std::vector<DataColumn> find_csv_columns(CsvReader& reader, std::optional<bool> has_header,
+                                         std::vector<std::string>& notes);
+
+// A point or a comma, by the cells of these columns from the reader's row on.
+char find_decimal_mark(CsvReader reader, const std::vector<DataColumn>& columns);
+
+// Whether a cell is one of the words that stand for a number that is missing or not finite.
+bool is_missing_number(std::string_view cell);
+
+}  // namespace trainer

@@ -1,0 +1,64 @@
+// What each format of examples provides, and what they all share.
+#pragma once
+
+#include <set>
+
+#include "data/tabular/example_schema.h"
+#include "data/tabular/examples.h"
+#include "data/tabular/labels.h"
+
+namespace trainer {
+
+struct ExampleRules {
+  bool label_is_class() const { return shape.label_is_class || !options.classes.empty(); }
+  // Scales values, and appends them to an example's inputs. Errors name no place.
+  void add_inputs(std::span<const double> values, bool are_bytes, std::vector<float>& inputs) const;
+  void require_inputs(int64_t count, std::string_view advice = "") const;
+
+  ExampleOptions options;
+  ExampleShape shape;
+  std::string encoding;
+};
+
+// Opening takes two steps, because the numbers of named classes follow from all training files together.
+class ExampleSource : public Source {
+ public:
+  explicit ExampleSource(ExampleRules rules) : rules_(std::move(rules)) {}
+
+  // Those that it knows of without reading more.
+  virtual std::set<std::string> class_names() const { return {}; }
+  // None for an array.
+  virtual ColumnRoles columns() const { return {}; }
+  // The second step. It checks the labels that are at hand, and the first inputs.
+  void code_labels(std::shared_ptr<const LabelCoding> coding);
+  // By the inputs that it has checked.
+  InputType input_type() const;
+  float largest_input() const { return largest_input_; }
+  // Adds the labels of the examples at hand and of the last, until there are two; and their inputs, until there are
+  // three.
+  void add_variety(std::set<Label>& labels, std::set<std::vector<float>>& examples) const;
+
+  void append(int64_t index, Batch& batch) const final;
+  std::optional<int64_t> common_length() const final { return 1; }
+  void identify(Hasher& hasher) const final;
+
+ protected:
+  const ExampleRules& rules() const { return rules_; }
+
+ private:
+  // Their errors name no place.
+  virtual std::vector<float> inputs(int64_t index) const = 0;
+  virtual Label label(int64_t index) const = 0;
+
+  virtual bool has_bytes() const { return false; }
+  virtual std::string place(int64_t index) const = 0;
+  // How many examples, from the first on, can be read without fetching anything.
+  virtual int64_t at_hand() const { return size(); }
+  virtual void identify_values(Hasher& hasher) const = 0;
+
+  ExampleRules rules_;
+  std::shared_ptr<const LabelCoding> coding_;
+  float largest_input_ = 0;
+};
+
+}  // namespace trainer

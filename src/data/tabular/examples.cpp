@@ -1,0 +1,292 @@
+#include "data/tabular/examples.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/text.h"
+#include "base/url.h"
+#include "data/corpus_listing.h"
+#include "data/tabular/array_examples.h"
+#include "data/tabular/array_file.h"
+#include "data/tabular/csv_examples.h"
+#include "data/tabular/mds_examples.h"
+#include "storage/mds/reader.h"
+
+namespace trainer {
+namespace {
+
+constexpr std::pair<std::string_view, std::string_view> kRefusedFormats[] = {
+    {".xlsx", "save it as CSV"},
+    {".xls", "save it as CSV"},
+    {".ods", "save it as CSV"},
+    {".parquet", "save it as CSV"},
+    {".json", "save it as CSV"},
+    {".jsonl", "save it as CSV"},
+    {".npz", "unzip it, and name its .npy files"},
+    {".mds", "name the folder with its index.json"}};
+
+struct ExampleFile {
+  std::string name;
+  std::shared_ptr<ExampleSource> source;
+};
+
+using EntryFiles = std::vector<ExampleFile>;
+
+// The patterns of inputs and labels pair their files in order.
+Listing list_examples(const DataOptions::Entry& entry) {
+  Listing listing = list_data(entry.path);
+  listing.files = without_descriptions(std::move(listing.files));
+  if (entry.labels.empty()) return listing;
+  const auto refuse_path = [](const std::string& path) {
+    throw InputError(R"({} is no IDX or .npy file, so it takes no "labels"; CSV and MDS have data.label_column)", path);
+  };
+  if (!listing.mds_sets.empty()) refuse_path(without_secrets(entry.path));
+  listing.labels = without_descriptions(list_files(entry.labels));
+  if (listing.files.size() != listing.labels.size()) {
+    throw InputError("{} is {}, and {} is {}", entry.path, counted(std::ssize(listing.files), "file"), entry.labels,
+                     counted(std::ssize(listing.labels), "file"));
+  }
+  for (const fs::path& path : listing.files) {
+    if (!ArrayFile::is_at(path)) refuse_path(path);
+  }
+  return listing;
+}
+
+// Tells formats apart, and opens each with its reader.
+class ExampleOpener {
+ public:
+  ExampleOpener(const DataOptions& options, const ExampleRules& rules, const std::optional<ExampleSchema>& of_model,
+                std::vector<std::string>& notes)
+      : downloads_{options.cache, options.cache_bytes}, rules_(rules), notes_(notes) {
+    if (of_model) known_.push_back(of_model->columns);
+  }
+
+  std::vector<EntryFiles> open(std::string_view key, const std::vector<DataOptions::Entry>& entries,
+                               const std::vector<Listing>& listings) {
+    std::vector<EntryFiles> opened;
+    for (size_t i = 0; i < listings.size(); ++i) {
+      opened.push_back(at_place(key, [&] { return open_entry(listings[i]); }));
+      if (opened.back().empty()) throw InputError("{}: {} holds no example", key, without_secrets(entries[i].path));
+    }
+    return opened;
+  }
+
+ private:
+  EntryFiles open_entry(const Listing& listing) {
+    if (rules_.options.autoencode && !listing.labels.empty())
+      throw InputError(R"(with data.autoencode, an entry takes no "labels")");
+    EntryFiles files;
+    const auto add = [&](std::string name, std::unique_ptr<ExampleSource> source) {
+      remember(source->columns());
+      files.push_back({std::move(name), std::move(source)});
+    };
+    for (const std::string& location : listing.mds_sets) {
+      const auto mds = std::make_shared<const MdsReader>(location, downloads_);
+      if (mds->size() > 0) add(without_secrets(location), open_mds_examples(mds, rules_, known_, notes_));
+    }
+    for (size_t i = 0; i < listing.files.size(); ++i) {
+      const fs::path& path = listing.files[i];
+      add(path, listing.labels.empty() ? open_file(path) : open_array_examples(path, listing.labels[i], rules_));
+    }
+    return files;
+  }
+
+  std::unique_ptr<ExampleSource> open_file(const fs::path& path) const {
+    if (ArrayFile::is_at(path)) return open_array_examples(path, std::nullopt, rules_);
+    for (const auto& [extension, advice] : kRefusedFormats) {
+      if (extension_of(path) != extension) continue;
+      throw InputError("{}: examples cannot be read from a {} file; {}", path.string(), extension, advice);
+    }
+    return open_csv_examples(path, rules_, known_, notes_);
+  }
+
+  // The first table of each kind decides for those that follow.
+  void remember(const ColumnRoles& columns) {
+    const auto is_alike = [&](const ColumnRoles& known) {
+      return known.inputs.size() == columns.inputs.size() && known.has_names() == columns.has_names();
+    };
+    if (std::ranges::none_of(known_, is_alike)) known_.push_back(columns);
+  }
+
+  CacheOptions downloads_;
+  const ExampleRules& rules_;
+  std::vector<std::string>& notes_;
+  std::vector<ColumnRoles> known_;
+};
+
+std::vector<std::string> class_names_in(const std::vector<EntryFiles>& entries) {
+  std::set<std::string> names;
+  for (const EntryFiles& files : entries) {
+    for (const ExampleFile& file : files) names.merge(file.source->class_names());
+  }
+  return {names.begin(), names.end()};
+}
+
+// For a model that does not list its classes. A set to evaluate on may lack one, so on its own it cannot say which
+// number a name had in training.
+std::vector<std::string> class_names_of_past_run(const DataOptions& options, const std::vector<EntryFiles>& eval,
+                                                 int64_t outputs, ExampleOpener& opener) {
+  std::vector<std::string> names = class_names_in(eval);
+  if (names.empty()) return names;
+  if (!options.train.empty()) {
+    constexpr const char* kKey = "data.train, for the names of the classes";
+    std::vector<Listing> listings(options.train.size());
+    at_place(kKey, [&] { std::ranges::transform(options.train, listings.begin(), list_examples); });
+    return class_names_in(opener.open(kKey, options.train, listings));
+  }
+  if (std::ssize(names) >= LabelCoding::most_classes(outputs)) return names;
+  throw InputError("data.eval has only some of the model's classes, {}; give data.classes or data.train",
+                   some_of(names));
+}
+
+std::vector<EntryRows> code_labels(std::string_view key, const std::vector<EntryFiles>& entries,
+                                   const std::shared_ptr<const LabelCoding>& coding) {
+  std::vector<EntryRows> datasets(entries.size());
+  for (size_t i = 0; i < entries.size(); ++i) {
+    for (const ExampleFile& file : entries[i]) {
+      at_place(key, [&] { file.source->code_labels(coding); });
+      datasets[i].rows.add(file.source);
+    }
+  }
+  return datasets;
+}
+
+void check_autoencoder(const ExampleRules& rules) {
+  if (!rules.options.classes.empty()) throw InputError("data.classes: with data.autoencode there are no classes");
+  if (rules.shape.inputs == rules.shape.outputs) return;
+  throw InputError("data.autoencode: the model has {} and {}; it needs as many of each",
+                   counted(rules.shape.inputs, "input"), counted(rules.shape.outputs, "output"));
+}
+
+constexpr std::string_view kHowToStartAnew = R"(to give the model other data, remove "data" from its config.json)";
+
+// Where the options are silent the model decides, and they may not contradict it.
+void hold_to(const ExampleSchema& model, ExampleOptions& options) {
+  const auto same_class = [](const std::string& one, const std::string& other) {
+    return label_of_text(one) == label_of_text(other);
+  };
+  if (options.classes.empty()) options.classes = model.classes;
+  if (!model.classes.empty() && !std::ranges::equal(options.classes, model.classes, same_class)) {
+    throw InputError("data.classes: the model's classes are {}. Leave the key out; {}", some_of(model.classes),
+                     kHowToStartAnew);
+  }
+  if (!options.divide_by) options.divide_by = model.divide_by;
+}
+
+bool holds_fractions(const ExampleFile& file) { return file.source->input_type() == InputType::kFractions; }
+
+// A model that was trained on fractions may be given what they were made from, and one that divided its inputs may be
+// given them divided.
+void refuse_other_divisor(const ExampleSchema& model, double divisor, const std::vector<ExampleFile>& files) {
+  const bool is_other_form = model.input_type == InputType::kFractions
+                                 ? model.divisor() == 1
+                                 : divisor == 1 && std::ranges::all_of(files, holds_fractions);
+  if (divisor == model.divisor() || is_other_form) return;
+  throw InputError("data.divide_by: the model's inputs were divided by {}. Leave the key out; {}", model.divisor(),
+                   kHowToStartAnew);
+}
+
+// Fractions beside other numbers may be chance, but not if they would reach the model at quite another size.
+void refuse_other_sizes(const ExampleSchema& trained, const std::vector<ExampleFile>& files) {
+  constexpr float kWidestRatio = 10;
+  for (const ExampleFile& file : files) {
+    if (holds_fractions(file) == (trained.input_type == InputType::kFractions)) continue;
+    const auto [low, high] = std::minmax({file.source->largest_input(), trained.largest_input});
+    if (low == 0 || high <= kWidestRatio * low) continue;
+    throw InputError(
+        "data.divide_by: the inputs of {} would reach {:.3g}, and those of the training data reach {:.3g}. Set it to "
+        "what these must be divided by, which may be 1",
+        file.name, file.source->largest_input(), trained.largest_input);
+  }
+}
+
+// Pixels are divided by 255 in a file that stores them as bytes, and would not be in one that stores the same values in
+// another type, or as text.
+void refuse_mixed_scales(const std::optional<ExampleSchema>& of_model, const std::vector<ExampleFile>& files) {
+  std::map<InputType, std::string> first_of_type;
+  if (of_model) first_of_type.emplace(of_model->input_type, "the model's training data");
+  for (const ExampleFile& file : files) first_of_type.emplace(file.source->input_type(), file.name);
+  if (!first_of_type.contains(InputType::kBytes) || !first_of_type.contains(InputType::kNumbers)) return;
+  throw InputError(
+      "data.divide_by: {} has bytes, which are divided by 255, and {} has other numbers beyond 1, which are not. If "
+      "both "
+      "are on one scale, set it to {} for all",
+      first_of_type[InputType::kBytes], first_of_type[InputType::kNumbers], of_model ? of_model->divisor() : 255);
+}
+
+// The last pixel of a table of images, whose label comes first, is always 0.
+void refuse_constant_label(const std::vector<ExampleFile>& files) {
+  std::set<Label> labels;
+  std::set<std::vector<float>> examples;
+  for (const ExampleFile& file : files) {
+    if (file.source->columns().labels.empty()) return;  // an array's are not guessed
+    file.source->add_variety(labels, examples);
+  }
+  if (labels.size() > 1 || examples.size() < 3) return;
+  throw InputError(
+      "data.train: {} is the same in every example, so it is hardly the label; name that in data.label_column",
+      files.front().source->columns().labels.front().describe());
+}
+
+std::vector<ExampleFile> files_of(const std::vector<EntryFiles>& entries) {
+  std::vector<ExampleFile> all;
+  for (const EntryFiles& files : entries) all.insert(all.end(), files.begin(), files.end());
+  return all;
+}
+
+ExampleSchema schema_of(const std::vector<ExampleFile>& train, const ExampleOptions& options,
+                        std::vector<std::string> classes, const std::optional<ExampleSchema>& of_model) {
+  ExampleSchema schema = of_model.value_or(ExampleSchema{});
+  schema.classes = std::move(classes);
+  // The type goes with the divisor.
+  if (schema.divide_by != options.divide_by && !train.empty()) schema.input_type = InputType::kFractions;
+  schema.divide_by = options.divide_by;
+  for (const ExampleFile& file : train) {
+    const ColumnRoles columns = file.source->columns();
+    if (schema.columns.inputs.empty() || (columns.has_names() && !schema.columns.has_names())) schema.columns = columns;
+    schema.input_type = std::max(schema.input_type, file.source->input_type());
+    schema.largest_input = std::max(schema.largest_input, file.source->largest_input());
+  }
+  return schema;
+}
+
+}  // namespace
+
+ExampleCorpus open_examples(DataOptions options, bool for_training, const ExampleShape& shape,
+                            const std::optional<ExampleSchema>& of_model, std::optional<int64_t> eval_limit,
+                            std::vector<std::string>& notes) {
+  const std::optional<double> given_divisor = options.examples.divide_by;
+  if (of_model) hold_to(*of_model, options.examples);
+  const ExampleRules rules{options.examples, shape, options.encoding};
+  if (rules.options.autoencode) check_autoencoder(rules);
+  const CorpusListing listing(options, for_training, list_examples, notes);
+  ExampleOpener opener(options, rules, of_model, notes);
+  const std::vector<EntryFiles> train = opener.open("data.train", options.train, listing.train);
+  const std::vector<EntryFiles> eval = opener.open("data.eval", options.eval, listing.eval);
+
+  std::vector<std::string> classes = rules.options.classes;
+  const bool are_listed = !classes.empty();
+  // A model that was trained on numbers has no names for its classes, and their byte order would be a guess.
+  if (!are_listed && !of_model) {
+    classes = train.empty() ? class_names_of_past_run(options, eval, shape.outputs, opener) : class_names_in(train);
+    if (!classes.empty())
+      notes.push_back(fmt::format("the {} classes, from 0, are {}", classes.size(), some_of(classes)));
+  }
+  const auto coding =
+      at_place(are_listed      ? "data.classes"
+               : train.empty() ? "data.eval"
+                               : "data.train",
+               [&] { return std::make_shared<const LabelCoding>(shape.outputs, rules.label_is_class(), classes); });
+  const std::vector<EntryRows> train_rows = code_labels("data.train", train, coding);
+  const std::vector<EntryRows> eval_rows = code_labels("data.eval", eval, coding);
+
+  const std::vector<ExampleFile> train_files = files_of(train), all_files = files_of({train_files, files_of(eval)});
+  ExampleSchema schema = schema_of(train_files, rules.options, std::move(classes), of_model);
+  if (!rules.options.divide_by) refuse_mixed_scales(of_model, all_files);
+  if (!given_divisor) refuse_other_sizes(of_model.value_or(schema), of_model ? all_files : files_of(eval));
+  if (given_divisor && of_model) refuse_other_divisor(*of_model, *given_divisor, all_files);
+  if (for_training && rules.options.label_columns.empty()) refuse_constant_label(train_files);
+  return {assemble_corpus(options, for_training, train_rows, eval_rows, eval_limit, notes), std::move(schema)};
+}
+
+}  // namespace trainer

@@ -1,0 +1,143 @@
+#include "data/token_cache/input.h"
+
+#include <algorithm>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "base/text.h"
+#include "data/formats/record.h"
+#include "data/formats/text_reader.h"
+#include "storage/mds/reader.h"
+
+namespace trainer {
+namespace {
+
+constexpr size_t kTaskBytes = 256 << 10;
+// How much of the text on either side of a part its task gets too. A tokenizer looks that far at most.
+constexpr size_t kContextBytes = 4 << 10;
+
+using Submit = std::function<void(TokenTask, int64_t)>;
+
+std::string place_of(const std::string& name, int64_t line) { return fmt::format("{}: line {}", name, line); }
+
+// Runs on the tasks' threads.
+struct Tokenizing {
+  const Input& input;
+  const Tokenizer& tokenizer;
+  int64_t vocab;
+
+  void add(const Record& record, Tokens& tokens) const {
+    if (input.content == Content::kIds) return tokens.add(record.row(vocab));
+    if (input.content == Content::kConversations) {
+      if (!record.conversation) throw InputError("it is no conversation, as the first record is");
+      Row row;
+      tokenizer.encode_conversation(*record.conversation, row.ids, row.labels);
+      return tokens.add(row);
+    }
+    if (!record.text) throw InputError("it has no \"text\" string, as the first record has");
+    if (tokenizer.first_unreadable(*record.text)) throw InputError("it is not UTF-8");
+    tokenizer.begin_document(tokens.values);
+    tokenizer.encode(*record.text, 0, record.text->size(), tokens.values);
+    tokenizer.end_document(tokens.values);
+  }
+
+  Tokens of_lines(std::string_view lines, int64_t number) const {
+    Tokens tokens;
+    for (; !lines.empty(); ++number) {
+      const std::string_view line = lines.substr(0, lines.find('\n'));
+      lines.remove_prefix(std::min(lines.size(), line.size() + 1));
+      if (trimmed(line).empty()) continue;
+      at_place([&] { return place_of(input.name, number); }, [&] { add(Record::parse(line), tokens); });
+    }
+    return tokens;
+  }
+
+  Tokens of_samples(int64_t first, int64_t end) const {
+    Tokens tokens;
+    for (int64_t index = first; index < end; ++index) {
+      const MdsSample sample = input.mds->read(index);
+      at_place([&] { return sample.place(); }, [&] { add(Record::of(sample), tokens); });
+    }
+    return tokens;
+  }
+
+  // A part with no context before or after it is the document's first or last.
+  Tokens of_part(std::string_view text, size_t begin, size_t end, int64_t line) const {
+    if (const auto bad = tokenizer.first_unreadable(text.substr(begin, end - begin))) {
+      throw InputError("{}: this tokenizer reads only UTF-8; {}",
+                       place_of(input.name, line + std::ranges::count(text.substr(0, begin + *bad), '\n')),
+                       kEncodingAdvice);
+    }
+    Tokens tokens;
+    if (begin == 0) tokenizer.begin_document(tokens.values);
+    tokenizer.encode(text, begin, end, tokens.values);
+    if (end == text.size()) tokenizer.end_document(tokens.values);
+    return tokens;
+  }
+};
+
+void cut_document(const Tokenizing& work, const Submit& submit) {
+  TextReader reader(work.input.name, work.input.encoding);
+  for (size_t begin = 0;;) {
+    reader.fill(begin + kTaskBytes + 2 * kContextBytes);
+    size_t end = 0;
+    while ((end = work.tokenizer.next_cut(reader.text(), std::min(begin + kTaskBytes, reader.text().size()))) +
+                   kContextBytes >
+               reader.text().size() &&
+           !reader.ended()) {
+      reader.widen("a stretch of text that this tokenizer cannot cut");
+    }
+    submit([=, text = std::string(reader.text().substr(0, end + kContextBytes)),
+            line = reader.line()] { return work.of_part(text, begin, end, line); },
+           reader.file_bytes_read());
+    if (end == reader.text().size()) return;
+    reader.advance(end - kContextBytes);
+    begin = kContextBytes;
+  }
+}
+
+void cut_lines(const Tokenizing& work, const Submit& submit) {
+  for (TextReader reader(work.input.name, work.input.encoding); !reader.ended() || !reader.text().empty();) {
+    const int64_t number = reader.line();
+    TokenTask task = [=, lines = reader.take_lines(kTaskBytes)] { return work.of_lines(lines, number); };
+    submit(std::move(task), reader.file_bytes_read());
+  }
+}
+
+void cut_shards(const Tokenizing& work, const Submit& submit) {
+  const MdsReader& mds = *work.input.mds;
+  const std::span<const int64_t> starts = mds.shard_starts();
+  const int64_t shards = std::ssize(starts) - 1;
+  for (int64_t shard = 0, done = 0; shard < shards; done += mds.shard_bytes(shard++)) {
+    mds.prefetch({shard, std::min(shard + 1, shards - 1)});
+    const int64_t per_task =
+        ceil_div(starts[shard + 1] - starts[shard], mds.shard_bytes(shard) / int64_t{kTaskBytes} + 1);
+    for (int64_t first = starts[shard]; first < starts[shard + 1]; first += per_task) {
+      submit([=, end = std::min(first + per_task, starts[shard + 1])] { return work.of_samples(first, end); }, done);
+    }
+  }
+  mds.prefetch({});
+}
+
+}  // namespace
+
+int64_t Input::size() const {
+  if (!mds) return static_cast<int64_t>(fs::file_size(name));
+  int64_t bytes = 0;
+  for (int64_t shard = 0; shard + 1 < std::ssize(mds->shard_starts()); ++shard) bytes += mds->shard_bytes(shard);
+  return bytes;
+}
+
+void Input::stamp(Hasher& hasher) const {
+  hasher.add(static_cast<int64_t>(form)).add(static_cast<int64_t>(content)).add(encoding);
+  mds ? mds->stamp(hasher) : WatchedFile(name).stamp(hasher);
+}
+
+void cut_into_tasks(const Input& input, const Tokenizer& tokenizer, int64_t vocab, const Submit& submit) {
+  const auto cut = input.form == Input::Form::kDocument    ? cut_document
+                   : input.form == Input::Form::kJsonLines ? cut_lines
+                                                           : cut_shards;
+  cut({input, tokenizer, vocab}, submit);
+}
+
+}  // namespace trainer
