@@ -4,7 +4,19 @@ find_package(nlohmann_json 3.10 REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
 
-# A folder, with its subfolders, is one library. The other arguments are what it links.
+# Runs before anything of the project's is compiled, and again whenever a source file has changed.
+file(GLOB_RECURSE files CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
+  *.h *.cpp *.cu *.cuh ../kernels/*.h ../kernels/*.cpp ../kernels/*.cu ../kernels/*.cuh)
+list(TRANSFORM files PREPEND ${PROJECT_SOURCE_DIR}/ OUTPUT_VARIABLE paths)
+add_custom_command(OUTPUT includes_checked
+  COMMAND ${CMAKE_COMMAND} "-DFILES=${files}" -P ${CMAKE_CURRENT_SOURCE_DIR}/check_includes.cmake
+  COMMAND ${CMAKE_COMMAND} -E touch includes_checked
+  DEPENDS check_includes.cmake ${paths} COMMENT "Checking the order of the folders" VERBATIM)
+add_custom_target(check_includes DEPENDS includes_checked)
+add_dependencies(trainer_settings check_includes)
+
+# A folder, with its subfolders, is one library. The other arguments are what it links. check_includes.cmake has the
+# order of the folders.
 function(add_layer name)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/${name}/*.cpp)
   add_library(trainer_${name} STATIC ${sources})
