@@ -5,12 +5,11 @@
 
 #include "base/error.h"
 #include "base/json_tree.h"
-#include "report/plain_json.h"
 
 namespace trainer {
 namespace {
 
-// Fills a record straight from a parser's events, since a tree for each of a million lines would be slow.
+// Fills a record straight from the parser's events, since a tree for each of a million lines would be slow.
 class LoggedRecordBuilder final : public nlohmann::json_sax<Json> {
  public:
   LoggedRecordBuilder(LoggedRecord& record, std::string_view line) : record_(record), line_(line) {
@@ -19,21 +18,41 @@ class LoggedRecordBuilder final : public nlohmann::json_sax<Json> {
     record_.spans.clear();
   }
 
-  bool enter_object() {
+  bool start_object(size_t /*size*/) override {
     ++depth_;
     if (depth_ == kInSpans) in_spans_ = key_ == "spans";
     if (depth_ == kInOneSpan && in_spans_) record_.spans.push_back({.name = key_});
     return true;
   }
-  bool leave_object() {
+  bool end_object() override {
     if (depth_ == kInSpans) in_spans_ = false;
     return --depth_ >= 0;
   }
-  bool hear_key(std::string_view key) {
-    key_ = key;
+  bool start_array(size_t /*size*/) override { return check_place() && ++depth_ > 0; }
+  bool end_array() override { return --depth_ >= 0; }
+  bool key(std::string& name) override {
+    key_ = name;
     return true;
   }
-  bool hear_number(std::optional<double> value) {
+  bool null() override { return add_number(std::nullopt); }
+  bool number_integer(int64_t value) override { return add_number(static_cast<double>(value)); }
+  bool number_unsigned(uint64_t value) override { return add_number(static_cast<double>(value)); }
+  bool number_float(double value, const std::string& /*text*/) override { return add_number(value); }
+  bool string(std::string& value) override {
+    check_place();
+    if (depth_ == kInRecord) record_.texts.push_back({key_, value});
+    return true;
+  }
+  bool boolean(bool /*value*/) override { return check_place(); }
+  bool binary(binary_t& /*value*/) override { return check_place(); }
+  bool parse_error(size_t position, const std::string& /*token*/, const Json::exception& error) override {
+    throw InputError("not JSON: {}", why_not_json(line_, position, error));
+  }
+
+ private:
+  static constexpr int kInRecord = 1, kInSpans = 2, kInOneSpan = 3;
+
+  bool add_number(std::optional<double> value) {
     if (!in_spans_ || depth_ != kInOneSpan) {
       check_place();
       if (depth_ == kInRecord) record_.numbers.push_back({key_, value});
@@ -44,31 +63,6 @@ class LoggedRecordBuilder final : public nlohmann::json_sax<Json> {
     }
     return true;
   }
-  bool hear_text(std::string_view value) {
-    check_place();
-    if (depth_ == kInRecord) record_.texts.push_back({key_, std::string(value)});
-    return true;
-  }
-
-  // The same, as the JSON library says it.
-  bool start_object(size_t /*size*/) override { return enter_object(); }
-  bool end_object() override { return leave_object(); }
-  bool start_array(size_t /*size*/) override { return check_place() && ++depth_ > 0; }
-  bool end_array() override { return --depth_ >= 0; }
-  bool key(std::string& name) override { return hear_key(name); }
-  bool null() override { return hear_number(std::nullopt); }
-  bool number_integer(int64_t value) override { return hear_number(static_cast<double>(value)); }
-  bool number_unsigned(uint64_t value) override { return hear_number(static_cast<double>(value)); }
-  bool number_float(double value, const std::string& /*text*/) override { return hear_number(value); }
-  bool string(std::string& value) override { return hear_text(value); }
-  bool boolean(bool /*value*/) override { return check_place(); }
-  bool binary(binary_t& /*value*/) override { return check_place(); }
-  bool parse_error(size_t position, const std::string& /*token*/, const Json::exception& error) override {
-    throw InputError("not JSON: {}", why_not_json(line_, position, error));
-  }
-
- private:
-  static constexpr int kInRecord = 1, kInSpans = 2, kInOneSpan = 3;
 
   // For any value but an object or a span's seconds.
   bool check_place() const {
@@ -87,9 +81,8 @@ class LoggedRecordBuilder final : public nlohmann::json_sax<Json> {
 }  // namespace
 
 void LoggedRecord::parse(std::string_view line) {
-  if (LoggedRecordBuilder builder(*this, line); PlainJsonScanner(line, builder).scan()) return;
-  LoggedRecordBuilder afresh(*this, line);
-  Json::sax_parse(line, &afresh);
+  LoggedRecordBuilder builder(*this, line);
+  Json::sax_parse(line, &builder);
 }
 
 std::optional<double> LoggedRecord::number(std::string_view key) const {
