@@ -1,8 +1,8 @@
 #include "model/safetensors.h"
 
+#include <Eigen/Core>
 #include <algorithm>
 #include <bit>
-#include <cmath>
 #include <functional>
 #include <nlohmann/json.hpp>
 #include <numeric>
@@ -20,14 +20,9 @@ static_assert(std::endian::native == std::endian::little,
 constexpr int64_t kLengthBytes = 8;
 constexpr uint64_t kLongestHeader = 100'000'000;  // the format's own limit
 
-float from_bf16(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
-
-float from_f16(uint16_t bits) {
-  const uint32_t magnitude = (bits & 0x7fffU) << 13;
-  // Scaling moves the exponent to fp32's bias, and gets subnormals right as well.
-  const float value = (bits & 0x7c00) == 0x7c00 ? std::bit_cast<float>(magnitude | 0x7f800000U)
-                                                : std::bit_cast<float>(magnitude) * 0x1p112F;
-  return (bits & 0x8000) != 0 ? -value : value;
+template <class Half>
+float widened(uint16_t bits) {
+  return std::bit_cast<Half>(bits);
 }
 
 int64_t element_count(const std::vector<int64_t>& shape) {
@@ -55,11 +50,7 @@ void SavedTensor::read(int64_t first, std::span<float> values) const {
   if (dtype == "F32") return read_part(path, offset + 4 * first, bytes_of(values));
   std::vector<uint16_t> halves(values.size());
   read_part(path, offset + 2 * first, bytes_of(std::span(halves)));
-  if (dtype == "BF16") {
-    std::ranges::transform(halves, values.begin(), from_bf16);
-  } else {
-    std::ranges::transform(halves, values.begin(), from_f16);
-  }
+  std::ranges::transform(halves, values.begin(), dtype == "BF16" ? widened<Eigen::bfloat16> : widened<Eigen::half>);
 }
 
 std::map<std::string, SavedTensor> list_safetensors(const fs::path& path) {

@@ -1,27 +1,14 @@
 #include "storage/numbers.h"
 
+#include <Eigen/Core>
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cmath>
 #include <cstring>
 #include <type_traits>
 
 namespace trainer {
 namespace {
-
-struct Float16 {
-  uint16_t bits;
-
-  explicit operator double() const {
-    const int exponent = bits >> 10 & 31;
-    const int fraction = bits & 1023;
-    const double magnitude = exponent == 31  ? (fraction == 0 ? INFINITY : NAN)
-                             : exponent == 0 ? std::ldexp(fraction, -24)
-                                             : std::ldexp(1024 + fraction, exponent - 25);
-    return bits >> 15 == 0 ? magnitude : -magnitude;
-  }
-};
 
 template <class Stored, class Wide>
 std::vector<Wide> widen(const StoredNumbers& numbers) {
@@ -48,7 +35,7 @@ constexpr NumberType real(std::string_view name, char kind = 'f') {
 
 constexpr NumberType kTypes[] = {integer<uint8_t>("uint8"),   integer<int8_t>("int8"),     integer<uint16_t>("uint16"),
                                  integer<int16_t>("int16"),   integer<uint32_t>("uint32"), integer<int32_t>("int32"),
-                                 integer<uint64_t>("uint64"), integer<int64_t>("int64"),   real<Float16>("float16"),
+                                 integer<uint64_t>("uint64"), integer<int64_t>("int64"),   real<Eigen::half>("float16"),
                                  real<float>("float32"),      real<double>("float64"),     real<uint8_t>("bool", 'b')};
 
 }  // namespace
