@@ -32,6 +32,8 @@ Hasher& Hasher::add_sample_of(std::string_view bytes) {
   return *this;
 }
 
-std::string Hasher::digest() const { return fmt::format("{:016x}", XXH3_64bits_digest(state_.get())); }
+uint64_t Hasher::value() const { return XXH3_64bits_digest(state_.get()); }
+
+std::string Hasher::digest() const { return fmt::format("{:016x}", value()); }
 
 }  // namespace trainer

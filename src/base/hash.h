@@ -20,7 +20,9 @@ class Hasher {
   Hasher& add(int64_t number);
   // Adds the length and, of more than kWholeUpTo bytes, only evenly spaced parts: a huge file must open at once.
   Hasher& add_sample_of(std::string_view bytes);
-  // Sixteen hexadecimal digits, as `xxhsum -H3` prints them.
+  // Unlike std::hash, it is the same in every process and every build.
+  uint64_t value() const;
+  // The same as sixteen hexadecimal digits, as `xxhsum -H3` prints them.
   std::string digest() const;
 
  private:

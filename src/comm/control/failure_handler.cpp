@@ -1,5 +1,6 @@
 #include "comm/control/failure_handler.h"
 
+#include <fmt/format.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -8,11 +9,11 @@
 #include <cstdio>
 #include <future>
 
+#include "base/hash.h"
 #include "base/printable.h"
 #include "base/process/signals.h"
 #include "base/url.h"
 #include "comm/control/socket.h"
-#include "comm/control/wire.h"
 
 namespace trainer {
 namespace {
@@ -25,7 +26,7 @@ constexpr std::chrono::milliseconds kClaimTime{500};
 // name, which receives nothing and which the kernel frees on exit.
 bool claim(const std::string& text) {
   sockaddr_un name{.sun_family = AF_UNIX};
-  fmt::format_to(name.sun_path + 1, "trainer-{:x}", fingerprint(text));
+  fmt::format_to(name.sun_path + 1, "trainer-{}", Hasher().add(text).digest());
   const int held_until_exit = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
   return bind(held_until_exit, reinterpret_cast<const sockaddr*>(&name), sizeof name) == 0 || errno != EADDRINUSE;
 }

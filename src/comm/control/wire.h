@@ -59,11 +59,4 @@ class Unpacker {
   std::string_view rest_;
 };
 
-// FNV-1a. Unlike std::hash, it is the same in every process.
-inline uint64_t fingerprint(std::string_view bytes) {
-  uint64_t hash = 0xcbf29ce484222325;
-  for (const unsigned char byte : bytes) hash = (hash ^ byte) * 0x100000001b3;
-  return hash;
-}
-
 }  // namespace trainer

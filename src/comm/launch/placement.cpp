@@ -9,8 +9,8 @@
 #include <string_view>
 
 #include "base/error.h"
+#include "base/hash.h"
 #include "comm/control/socket.h"
-#include "comm/control/wire.h"
 #include "comm/launch/directory.h"
 #include "comm/launch/slurm.h"
 
@@ -84,7 +84,7 @@ Placement read_ranks(const Variables& variables, const Names& names, const char*
 }
 
 // Below the ports that Linux gives to outgoing connections, and those that Kubernetes gives to services.
-int port_of_job(const std::string& job) { return 15000 + static_cast<int>(fingerprint(job) % 14000); }
+int port_of_job(const std::string& job) { return 15000 + static_cast<int>(Hasher().add(job).value() % 14000); }
 
 // MASTER_ADDR and MASTER_PORT win, and what they leave open follows from what the launcher has said. PMIx is used even
 // if both are set, because Open MPI does not pass them on to the ranks that it starts over ssh.

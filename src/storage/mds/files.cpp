@@ -201,7 +201,7 @@ uint64_t MdsFiles::cache_key(const MdsShardEntry& shard) const {
     add(fs::weakly_canonical(folder_ / name, reported_when_read).native());
     if (!has_hash) WatchedFile(folder_ / name).stamp(hasher);
   }
-  return std::stoull(hasher.digest(), nullptr, 16);
+  return hasher.value();
 }
 
 void MdsFiles::verify(const MdsShardEntry& shard, const fs::path& path) {
