@@ -18,6 +18,7 @@ dependencies:
   - onednn
   - openssl
   - pcre2
+  - protozero
   - xxhash
   - zlib
   - zstd

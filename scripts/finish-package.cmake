@@ -54,6 +54,6 @@ else()
   bundle_libraries(${prefix})
 endif()
 # These are compiled into the binary.
-foreach(header CLI/CLI.hpp eigen3/Eigen/Core nlohmann/json.hpp)
+foreach(header CLI/CLI.hpp eigen3/Eigen/Core nlohmann/json.hpp protozero/pbf_writer.hpp)
   add_notice(${prefix} include/${header})
 endforeach()

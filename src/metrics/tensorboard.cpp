@@ -7,6 +7,7 @@
 #include <chrono>
 #include <map>
 #include <nlohmann/json.hpp>
+#include <protozero/pbf_writer.hpp>
 
 #include "base/error.h"
 #include "base/json_tree.h"
@@ -20,38 +21,6 @@ std::string little_endian(Word word) {
   for (size_t index = 0; index < sizeof word; ++index) bytes += static_cast<char>(word >> (8 * index));
   return bytes;
 }
-
-// As much of the Protocol Buffers wire format as an event needs.
-class ProtoMessage {
- public:
-  ProtoMessage& integer(int field, uint64_t value) { return key(field, kVarint).varint(value); }
-  ProtoMessage& real(int field, float value) {
-    return key(field, kFixed32).raw(little_endian(std::bit_cast<uint32_t>(value)));
-  }
-  ProtoMessage& real(int field, double value) {
-    return key(field, kFixed64).raw(little_endian(std::bit_cast<uint64_t>(value)));
-  }
-  ProtoMessage& text(int field, std::string_view value) { return key(field, kSized).varint(value.size()).raw(value); }
-  ProtoMessage& message(int field, const ProtoMessage& value) { return text(field, value.bytes()); }
-
-  const std::string& bytes() const { return bytes_; }
-
- private:
-  enum WireType : uint8_t { kVarint = 0, kFixed64 = 1, kSized = 2, kFixed32 = 5 };
-
-  ProtoMessage& key(int field, WireType type) { return varint(field << 3 | type); }
-  ProtoMessage& varint(uint64_t value) {
-    for (; value >= 0x80; value >>= 7) bytes_ += static_cast<char>(value | 0x80);
-    bytes_ += static_cast<char>(value);
-    return *this;
-  }
-  ProtoMessage& raw(std::string_view bytes) {
-    bytes_ += bytes;
-    return *this;
-  }
-
-  std::string bytes_;
-};
 
 // The numbers that TensorBoard's event.proto and summary.proto give these.
 constexpr int kEventWallTime = 1, kEventStep = 2, kEventFileVersion = 3, kEventSummary = 5, kEventSessionLog = 7;
@@ -73,33 +42,40 @@ std::string masked_crc(std::string_view bytes) {
   return little_endian(std::rotr(~crc, 15) + 0xa282ead8U);
 }
 
-std::string framed(const ProtoMessage& event) {
-  const std::string length = little_endian<uint64_t>(event.bytes().size());
-  return length + masked_crc(length) + event.bytes() + masked_crc(event.bytes());
-}
-
-ProtoMessage event_at(int64_t step) {
+// One record of the file: an Event message, with its length and their checksums. `field` holds the `content`.
+std::string event_record(int64_t step, int field, const std::string& content) {
   const std::chrono::duration<double> now = std::chrono::system_clock::now().time_since_epoch();
-  return ProtoMessage().real(kEventWallTime, now.count()).integer(kEventStep, step);
+  std::string event;
+  protozero::pbf_writer writer(event);
+  writer.add_double(kEventWallTime, now.count());
+  writer.add_int64(kEventStep, step);
+  writer.add_bytes(field, content);
+  const std::string length = little_endian<uint64_t>(event.size());
+  return length + masked_crc(length) + event + masked_crc(event);
 }
 
 // A start at step 0 makes a TensorBoard that is already watching forget what it read from earlier files.
 std::string preamble() {
-  return framed(event_at(0).text(kEventFileVersion, "brain.Event:2")) +
-         framed(event_at(0).message(kEventSessionLog, ProtoMessage().integer(kSessionLogStatus, kStatusStart)));
+  std::string session_log;
+  protozero::pbf_writer(session_log).add_enum(kSessionLogStatus, kStatusStart);
+  return event_record(0, kEventFileVersion, "brain.Event:2") + event_record(0, kEventSessionLog, session_log);
 }
 
-void add_scalar(ProtoMessage& summary, const std::string& tag, const Json& value) {
+// Appends to an encoded Summary message.
+void add_scalar(std::string& summary, const std::string& tag, const Json& value) {
   if (!value.is_number()) return;
-  summary.message(kSummaryValue, ProtoMessage().text(kValueTag, tag).real(kValueScalar, value.get<float>()));
+  protozero::pbf_writer writer(summary);
+  protozero::pbf_writer scalar(writer, kSummaryValue);
+  scalar.add_string(kValueTag, tag);
+  scalar.add_float(kValueScalar, value.get<float>());
 }
 
 bool is_counter(std::string_view key) {
   return key == "updates" || key == "samples" || key == "tokens" || key == "targets" || key == "epoch";
 }
 
-ProtoMessage step_summary(const Json& record) {
-  ProtoMessage summary;
+std::string step_summary(const Json& record) {
+  std::string summary;
   for (const auto& [key, value] : record.items()) {
     const char* group = is_counter(key) ? "progress/" : key.ends_with("_s") || key == "mfu" ? "time/" : "train/";
     if (key != "step") add_scalar(summary, group + key, value);
@@ -113,11 +89,11 @@ ProtoMessage step_summary(const Json& record) {
   return summary;
 }
 
-ProtoMessage eval_summary(const Json& record) {
+std::string eval_summary(const Json& record) {
   const auto name = record.find("name");
   const bool named = name != record.end() && name->is_string();
   const std::string group = named ? "eval/" + name->get<std::string>() + "/" : "eval/";
-  ProtoMessage summary;
+  std::string summary;
   for (const auto& [key, value] : record.items()) {
     if (key != "step" && !is_counter(key)) add_scalar(summary, group + key, value);
   }
@@ -129,7 +105,7 @@ std::string encoded(const Json& record) {
   if (!record.contains("event") || !record.contains("step") || !record["step"].is_number()) return "";
   const bool is_step = record["event"] == "step";
   if (!is_step && record["event"] != "eval") return "";
-  return framed(event_at(record["step"]).message(kEventSummary, is_step ? step_summary(record) : eval_summary(record)));
+  return event_record(record["step"], kEventSummary, is_step ? step_summary(record) : eval_summary(record));
 }
 
 // Each launch writes a file of its own, whose name sorts after the last one's: a TensorBoard that is watching only

@@ -116,4 +116,4 @@ def test_archive_brings_its_libraries_wherever_it_is_moved(tmp_path):
 
     if Path("/usr/share/doc/libc6/copyright").exists():  # some container images drop these
         notices = {file.name.split("_")[0] for file in (prefix / "share/doc/trainer/third-party").iterdir()}
-        assert {"cli11", "eigen3", "highway", "utf8proc"} <= notices
+        assert {"cli11", "eigen3", "highway", "protozero", "utf8proc"} <= notices
