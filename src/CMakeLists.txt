@@ -3,6 +3,7 @@ find_package(Eigen3 REQUIRED NO_MODULE)
 find_package(nlohmann_json 3.10 REQUIRED)
 find_package(PkgConfig REQUIRED)
 find_path(PROTOZERO_INCLUDE_DIR protozero/pbf_writer.hpp REQUIRED)
+pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
 
 # Runs before anything of the project's is compiled, and again whenever a source file has changed.
@@ -24,7 +25,7 @@ function(add_layer name)
   target_link_libraries(trainer_${name} PUBLIC ${ARGN})
 endfunction()
 
-add_layer(base trainer_settings nlohmann_json::nlohmann_json PkgConfig::xxhash)
+add_layer(base trainer_settings nlohmann_json::nlohmann_json PkgConfig::utf8proc PkgConfig::xxhash)
 add_subdirectory(comm)
 add_subdirectory(tokenize)
 add_subdirectory(storage)

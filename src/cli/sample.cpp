@@ -7,6 +7,7 @@
 
 #include "base/pointer_file.h"
 #include "base/text.h"
+#include "base/utf8.h"
 #include "cli/commands.h"
 #include "comm/launch/cores.h"
 #include "generate/flat_weights.h"
@@ -16,7 +17,6 @@
 #include "model/misfit.h"
 #include "model/weight_files.h"
 #include "tokenize/tokenizer.h"
-#include "tokenize/unicode/utf8.h"
 #include "train/checkpoint/checkpoint_files.h"
 
 namespace trainer {

@@ -1,5 +1,4 @@
 pkg_check_modules(pcre2 REQUIRED IMPORTED_TARGET libpcre2-8)
-pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
 
 add_layer(tokenize trainer_base)
-target_link_libraries(trainer_tokenize PRIVATE PkgConfig::pcre2 PkgConfig::utf8proc)
+target_link_libraries(trainer_tokenize PRIVATE PkgConfig::pcre2)

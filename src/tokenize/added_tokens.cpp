@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/utf8.h"
 #include "tokenize/unicode/characters.h"
-#include "tokenize/unicode/utf8.h"
 
 namespace trainer {
 namespace {

@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/utf8.h"
 #include "tokenize/byte_spellings.h"
-#include "tokenize/unicode/utf8.h"
 
 namespace trainer {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "tokenize/unicode/utf8.h"
+#include "base/utf8.h"
 
 namespace trainer {
 namespace {

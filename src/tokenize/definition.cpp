@@ -6,7 +6,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/text.h"
-#include "tokenize/unicode/utf8.h"
+#include "base/utf8.h"
 
 namespace trainer {
 namespace {

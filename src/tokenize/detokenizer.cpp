@@ -6,11 +6,11 @@
 #include <utility>
 #include <vector>
 
+#include "base/utf8.h"
 #include "tokenize/added_tokens.h"
 #include "tokenize/byte_spellings.h"
 #include "tokenize/definition.h"
 #include "tokenize/normalizer.h"
-#include "tokenize/unicode/utf8.h"
 #include "tokenize/vocabulary.h"
 
 namespace trainer {

@@ -3,13 +3,13 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/utf8.h"
 #include "tokenize/added_tokens.h"
 #include "tokenize/bpe.h"
 #include "tokenize/definition.h"
 #include "tokenize/normalizer.h"
 #include "tokenize/post_processor.h"
 #include "tokenize/pre_tokenizer.h"
-#include "tokenize/unicode/utf8.h"
 
 namespace trainer {
 

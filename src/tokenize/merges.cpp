@@ -11,7 +11,7 @@
 
 #include "base/error.h"
 #include "base/random.h"
-#include "tokenize/unicode/utf8.h"
+#include "base/utf8.h"
 
 namespace trainer {
 namespace {

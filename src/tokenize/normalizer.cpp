@@ -1,6 +1,6 @@
 #include "tokenize/normalizer.h"
 
-#include "tokenize/unicode/utf8.h"
+#include "base/utf8.h"
 
 namespace trainer {
 

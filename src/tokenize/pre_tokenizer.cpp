@@ -3,7 +3,7 @@
 #include <string>
 
 #include "base/error.h"
-#include "tokenize/unicode/utf8.h"
+#include "base/utf8.h"
 
 namespace trainer {
 namespace {

@@ -7,10 +7,10 @@
 #include "base/error.h"
 #include "base/hash.h"
 #include "base/url.h"
+#include "base/utf8.h"
 #include "kernels/operations.h"
 #include "tokenize/encoder.h"
 #include "tokenize/tokenizer_files.h"
-#include "tokenize/unicode/utf8.h"
 
 namespace trainer {
 namespace {

@@ -6,11 +6,11 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "base/utf8.h"
 #include "tokenize/chat/chat.h"
 #include "tokenize/chat/jinja_outline.h"
 #include "tokenize/detokenizer.h"
 #include "tokenize/encoder.h"
-#include "tokenize/unicode/utf8.h"
 
 namespace trainer {
 namespace {

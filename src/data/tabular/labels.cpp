@@ -7,9 +7,9 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/text.h"
+#include "base/utf8.h"
 #include "data/tabular/number_text.h"
 #include "tokenize/unicode/normal_form.h"
-#include "tokenize/unicode/utf8.h"
 
 namespace trainer {
 

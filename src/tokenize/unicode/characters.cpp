@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "tokenize/unicode/utf8.h"
+#include "base/utf8.h"
 
 namespace trainer {
 namespace {

@@ -6,8 +6,8 @@
 #include <array>
 #include <vector>
 
+#include "base/utf8.h"
 #include "tokenize/unicode/characters.h"
-#include "tokenize/unicode/utf8.h"
 
 namespace trainer {
 namespace {

@@ -10,8 +10,8 @@
 #include <new>
 
 #include "base/error.h"
+#include "base/utf8.h"
 #include "tokenize/unicode/characters.h"
-#include "tokenize/unicode/utf8.h"
 
 namespace trainer {
 namespace {

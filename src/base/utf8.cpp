@@ -1,4 +1,4 @@
-#include "tokenize/unicode/utf8.h"
+#include "base/utf8.h"
 
 #include <utf8proc.h>
 
