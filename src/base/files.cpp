@@ -9,7 +9,6 @@
 #include <array>
 #include <cerrno>
 #include <system_error>
-#include <utility>
 
 #include "base/error.h"
 #include "base/text.h"
@@ -21,15 +20,13 @@ constexpr int64_t kLargestWholeFile = 128 << 20;
 
 std::string last_error() { return std::generic_category().message(errno); }
 
-[[noreturn]] void fail_to_read(const fs::path& path) {
-  throw InputError("cannot read {}: {}", path.string(), last_error());
-}
-
 }  // namespace
+
+void fail_to_read(const fs::path& path) { throw InputError("cannot read {}: {}", path.string(), last_error()); }
 
 std::string read_file(const fs::path& path) {
   // Read to the end rather than by size, so that a pipe works too.
-  const File file = File::open(path);
+  File file = File::open(path);
   const auto require_small = [&](int64_t bytes) {
     if (bytes <= kLargestWholeFile) return;
     throw InputError(
@@ -39,10 +36,9 @@ std::string read_file(const fs::path& path) {
   require_small(file.size());
   std::string text;
   std::array<char, 1 << 16> block;
-  while (const ssize_t count = ::read(file.descriptor(), block.data(), block.size())) {
-    if (count < 0 && errno != EINTR) fail_to_read(path);
+  while (const size_t count = file.read(block)) {
     require_small(std::ssize(text) + count);
-    if (count > 0) text.append(block.data(), count);
+    text.append(block.data(), count);
   }
   refuse_lfs_pointer(text, path);
   return text;
@@ -81,6 +77,10 @@ bool make_private_folder(const fs::path& folder) {
   return true;
 }
 
+Descriptor::~Descriptor() {
+  if (number_ >= 0) ::close(number_);
+}
+
 MappedFile::MappedFile(const fs::path& path) {
   const File file = File::open(path);
   const auto size = static_cast<size_t>(file.size());
@@ -102,8 +102,8 @@ File File::open(const fs::path& path) {
 
 File File::for_writing(const fs::path& path, int flags, unsigned mode) {
   File file(path, -1);
-  file.descriptor_ = ::open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | flags, mode);
-  if (file.descriptor_ < 0) file.fail_to_write();
+  file.descriptor_ = Descriptor(::open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | flags, mode));
+  if (!file.descriptor_) file.fail_to_write();
   return file;
 }
 
@@ -111,43 +111,48 @@ File File::create(const fs::path& path) { return for_writing(path, O_TRUNC); }
 File File::create_private(const fs::path& path) { return for_writing(path, O_TRUNC, S_IRUSR | S_IWUSR); }
 File File::append_to(const fs::path& path) { return for_writing(path, O_APPEND); }
 
-File::File(File&& other) noexcept : path_(std::move(other.path_)), descriptor_(std::exchange(other.descriptor_, -1)) {}
-
-File::~File() {
-  if (descriptor_ >= 0) ::close(descriptor_);
-}
-
 void File::fail_to_write() const { throw Error("cannot write {}: {}", path_.string(), last_error()); }
 
 int64_t File::size() const {
   struct stat status {};
-  if (::fstat(descriptor_, &status) != 0) fail_to_read(path_);
+  if (::fstat(descriptor(), &status) != 0) fail_to_read(path_);
   return status.st_size;
+}
+
+size_t File::read(std::span<char> bytes) {
+  size_t filled = 0;
+  while (filled < bytes.size()) {
+    const ssize_t count = ::read(descriptor(), bytes.data() + filled, bytes.size() - filled);
+    if (count == 0) break;
+    if (count < 0 && errno != EINTR) fail_to_read(path_);
+    if (count > 0) filled += count;
+  }
+  return filled;
 }
 
 void File::write(std::string_view bytes) {
   while (!bytes.empty()) {
-    const ssize_t count = ::write(descriptor_, bytes.data(), bytes.size());
+    const ssize_t count = ::write(descriptor(), bytes.data(), bytes.size());
     if (count < 0 && errno != EINTR) fail_to_write();
     if (count > 0) bytes.remove_prefix(count);
   }
 }
 
 void File::truncate(int64_t size) {
-  if (::ftruncate(descriptor_, size) != 0) fail_to_write();
+  if (::ftruncate(descriptor(), size) != 0) fail_to_write();
 }
 
 void File::sync() {
   // Some file systems cannot sync a folder, and say so with EINVAL.
-  if (::fsync(descriptor_) != 0 && errno != EINVAL) fail_to_write();
+  if (::fsync(descriptor()) != 0 && errno != EINVAL) fail_to_write();
   // Others, as some FUSE mounts, report a failed write only to `close`. Closing a copy asks them, where we can throw.
-  const int copy = ::fcntl(descriptor_, F_DUPFD_CLOEXEC, 0);
+  const int copy = ::fcntl(descriptor(), F_DUPFD_CLOEXEC, 0);
   if (copy < 0 || ::close(copy) != 0) fail_to_write();
 }
 
 bool File::try_lock() {
   // A file system without locks, as some cluster mounts are, must not keep a run from starting.
-  return ::flock(descriptor_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
+  return ::flock(descriptor(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
 }
 
 void write_file(const fs::path& path, std::string_view bytes) {

@@ -7,10 +7,14 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 
 namespace trainer {
 
 namespace fs = std::filesystem;
+
+// Throws the InputError for a file that a call has just failed to read, with the reason that errno gives.
+[[noreturn]] void fail_to_read(const fs::path& path);
 
 std::string read_file(const fs::path& path);
 // Fills `bytes` from `offset` on; the file must reach that far.
@@ -25,6 +29,24 @@ void refuse_lfs_pointer(std::string_view start, const fs::path& path);
 // Makes the folder, or closes an existing one to other users where the file system allows that. False if it is not
 // there afterwards.
 bool make_private_folder(const fs::path& folder);
+
+// Owns a file descriptor, or none if the number is negative.
+class Descriptor {
+ public:
+  explicit Descriptor(int number = -1) : number_(number) {}
+  Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
+  Descriptor& operator=(Descriptor other) noexcept {
+    std::swap(number_, other.number_);
+    return *this;
+  }
+  ~Descriptor();
+
+  explicit operator bool() const { return number_ >= 0; }
+  int number() const { return number_; }
+
+ private:
+  int number_;
+};
 
 class MappedFile {
  public:
@@ -49,12 +71,10 @@ class File {
   static File create_private(const fs::path& path);
   static File append_to(const fs::path& path);
 
-  File(File&& other) noexcept;
-  File& operator=(File&&) = delete;
-  ~File();
-
-  int descriptor() const { return descriptor_; }
+  int descriptor() const { return descriptor_.number(); }
   int64_t size() const;
+  // Reads on, and returns how many bytes it has filled. That is all of them unless the file ends, also for a pipe.
+  size_t read(std::span<char> bytes);
   void write(std::string_view bytes);
   void truncate(int64_t size);
   // Returns once the contents, or a folder's entries, are on the disk.
@@ -68,7 +88,7 @@ class File {
   [[noreturn]] void fail_to_write() const;
 
   fs::path path_;
-  int descriptor_;
+  Descriptor descriptor_;
 };
 
 // Writes a whole file and waits for the disk.

@@ -1,7 +1,6 @@
 #include "report/run_summary.h"
 
 #include <algorithm>
-#include <cerrno>
 #include <cmath>
 #include <fstream>
 
@@ -86,10 +85,6 @@ bool parse_unless_torn(std::string_view line, bool has_newline, LoggedRecord& re
     if (has_newline) throw;
     return false;
   }
-}
-
-[[noreturn]] void fail_to_read(const fs::path& path) {
-  throw InputError("cannot read {}: {}", path.string(), std::generic_category().message(errno));
 }
 
 }  // namespace

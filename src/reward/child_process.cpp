@@ -14,7 +14,6 @@
 #include <filesystem>
 #include <system_error>
 #include <thread>
-#include <utility>
 
 #include "base/error.h"
 
@@ -107,20 +106,14 @@ size_t moved(ssize_t result) {
 }  // namespace
 
 ChildProcess::Pipe::Pipe() {
-  if (::pipe2(ends_, O_CLOEXEC) != 0) throw Error("cannot make a pipe: {}", reason_for(errno));
-}
-
-ChildProcess::Pipe::~Pipe() {
-  close_writing_end();
-  ::close(reading_end());
-}
-
-void ChildProcess::Pipe::close_writing_end() {
-  if (writing_end() >= 0) ::close(std::exchange(ends_[1], -1));
+  int ends[2];
+  if (::pipe2(ends, O_CLOEXEC) != 0) throw Error("cannot make a pipe: {}", reason_for(errno));
+  reading_end = Descriptor(ends[0]);
+  writing_end = Descriptor(ends[1]);
 }
 
 ChildProcess::Group::Group()
-    : leader_(SpawnSettings(lifeline_.reading_end(), STDERR_FILENO, /*group=*/0)
+    : leader_(SpawnSettings(lifeline_.reading_end.number(), STDERR_FILENO, /*group=*/0)
                   .spawn({"/bin/sh", "-c", "trap '' HUP INT TERM USR1; read -r line; kill -s KILL 0"})) {}
 
 ChildProcess::Group::~Group() {
@@ -129,20 +122,21 @@ ChildProcess::Group::~Group() {
 }
 
 ChildProcess::ChildProcess(const std::vector<std::string>& arguments)
-    : pid_(SpawnSettings(input_.reading_end(), output_.writing_end(), group_.id()).spawn(arguments)) {
-  output_.close_writing_end();
-  ::fcntl(input_.writing_end(), F_SETFL, O_NONBLOCK);
+    : pid_(SpawnSettings(input_.reading_end.number(), output_.writing_end.number(), group_.id()).spawn(arguments)) {
+  output_.writing_end = Descriptor();
+  ::fcntl(input_.writing_end.number(), F_SETFL, O_NONBLOCK);
 }
 
 ChildProcess::~ChildProcess() {
-  input_.close_writing_end();
+  input_.writing_end = Descriptor();
   if (ending(1s)) return;
   ::kill(pid_, SIGKILL);
   reap(pid_);
 }
 
 bool ChildProcess::exchange(std::string_view& input, std::string& output, std::chrono::milliseconds patience) {
-  std::array<pollfd, 2> pipes{{{output_.reading_end(), POLLIN}, {input.empty() ? -1 : input_.writing_end(), POLLOUT}}};
+  std::array<pollfd, 2> pipes{
+      {{output_.reading_end.number(), POLLIN}, {input.empty() ? -1 : input_.writing_end.number(), POLLOUT}}};
   if (moved(::poll(pipes.data(), pipes.size(), static_cast<int>(patience.count()))) == 0) return true;
   if (pipes[1].revents != 0) input.remove_prefix(moved(::write(pipes[1].fd, input.data(), input.size())));
   if (pipes[0].revents == 0) return true;

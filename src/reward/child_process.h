@@ -8,6 +8,8 @@
 #include <string_view>
 #include <vector>
 
+#include "base/files.h"
+
 namespace trainer {
 
 // A program with pipes for its standard input and output, and our standard error. It has a process group of its own,
@@ -27,19 +29,10 @@ class ChildProcess {
   std::optional<std::string> ending(std::chrono::milliseconds patience);
 
  private:
-  class Pipe {
-   public:
+  struct Pipe {
     Pipe();
-    Pipe(const Pipe&) = delete;
-    Pipe& operator=(const Pipe&) = delete;
-    ~Pipe();
-
-    int reading_end() const { return ends_[0]; }
-    int writing_end() const { return ends_[1]; }
-    void close_writing_end();
-
-   private:
-    int ends_[2] = {-1, -1};
+    Descriptor reading_end;
+    Descriptor writing_end;
   };
 
   // Its leader does nothing but kill the group when a pipe from this process closes. Unlike a parent-death signal,

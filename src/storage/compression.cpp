@@ -1,12 +1,5 @@
 #include "storage/compression.h"
 
-#include <unistd.h>
-
-#include <cerrno>
-#include <system_error>
-
-#include "base/error.h"
-
 namespace trainer {
 namespace {
 
@@ -21,11 +14,11 @@ Compression compression_of(std::string_view start) {
 
 }  // namespace
 
-Decompressor::Decompressor(const fs::path& path) : name_(path.string()), file_(File::open(path)), block_(kBlockBytes) {
+Decompressor::Decompressor(const fs::path& path) : file_(File::open(path)), block_(kBlockBytes) {
   load_block();
   refuse_lfs_pointer(pending_, path);
   compression_ = compression_of(pending_);
-  decoder_ = Decoder::make(compression_, name_);
+  decoder_ = Decoder::make(compression_, path.string());
 }
 
 size_t Decompressor::read(std::span<char> bytes) {
@@ -38,20 +31,9 @@ size_t Decompressor::read(std::span<char> bytes) {
 }
 
 bool Decompressor::load_block() {
-  // A pipe may deliver less than the bytes that tell the format, so fill the block.
-  size_t size = 0;
-  while (size < block_.size()) {
-    const ssize_t count = ::read(file_.descriptor(), block_.data() + size, block_.size() - size);
-    if (count == 0) break;
-    if (count > 0) {
-      size += count;
-    } else if (errno != EINTR) {
-      throw InputError("cannot read {}: {}", name_, std::generic_category().message(errno));
-    }
-  }
-  pending_ = {block_.data(), size};
+  pending_ = {block_.data(), file_.read(block_)};
   bytes_loaded_ += std::ssize(pending_);
-  return size > 0;
+  return !pending_.empty();
 }
 
 std::string read_expanded(const fs::path& path) {

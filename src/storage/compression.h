@@ -21,7 +21,6 @@ class Decompressor {
  private:
   bool load_block();
 
-  std::string name_;
   File file_;
   std::vector<char> block_;
   std::string_view pending_;  // the part of the block that is yet to be decoded

@@ -1,11 +1,9 @@
 #include "storage/lock_file.h"
 
 #include <fcntl.h>
-#include <unistd.h>
 
 #include <cerrno>
 #include <system_error>
-#include <utility>
 
 #include "base/error.h"
 
@@ -20,14 +18,7 @@ struct flock byte_at(int64_t number, short type) {
 
 LockFile::LockFile(const fs::path& path)
     : path_(path), descriptor_(::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666)) {
-  if (descriptor_ < 0) fail();
-}
-
-LockFile::LockFile(LockFile&& other) noexcept
-    : path_(std::move(other.path_)), descriptor_(std::exchange(other.descriptor_, -1)) {}
-
-LockFile::~LockFile() {
-  if (descriptor_ >= 0) ::close(descriptor_);
+  if (!descriptor_) fail();
 }
 
 bool LockFile::try_lock(int64_t number) { return try_take(number, F_WRLCK); }
@@ -36,14 +27,14 @@ bool LockFile::try_share(int64_t number) { return try_take(number, F_RDLCK); }
 bool LockFile::try_take(int64_t number, short type) {
   // Unlike F_SETLK's, these locks belong to the open file and not to the process, so they tell threads apart too.
   struct flock range = byte_at(number, type);
-  if (::fcntl(descriptor_, F_OFD_SETLK, &range) == 0) return true;
+  if (::fcntl(descriptor_.number(), F_OFD_SETLK, &range) == 0) return true;
   if (errno != EAGAIN && errno != EACCES && errno != EINTR) fail();
   return false;
 }
 
 bool LockFile::is_held_by_others(int64_t number) const {
   struct flock range = byte_at(number, F_WRLCK);
-  if (::fcntl(descriptor_, F_OFD_GETLK, &range) != 0) fail();
+  if (::fcntl(descriptor_.number(), F_OFD_GETLK, &range) != 0) fail();
   return range.l_type != F_UNLCK;
 }
 

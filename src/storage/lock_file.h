@@ -11,9 +11,6 @@ namespace trainer {
 class LockFile {
  public:
   explicit LockFile(const fs::path& path);
-  LockFile(LockFile&& other) noexcept;
-  LockFile& operator=(LockFile&&) = delete;
-  ~LockFile();
 
   // Both return false if another owner is in the way.
   bool try_lock(int64_t number);
@@ -25,7 +22,7 @@ class LockFile {
   [[noreturn]] void fail() const;
 
   fs::path path_;
-  int descriptor_;
+  Descriptor descriptor_;
 };
 
 }  // namespace trainer

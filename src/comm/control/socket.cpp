@@ -74,10 +74,6 @@ std::optional<size_t> bytes_moved(ssize_t result) {
 
 }  // namespace
 
-Descriptor::~Descriptor() {
-  if (number_ >= 0) close(number_);
-}
-
 std::vector<std::string> resolve(const std::string& host) {
   std::vector<std::string> addresses;
   const AddressList list = look_up(host, 0, 0);

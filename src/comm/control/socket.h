@@ -8,8 +8,9 @@
 #include <span>
 #include <string>
 #include <string_view>
-#include <utility>
 #include <vector>
+
+#include "base/files.h"
 
 namespace trainer {
 
@@ -21,23 +22,6 @@ inline Deadline deadline_in(std::chrono::duration<double> time) {
 }
 
 inline constexpr const char* kLoopback = "127.0.0.1";
-
-class Descriptor {
- public:
-  explicit Descriptor(int number = -1) : number_(number) {}
-  Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
-  Descriptor& operator=(Descriptor other) noexcept {
-    std::swap(number_, other.number_);
-    return *this;
-  }
-  ~Descriptor();
-
-  explicit operator bool() const { return number_ >= 0; }
-  int number() const { return number_; }
-
- private:
-  int number_;
-};
 
 struct Endpoint {
   std::string address;  // numeric
