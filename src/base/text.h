@@ -13,6 +13,8 @@ std::string lower_case(std::string_view text);
 std::string_view trimmed(std::string_view text);
 std::vector<std::string> split(std::string_view text, char separator);
 std::string joined(const std::vector<std::string>& parts, std::string_view separator = ", ");
+// `from` must not be empty.
+std::string replace_all(std::string_view text, std::string_view from, std::string_view to);
 
 // The candidate that `word` is most likely a slip for, if any is close.
 std::optional<std::string> nearest_word(std::string_view word, const std::vector<std::string>& candidates);

@@ -21,27 +21,11 @@ namespace {
 constexpr auto kAnyVocabulary = static_cast<int64_t>(kSize.high);
 constexpr int64_t kShardCacheBytes = int64_t{16} << 30;  // for an input that is remote or compressed MDS
 
-// Holds the token cache, and the data set until it is whole.
-class ScratchFolder {
- public:
-  explicit ScratchFolder(fs::path path) : path_(std::move(path)) {
-    std::error_code error;
-    fs::remove_all(path_, error);  // what a process that was killed has left
-    if (fs::create_directories(path_, error); error)
-      throw InputError("--out: cannot make {}: {}", path_.string(), error.message());
-  }
-  ScratchFolder(const ScratchFolder&) = delete;
-  ScratchFolder& operator=(const ScratchFolder&) = delete;
-  ~ScratchFolder() {
-    std::error_code ignored;
-    fs::remove_all(path_, ignored);
-  }
-
-  const fs::path& path() const { return path_; }
-
- private:
-  fs::path path_;
-};
+void make_folder(const fs::path& folder) {
+  std::error_code error;
+  if (fs::create_directories(folder, error); error)
+    throw InputError("--out: cannot make {}: {}", folder.string(), error.message());
+}
 
 void require_nothing_in(const fs::path& out) {
   if (!fs::exists(out)) return;
@@ -56,9 +40,7 @@ void require_nothing_in(const fs::path& out) {
 // The file is removed by its holder, and a lock on a file that is gone keeps nobody out.
 File lock_folder(const fs::path& lock_path) {
   const fs::path out = lock_path.parent_path();
-  std::error_code error;
-  if (fs::create_directories(out, error); error)
-    throw InputError("--out: cannot make {}: {}", out.string(), error.message());
+  make_folder(out);
   if (::access(out.c_str(), W_OK) != 0) throw InputError("--out: cannot write in {}", out.string());
   File lock = File::append_to(lock_path);
   struct stat status {};
@@ -93,22 +75,26 @@ void prepare_command(const PrepareArguments& arguments) {
   const fs::path lock_path = out / ".preparing.lock";
   const File lock = lock_folder(lock_path);
   const RemoveAtExit when_done(lock_path);
-  require_nothing_in(out);  // another may have finished meanwhile
-  const ScratchFolder scratch(out / ".preparing");
+  require_nothing_in(out);                      // another may have finished meanwhile
+  const fs::path scratch = out / ".preparing";  // holds the token cache, and the data set until it is whole
+  std::error_code ignored;
+  fs::remove_all(scratch, ignored);  // what a process that was killed has left
+  make_folder(scratch);
+  const RemoveAtExit scratch_when_done(scratch);
   std::vector<std::string> notes;
   std::vector<Listing> listings(arguments.inputs.size());
   std::ranges::transform(arguments.inputs, listings.begin(), list_tokens);
   const SourceFiles files(without_secrets(arguments.inputs.front()) + (listings.size() > 1 ? " and the others" : ""),
-                          listings, {scratch.path(), kShardCacheBytes}, arguments.encoding, notes);
+                          listings, {scratch, kShardCacheBytes}, arguments.encoding, notes);
   const Tokenizer tokenizer({arguments.tokenizer, arguments.end_token, arguments.chat_template}, std::nullopt,
                             files.content());
   const LongRows long_rows = long_rows_named(arguments.long_rows);
   const ReadContext context{arguments.seq_len, tokenizer.vocab().value_or(kAnyVocabulary), notes};
-  Dataset rows = files.open({scratch.path(), tokenizer}, context, long_rows).rows;
+  Dataset rows = files.open({scratch, tokenizer}, context, long_rows).rows;
   if (long_rows == LongRows::kDrop) rows = without_long_rows(rows, files.name(), notes);
   std::ranges::for_each(notes, note);
 
-  const fs::path staged = scratch.path() / "set";
+  const fs::path staged = scratch / "set";
   const int64_t tokens = write_rows(rows, files.content() != Content::kText, staged);
   for (const auto& [name, text] : tokenizer.files()) write_file(staged / name, text);
   std::vector<fs::path> written(fs::directory_iterator(staged), {});

@@ -23,20 +23,11 @@ const Dataset::Part& Dataset::part_with(int64_t index) const {
   return parts_[std::ranges::upper_bound(starts_, index) - starts_.begin() - 1];
 }
 
-void Dataset::append(int64_t index, Batch& batch) const {
-  const auto& [source, shift] = part_with(index);
-  source->append(index + shift, batch);
-}
+void Dataset::append(int64_t index, Batch& batch) const { return ask(&Source::append, index, batch); }
 
-Row Dataset::read(int64_t index) const {
-  const auto& [source, shift] = part_with(index);
-  return source->read(index + shift);
-}
+Row Dataset::read(int64_t index) const { return ask(&Source::read, index); }
 
-int64_t Dataset::tokens_in(int64_t index) const {
-  const auto& [source, shift] = part_with(index);
-  return source->tokens_in(index + shift);
-}
+int64_t Dataset::tokens_in(int64_t index) const { return ask(&Source::tokens_in, index); }
 
 std::optional<int64_t> Dataset::common_length() const {
   const std::optional<int64_t> first = parts_.empty() ? std::nullopt : parts_.front().source->common_length();
@@ -48,18 +39,14 @@ bool Dataset::knows_lengths() const {
   return std::ranges::all_of(parts_, [](const Part& part) { return part.source->knows_lengths(); });
 }
 
-bool Dataset::is_truncated(int64_t index) const {
-  const auto& [source, shift] = part_with(index);
-  return source->is_truncated(index + shift);
-}
+bool Dataset::is_truncated(int64_t index) const { return ask(&Source::is_truncated, index); }
 
 void Dataset::add_unhashed(std::vector<UnhashedData>& parts) const {
   for (const Part& part : parts_) part.source->add_unhashed(parts);
 }
 
 void Dataset::add_files_of(int64_t index, WatchedFiles& files) const {
-  const auto& [source, shift] = part_with(index);
-  source->add_files_of(index + shift, files);
+  return ask(&Source::add_files_of, index, files);
 }
 
 void Dataset::identify(Hasher& hasher) const {
@@ -95,10 +82,7 @@ void Dataset::abandon() const {
   for (const Part& part : parts_) part.source->abandon();
 }
 
-bool Dataset::has_target(int64_t index) const {
-  const auto& [source, shift] = part_with(index);
-  return source->has_target(index + shift);
-}
+bool Dataset::has_target(int64_t index) const { return ask(&Source::has_target, index); }
 
 bool Dataset::has_targets() const {
   for (int64_t index = 0; index < size(); ++index) {

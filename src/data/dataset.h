@@ -37,6 +37,12 @@ class Dataset {
 
   void add(const std::shared_ptr<const Source>& source, int64_t first, int64_t count);
   const Part& part_with(int64_t index) const;
+  // Calls a member of the source that has the row, with the row's number there.
+  template <class Member, class... Args>
+  auto ask(Member member, int64_t index, Args&... args) const {
+    const auto& [source, shift] = part_with(index);
+    return (*source.*member)(index + shift, args...);
+  }
 
   std::vector<Part> parts_;
   std::vector<int64_t> starts_{0};

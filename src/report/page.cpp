@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/json.h"
+#include "base/text.h"
 
 namespace trainer {
 namespace {
@@ -78,26 +79,14 @@ Json describe(const RunSummary& run) {
   return result;
 }
 
-// Without a "<" no name can end the script element that holds it.
-std::string safe_in_script(std::string_view json) {
-  std::string text;
-  for (const char character : json) {
-    if (character == '<') {
-      text += "\\u003c";
-    } else {
-      text += character;
-    }
-  }
-  return text;
-}
-
 }  // namespace
 
 std::string report_page(const std::vector<RunSummary>& runs) {
   Json list = Json::array();
   for (const RunSummary& run : runs) list.push_back(describe(run));
   std::string page(kTemplate);
-  page.replace(page.find(kPlaceOfRuns), kPlaceOfRuns.size(), safe_in_script(to_text(list)));
+  // Without a "<" no name can end the script element that holds it.
+  page.replace(page.find(kPlaceOfRuns), kPlaceOfRuns.size(), replace_all(to_text(list), "<", "\\u003c"));
   return page;
 }
 

@@ -7,7 +7,8 @@
 
 namespace trainer {
 
-// For a file that is written under one name and renamed when it is whole: a failure leaves nothing behind.
+// Removes a file or a whole folder when it goes out of scope, unless that has been renamed by then. So a failure leaves
+// nothing half written behind.
 class RemoveAtExit {
  public:
   explicit RemoveAtExit(fs::path path) : path_(std::move(path)) {}
@@ -15,7 +16,7 @@ class RemoveAtExit {
   RemoveAtExit& operator=(const RemoveAtExit&) = delete;
   ~RemoveAtExit() {
     std::error_code ignored;
-    fs::remove(path_, ignored);
+    fs::remove_all(path_, ignored);
   }
 
  private:

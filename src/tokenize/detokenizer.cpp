@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/text.h"
 #include "base/utf8.h"
 #include "tokenize/added_tokens.h"
 #include "tokenize/byte_spellings.h"

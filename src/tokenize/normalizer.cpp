@@ -1,17 +1,9 @@
 #include "tokenize/normalizer.h"
 
+#include "base/text.h"
 #include "base/utf8.h"
 
 namespace trainer {
-
-std::string replace_all(std::string_view text, std::string_view from, std::string_view to) {
-  std::string result;
-  for (size_t at = text.find(from); at != std::string_view::npos; at = text.find(from)) {
-    result.append(text.substr(0, at)).append(to);
-    text.remove_prefix(at + from.size());
-  }
-  return result.append(text);
-}
 
 std::string Replacement::apply(std::string_view text) const { return replace_all(text, to_utf8(from), to_utf8(to)); }
 

@@ -13,9 +13,6 @@
 
 namespace trainer {
 
-// `from` must not be empty.
-std::string replace_all(std::string_view text, std::string_view from, std::string_view to);
-
 struct Replacement {
   char32_t from;
   char32_t to;

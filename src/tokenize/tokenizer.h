@@ -69,7 +69,6 @@ class Tokenizer {
   // up to where the assistant is to speak, which needs a chat template.
   std::vector<int32_t> encode_prompt(std::string_view text) const;
   std::vector<int32_t> encode_prompt(std::span<const Message> messages) const;
-  bool has_chat_template() const { return chat_ != nullptr; }
   // Sorted: the end token, the one that ends a turn, and each `eos_token_id` of the model's config.json and
   // generation_config.json.
   const std::vector<int32_t>& stop_tokens() const { return stop_tokens_; }

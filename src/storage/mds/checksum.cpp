@@ -1,5 +1,6 @@
 #include "storage/mds/checksum.h"
 
+#include <fmt/ranges.h>
 #include <openssl/evp.h>
 #include <xxhash.h>
 
@@ -51,9 +52,7 @@ class OpenSslHash : public Checksum {
     std::array<unsigned char, EVP_MAX_MD_SIZE> digest{};
     unsigned size = 0;
     EVP_DigestFinal_ex(context_.get(), digest.data(), &size);
-    std::string text;
-    for (const unsigned char byte : std::span(digest).first(size)) text += fmt::format("{:02x}", byte);
-    return text;
+    return fmt::format("{:02x}", fmt::join(std::span(digest).first(size), ""));
   }
 
  private:
