@@ -1,7 +1,10 @@
 #include "data/formats/csv.h"
 
+#include <csv.h>
+
 #include <algorithm>
 #include <array>
+#include <memory>
 
 #include "base/error.h"
 #include "base/text.h"
@@ -54,57 +57,52 @@ CsvReader::CsvReader(std::string_view text) : rest_(text) {
 }
 
 bool CsvReader::next() {
-  for (cells_.clear(); cells_.empty() && !rest_.empty(); take_line_end()) {
+  for (cells_.clear(); cells_.empty() && !rest_.empty(); ++line_) {
     row_line_ = line_;
-    for (cells_.push_back(take_cell()); rest_.starts_with(separator_); cells_.push_back(take_cell())) {
-      rest_.remove_prefix(1);
-    }
+    take_row();
     while (!cells_.empty() && cells_.back().empty()) cells_.pop_back();
   }
   return !cells_.empty();
 }
 
-std::string CsvReader::text_of(size_t index) const {
-  std::string text(cell(index));
-  for (size_t at = 0; (at = text.find("\"\"", at)) != std::string::npos; ++at) text.erase(at, 1);
-  return text;
+// libcsv would parse all that it is given, so it gets a line at a time until the row has ended.
+void CsvReader::take_row() {
+  constexpr unsigned char kOptions = CSV_STRICT | CSV_STRICT_FINI | CSV_REPALL_NL | CSV_EMPTY_IS_NULL;
+  csv_parser parser;
+  csv_init(&parser, kOptions);
+  const std::unique_ptr<csv_parser, decltype(&csv_free)> owner(&parser, csv_free);
+  csv_set_delim(&parser, separator_);
+  const auto refusal = [&](const char* why) {
+    return InputError("line {}, column {}: {}", line_, cells_.size() + 1, why);
+  };
+  const auto end_row = [](int /*line_break*/, void* self) { static_cast<CsvReader*>(self)->has_row_ended_ = true; };
+  const auto parse = [&](std::string_view text) {
+    return csv_parse(&parser, text.data(), text.size(), add_cell, end_row, this);
+  };
+
+  for (has_row_ended_ = false; !has_row_ended_ && !rest_.empty();) {
+    const size_t size = std::ranges::find_if(rest_, [](char c) { return c == '\r' || c == '\n'; }) - rest_.begin();
+    std::string_view line = rest_.substr(0, size + (rest_.substr(size).starts_with("\r\n") ? 2 : 1));
+    rest_.remove_prefix(line.size());
+    for (line.remove_prefix(parse(line)); !line.empty(); line.remove_prefix(parse(line))) {
+      if (csv_error(&parser) != CSV_EPARSE) throw std::bad_alloc();
+      if (parser.quoted != 0) throw refusal("there is text after its closing quote");
+      // Strict parsing also stops at a quote within a bare cell, as in 5" disk. That is one quote, even if doubled.
+      csv_set_opts(&parser, kOptions & ~CSV_STRICT);
+      parse("\"");
+      csv_set_opts(&parser, kOptions);
+      line.remove_prefix(line.starts_with("\"\"") ? 2 : 1);
+    }
+  }
+  if (csv_fini(&parser, add_cell, nullptr, this) != 0) throw refusal("its quote is never closed");
 }
 
-bool CsvReader::at_cell_end() const {
-  return rest_.empty() || rest_[0] == separator_ || rest_[0] == '\n' || rest_[0] == '\r';
-}
-
-void CsvReader::skip_padding() {
-  while (!at_cell_end() && (rest_[0] == ' ' || rest_[0] == '\t')) rest_.remove_prefix(1);
-}
-
-std::string_view CsvReader::take_cell() {
-  // Where spaces separate, any number of them is one separator.
-  while (rest_.starts_with(' ')) rest_.remove_prefix(1);
-  skip_padding();
-  if (rest_.starts_with('"')) return without_padding(take_quoted());
-  const char* first = rest_.data();
-  while (!at_cell_end()) rest_.remove_prefix(1);
-  return without_padding({first, rest_.data()});
-}
-
-std::string_view CsvReader::take_quoted() {
-  size_t end = rest_.find('"', 1);
-  while (end != std::string_view::npos && rest_.substr(end).starts_with("\"\"")) end = rest_.find('"', end + 2);
-  if (end == std::string_view::npos)
-    throw InputError("line {}, column {}: its quote is never closed", line_, cells_.size() + 1);
-  const std::string_view inside = rest_.substr(1, end - 1);
-  rest_.remove_prefix(end + 1);
-  skip_padding();
-  if (!at_cell_end())
-    throw InputError("line {}, column {}: there is text after its closing quote", line_, cells_.size() + 1);
-  line_ += std::ranges::count(inside, '\n');
-  return inside;
-}
-
-void CsvReader::take_line_end() {
-  rest_.remove_prefix(rest_.starts_with("\r\n") ? 2 : std::min<size_t>(rest_.size(), 1));
-  ++line_;
+void CsvReader::add_cell(void* bytes, size_t size, void* self) {
+  auto& reader = *static_cast<CsvReader*>(self);
+  if (bytes == nullptr && reader.separator_ == ' ') return;  // any number of spaces is one separator
+  const std::string_view text(static_cast<const char*>(bytes), size);
+  reader.line_ += std::ranges::count(text, '\n');
+  reader.cells_.emplace_back(without_padding(text));
 }
 
 }  // namespace trainer

@@ -20,24 +20,23 @@ class CsvReader {
   char separator() const { return separator_; }
   // Where the row begins, from 1.
   int64_t line() const { return row_line_; }
-  // Up to the last that is not empty; without quotes or spaces around them, but with the quotes inside still doubled.
-  const std::vector<std::string_view>& cells() const { return cells_; }
-  std::string_view cell(size_t index) const { return index < cells_.size() ? cells_[index] : ""; }
-  // A cell as it was typed.
-  std::string text_of(size_t index) const;
+  // How much of the text comes after the row.
+  size_t bytes_left() const { return rest_.size(); }
+  // Up to the last that is not empty, and without quotes or spaces around them.
+  const std::vector<std::string>& cells() const { return cells_; }
+  std::string_view cell(size_t index) const { return index < cells_.size() ? cells_[index] : std::string_view(); }
 
  private:
-  bool at_cell_end() const;
-  void skip_padding();
-  std::string_view take_cell();
-  std::string_view take_quoted();
-  void take_line_end();
+  void take_row();
+  // libcsv calls it. `bytes` is null for a cell that has nothing in it, not even quotes.
+  static void add_cell(void* bytes, size_t size, void* self);
 
   std::string_view rest_;
   char separator_ = ',';
   int64_t line_ = 1;
   int64_t row_line_ = 0;
-  std::vector<std::string_view> cells_;
+  bool has_row_ended_ = false;
+  std::vector<std::string> cells_;
 };
 
 }  // namespace trainer

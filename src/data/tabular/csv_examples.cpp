@@ -65,14 +65,14 @@ class CsvExamples final : public ExampleSource {
     ProgressReport progress("reading " + name_, std::ssize(text));
     do {
       if (!totals.contains(reader.line())) read_row(reader);
-      progress.reach(reader.cells().back().data() - text.data());
+      progress.reach(static_cast<int64_t>(text.size() - reader.bytes_left()));
     } while (reader.next());
   }
 
   void read_row(const CsvReader& row) {
     for (size_t i = 0; i < row.cells().size(); ++i) {
       if (row.cell(i).empty() || (i < is_column_.size() && is_column_[i])) continue;
-      refuse(row, {i}, fmt::format("{} is in a column that the first row does not have", quote(row.text_of(i))));
+      refuse(row, {i}, fmt::format("{} is in a column that the first row does not have", quote(row.cell(i))));
     }
     for (const DataColumn& column : roles_.inputs) {
       const double value = number_in(row, column);
@@ -87,7 +87,7 @@ class CsvExamples final : public ExampleSource {
 
   Label label_in(const CsvReader& row) const {
     const DataColumn& first = roles_.labels.front();
-    if (roles_.labels.size() == 1 && may_be_name(row.cell(first.index))) return class_name(row.text_of(first.index));
+    if (roles_.labels.size() == 1 && may_be_name(row.cell(first.index))) return class_name(row.cell(first.index));
     std::vector<double> numbers;
     for (const DataColumn& column : roles_.labels) numbers.push_back(number_in(row, column));
     if (rules().options.classes.empty() && !labels_.empty() && std::holds_alternative<std::string>(labels_.front())) {
@@ -119,7 +119,7 @@ class CsvExamples final : public ExampleSource {
     } else if (lines_.empty() && !is_missing_number(cell)) {
       advice = "; data.label_column or data.ignore_columns can name this column";
     }
-    refuse(row, column, fmt::format("{} is not a finite number{}", quote(row.text_of(column.index)), advice));
+    refuse(row, column, fmt::format("{} is not a finite number{}", quote(row.cell(column.index)), advice));
   }
 
   static std::string place_of(const CsvReader& row, const DataColumn& column) {

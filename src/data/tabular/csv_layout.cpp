@@ -59,7 +59,8 @@ std::vector<DataColumn> find_csv_columns(CsvReader& reader, std::optional<bool> 
   if (!second.next() && is_named) throw InputError("it has a header, and no example");
   std::vector<DataColumn> columns;
   for (size_t i = 0; i < reader.cells().size(); ++i) {
-    if (!reader.cell(i).empty() || !second.cell(i).empty()) columns.push_back({i, is_named ? reader.text_of(i) : ""});
+    if (!reader.cell(i).empty() || !second.cell(i).empty())
+      columns.push_back({i, std::string(is_named ? reader.cell(i) : "")});
   }
   if (is_named) reader = second;
   return columns;
