@@ -85,26 +85,25 @@ OptionSurvey::OptionSurvey(const std::function<void(ConfigReader&)>& read, const
 }
 
 void OptionSurvey::record(const Json& config, const std::vector<Declaration>& declarations) {
-  const auto first = std::ssize(sightings_);
+  const auto first = std::ssize(sections_);
   for (const Declaration& declaration : declarations) {
     const std::string section = section_of(declaration);
-    auto sighting = std::ranges::find(sightings_.begin() + first, sightings_.end(), section, &Sighting::section);
-    if (sighting == sightings_.end()) {
+    auto surveyed = std::ranges::find(sections_.begin() + first, sections_.end(), section, &SurveyedSection::section);
+    if (surveyed == sections_.end()) {
       const Json::json_pointer type(section + "/type");
-      sighting =
-          sightings_.insert(sighting, {section, config.contains(type) ? config.at(type).get<std::string>() : ""});
+      surveyed = sections_.insert(surveyed, {section, config.contains(type) ? config.at(type).get<std::string>() : ""});
     }
     // Where a type is missing the reader goes on as if it were the first, but those keys are not this section's.
     const auto is_missing_type = [&](const Declaration& earlier) {
-      return name_of(earlier) == "type" && earlier.fallback.empty() && sighting->type.empty();
+      return name_of(earlier) == "type" && earlier.fallback.empty() && surveyed->type.empty();
     };
-    if (std::ranges::none_of(sighting->declarations, is_missing_type)) sighting->declarations.push_back(declaration);
+    if (std::ranges::none_of(surveyed->declarations, is_missing_type)) surveyed->declarations.push_back(declaration);
   }
 }
 
 std::vector<Declaration> OptionSurvey::declarations() const {
   std::vector<Declaration> all;
-  for (const Sighting& sighting : sightings_) std::ranges::copy(sighting.declarations, std::back_inserter(all));
+  for (const SurveyedSection& surveyed : sections_) std::ranges::copy(surveyed.declarations, std::back_inserter(all));
   return all;
 }
 
@@ -126,10 +125,10 @@ Json OptionSurvey::describe_type(const std::string& section, const std::string& 
   Json properties = Json::object();
   std::multiset<std::string> demands;
   size_t readings = 0;
-  for (const Sighting& sighting : sightings_) {
-    if (sighting.section != section || sighting.type != type) continue;
+  for (const SurveyedSection& surveyed : sections_) {
+    if (surveyed.section != section || surveyed.type != type) continue;
     ++readings;
-    for (const Declaration& declaration : sighting.declarations) {
+    for (const Declaration& declaration : surveyed.declarations) {
       const std::string name = name_of(declaration);
       if (!properties.contains(name)) properties[name] = describe_key(declaration);
       if (declaration.fallback.empty()) demands.insert(name);
@@ -144,9 +143,9 @@ Json OptionSurvey::describe_type(const std::string& section, const std::string& 
 
 Json OptionSurvey::describe_section(const std::string& section) const {
   Json types = Json::object();
-  for (const Sighting& sighting : sightings_) {
-    if (sighting.section == section && !types.contains(sighting.type)) {
-      types[sighting.type] = describe_type(section, sighting.type);
+  for (const SurveyedSection& surveyed : sections_) {
+    if (surveyed.section == section && !types.contains(surveyed.type)) {
+      types[surveyed.type] = describe_type(section, surveyed.type);
     }
   }
   if (types.size() == 1) return types.front();

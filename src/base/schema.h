@@ -22,7 +22,7 @@ class OptionSurvey {
 
  private:
   // What one reading declared in one section.
-  struct Sighting {
+  struct SurveyedSection {
     std::string section;  // its pointer
     std::string type;     // as given, or empty
     std::vector<Declaration> declarations;
@@ -33,7 +33,7 @@ class OptionSurvey {
   Json describe_section(const std::string& section) const;
   Json describe_type(const std::string& section, const std::string& type) const;
 
-  std::vector<Sighting> sightings_;
+  std::vector<SurveyedSection> sections_;
 };
 
 }  // namespace trainer

@@ -29,7 +29,7 @@ int ranks_to_start(std::optional<int> nproc, int gpus) {
 }
 
 // Reads the config, and from then on heeds the time limit and the STOP file.
-Config take_up(const Invocation& invocation) {
+Config read_config_and_limits(const Invocation& invocation) {
   Config config = load_config(invocation.arguments.config, invocation.arguments.overrides,
                               /*may_resume=*/invocation.command != Invocation::Command::kEval);
   if (invocation.command != Invocation::Command::kTrain) return config;
@@ -50,7 +50,8 @@ int run_as_rank(const Placement& placement, int argc, char** argv) {
   std::exception_ptr error;
   try {
     request = {parse_command_line(argc, argv)};
-    if (const auto* invocation = std::get_if<Invocation>(&request->command)) request->config = take_up(*invocation);
+    if (const auto* invocation = std::get_if<Invocation>(&request->command))
+      request->config = read_config_and_limits(*invocation);
   } catch (const std::exception&) {
     error = std::current_exception();
   }
@@ -69,7 +70,7 @@ int run_as_rank(const Placement& placement, int argc, char** argv) {
 int start(const Invocation& invocation, char** argv) {
   const bool only_plans = invocation.command == Invocation::Command::kPlan;
   if (!only_plans) hold_stop_signals();
-  Config config = take_up(invocation);
+  Config config = read_config_and_limits(invocation);
   if (!only_plans) {
     const int ranks = ranks_to_start(invocation.arguments.nproc, gpus_to_use(config.device));
     if (ranks > 1) return spawn_ranks(ranks, argv);

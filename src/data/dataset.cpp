@@ -68,18 +68,18 @@ std::vector<int64_t> Dataset::shard_starts() const {
   return any_shard ? starts : std::vector<int64_t>{};
 }
 
-void Dataset::expect(const std::vector<int64_t>& indices) const {
+void Dataset::prefetch(const std::vector<int64_t>& indices) const {
   std::map<const Source*, std::vector<int64_t>> by_source;
   for (const Part& part : parts_) by_source[part.source.get()] = {};
   for (const int64_t index : indices) {
     const auto& [source, shift] = part_with(index);
     by_source[source.get()].push_back(index + shift);
   }
-  for (const auto& [source, its_indices] : by_source) source->expect(its_indices);
+  for (const auto& [source, its_indices] : by_source) source->prefetch(its_indices);
 }
 
-void Dataset::abandon() const {
-  for (const Part& part : parts_) part.source->abandon();
+void Dataset::cancel() const {
+  for (const Part& part : parts_) part.source->cancel();
 }
 
 bool Dataset::has_target(int64_t index) const { return ask(&Source::has_target, index); }

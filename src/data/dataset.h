@@ -22,8 +22,8 @@ class Dataset {
   void add_unhashed(std::vector<UnhashedData>& parts) const;
   void add_files_of(int64_t index, WatchedFiles& files) const;
   std::vector<int64_t> shard_starts() const;
-  void expect(const std::vector<int64_t>& indices) const;
-  void abandon() const;
+  void prefetch(const std::vector<int64_t>& indices) const;
+  void cancel() const;
   bool has_target(int64_t index) const;
 
   bool has_targets() const;

@@ -52,9 +52,9 @@ class Source {
   // For data that comes in shards, of which only a few should be in use at a time: the first row of each.
   virtual std::vector<int64_t> shard_starts() const { return {}; }
   // Says that the shards of these rows will be read next, in this order, and no others.
-  virtual void expect(const std::vector<int64_t>& /*indices*/) const {}
+  virtual void prefetch(const std::vector<int64_t>& /*indices*/) const {}
   // From now on, a read that would wait for a shard throws instead.
-  virtual void abandon() const {}
+  virtual void cancel() const {}
 };
 
 // Rows of tokens, which it truncates to `seq_len`.

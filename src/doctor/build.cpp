@@ -1,5 +1,5 @@
 // What this binary was built with. CMake defines the macros.
-#include "comm/launch/directory.h"
+#include "comm/launch/launcher_store.h"
 #include "doctor/checks.h"
 
 namespace trainer {

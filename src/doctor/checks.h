@@ -24,7 +24,7 @@ struct Binding {
   int ranks_on_host = 1;
   std::string launcher;
 };
-Finding judge_binding(const Binding& binding);
+Finding check_binding(const Binding& binding);
 
 // Opens what a run with that value of `device` would. After a failure, `backend` is null. Collective.
 Findings check_device(const std::string& device, Job& job, std::unique_ptr<Backend>& backend);

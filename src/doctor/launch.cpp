@@ -20,7 +20,7 @@ std::string how_to_unbind(const std::string& launcher) {
 
 }  // namespace
 
-Finding judge_binding(const Binding& binding) {
+Finding check_binding(const Binding& binding) {
   const std::string subject = "threads";
   const std::string text = fmt::format("{}, on core{} {} of {}", binding.threads, binding.cores.size() > 1 ? "s" : "",
                                        as_ranges(binding.cores), binding.cores_of_host);
@@ -48,7 +48,7 @@ Findings check_launch(const Job& job) {
                         .launcher = job.launcher()};
   return {{"launcher", fmt::format("{}, with {}", job.launcher(), counted(job.size(), "rank"))},
           {"host", host_name()},
-          judge_binding(binding)};
+          check_binding(binding)};
 }
 
 }  // namespace trainer

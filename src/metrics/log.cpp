@@ -109,7 +109,7 @@ void Log::checkpoint(int64_t step, const fs::path& path) {
   emit({{"event", "checkpoint"}, {"step", step}, {"path", path.string()}});
 }
 
-void Log::end(int64_t step, std::string_view reason, const TimeSheet& times) {
+void Log::end(int64_t step, std::string_view reason, const RankTimings& times) {
   Json fields = end_record(step, reason);
   if (times.seconds() > 0) fields.update({{"seconds", times.seconds()}, {"spans", times.fields()}});
   if (const auto rank = times.straggler()) fields["straggler"] = *rank;

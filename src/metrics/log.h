@@ -9,9 +9,9 @@
 #include "metrics/clock.h"
 #include "metrics/console.h"
 #include "metrics/history.h"
+#include "metrics/rank_timings.h"
 #include "metrics/table.h"
 #include "metrics/tensorboard.h"
-#include "metrics/time_sheet.h"
 
 namespace trainer {
 
@@ -32,7 +32,7 @@ struct StepFacts {
   double seconds = 0;
   bool has_gradient = false;  // whether its last update had any target
   Figures figures;            // the objective's, from the totals, and then the optimizer's
-  TimeSheet times;
+  RankTimings times;
 };
 
 struct Evaluation {
@@ -72,7 +72,7 @@ class Log {
   void eval(int64_t step, const Evaluation& evaluation);
   void sample(int64_t step, const std::string& prompt, const std::string& text);
   void checkpoint(int64_t step, const fs::path& path);
-  void end(int64_t step, std::string_view reason, const TimeSheet& times = {});
+  void end(int64_t step, std::string_view reason, const RankTimings& times = {});
   // The `end` record of a failed job. Any thread may call it, and it never blocks for long or throws.
   void fail() noexcept;
 

@@ -1,7 +1,7 @@
 #include <nlohmann/json.hpp>
 
+#include "reward/binary_reward.h"
 #include "reward/types.h"
-#include "reward/verdict.h"
 
 namespace trainer {
 

@@ -2,9 +2,9 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "reward/binary_reward.h"
 #include "reward/last_number.h"
 #include "reward/types.h"
-#include "reward/verdict.h"
 
 namespace trainer {
 namespace {

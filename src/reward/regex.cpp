@@ -5,8 +5,8 @@
 #include <new>
 
 #include "base/error.h"
+#include "reward/binary_reward.h"
 #include "reward/types.h"
-#include "reward/verdict.h"
 
 namespace trainer {
 namespace {

@@ -55,7 +55,7 @@ AddedTokens::AddedTokens(const Field& definition, Stage stage, const Normalizer&
          .single_word = entry["single_word"].flag(),
          .takes_space_before = entry["lstrip"].flag(),
          .takes_space_after = entry["rstrip"].flag()});
-    note_seams(tokens_.back());
+    note_cut_points(tokens_.back());
   }
   std::ranges::sort(tokens_, {}, &Token::text);
   if (std::ranges::adjacent_find(tokens_, {}, &Token::text) != tokens_.end()) {
@@ -68,7 +68,7 @@ AddedTokens::AddedTokens(const Field& definition, Stage stage, const Normalizer&
   }
 }
 
-void AddedTokens::note_seams(const Token& token) {
+void AddedTokens::note_cut_points(const Token& token) {
   first_bytes_.set(static_cast<uint8_t>(token.text[0]));
   any_takes_space_ |= token.takes_space_before || token.takes_space_after;
   Character left = first_character(token.text);
@@ -120,9 +120,9 @@ void AddedTokens::split(std::string_view text, Preceded preceded, std::vector<in
   if (piece_start < text.size()) take(text.substr(piece_start), preceded);
 }
 
-bool AddedTokens::may_cut(Seam seam) const {
-  return !inner_pairs_.contains({seam.left, seam.right}) && !last_characters_.contains(seam.left) &&
-         !single_word_starts_.contains(seam.right) && !(any_takes_space_ && is_whitespace(seam.left));
+bool AddedTokens::may_cut(CutPoint point) const {
+  return !inner_pairs_.contains({point.left, point.right}) && !last_characters_.contains(point.left) &&
+         !single_word_starts_.contains(point.right) && !(any_takes_space_ && is_whitespace(point.left));
 }
 
 }  // namespace trainer

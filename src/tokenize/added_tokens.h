@@ -10,9 +10,9 @@
 #include <utility>
 #include <vector>
 
+#include "tokenize/cut_point.h"
 #include "tokenize/definition.h"
 #include "tokenize/normalizer.h"
-#include "tokenize/seam.h"
 #include "tokenize/vocabulary.h"
 
 namespace trainer {
@@ -32,7 +32,7 @@ class AddedTokens {
   // Goes through a text in order: appends the id of each token, and hands over each piece between tokens.
   void split(std::string_view text, Preceded preceded, std::vector<int32_t>& ids, const TakePiece& take) const;
   // Whether a cut leaves every token as it is found in the whole text, and has a piece to its left.
-  bool may_cut(Seam seam) const;
+  bool may_cut(CutPoint point) const;
 
  private:
   struct Token {
@@ -43,7 +43,7 @@ class AddedTokens {
     bool takes_space_after;
   };
 
-  void note_seams(const Token& token);
+  void note_cut_points(const Token& token);
   const Token* longest_at_start(std::string_view text) const;
 
   std::vector<Token> tokens_;  // sorted by text

@@ -48,13 +48,13 @@ void Bpe::encode(std::string_view word, std::vector<int32_t>& ids) const {
   ids.resize(start + merges_.apply(std::span(ids).subspan(start)));
 }
 
-bool Bpe::may_cut(Seam seam) const {
+bool Bpe::may_cut(CutPoint point) const {
   // One side might be a token as it stands; and unknown characters fuse, or vanish and let their neighbours meet.
   if (ignore_merges_ || !knows_every_character_) return false;
   std::vector<int32_t> ids;
-  append_unmerged(to_utf8(seam.left), ids);
+  append_unmerged(to_utf8(point.left), ids);
   const size_t right = ids.size();
-  append_unmerged(to_utf8(seam.right), ids);
+  append_unmerged(to_utf8(point.right), ids);
   return !merges_.may_join(ids[right - 1], ids[right]);
 }
 

@@ -8,9 +8,9 @@
 #include <string_view>
 #include <vector>
 
+#include "tokenize/cut_point.h"
 #include "tokenize/definition.h"
 #include "tokenize/merges.h"
-#include "tokenize/seam.h"
 #include "tokenize/vocabulary.h"
 
 namespace trainer {
@@ -21,8 +21,8 @@ class Bpe {
 
   const Vocabulary& vocabulary() const { return vocabulary_; }
   void encode(std::string_view word, std::vector<int32_t>& ids) const;
-  // Whether every word with this seam has the ids of its two sides.
-  bool may_cut(Seam seam) const;
+  // Whether every word with this cut point has the ids of its two sides.
+  bool may_cut(CutPoint point) const;
 
  private:
   using IdOfByte = std::array<std::optional<int32_t>, 256>;

@@ -35,12 +35,12 @@ struct Encoder::Stages {
     });
   }
 
-  // Follows a seam through the stages of `encode`, each of which must vouch for it, until one splits there anyway.
-  bool may_cut(Seam original, char32_t following) const {
-    const std::optional<Seam> seam = normalizer.image(original, following);
-    if (!seam || !original_tokens.may_cut(original) || !normalized_tokens.may_cut(*seam)) return false;
-    const PreTokenizer::Cut cut = pre_tokenizer.effect_of_cut(*seam);
-    if (cut == PreTokenizer::Cut::kDividesOne) return model.may_cut(pre_tokenizer.image(*seam));
+  // Follows a cut point through the stages of `encode`, each of which must vouch for it, until one splits there anyway.
+  bool may_cut(CutPoint original, char32_t following) const {
+    const std::optional<CutPoint> point = normalizer.image(original, following);
+    if (!point || !original_tokens.may_cut(original) || !normalized_tokens.may_cut(*point)) return false;
+    const PreTokenizer::Cut cut = pre_tokenizer.effect_of_cut(*point);
+    if (cut == PreTokenizer::Cut::kDividesOne) return model.may_cut(pre_tokenizer.image(*point));
     return cut == PreTokenizer::Cut::kChangesNone;
   }
 

@@ -37,11 +37,11 @@ std::string_view Normalizer::apply(std::string_view text, Preceded preceded, std
   return text;
 }
 
-std::optional<Seam> Normalizer::image(Seam seam, char32_t following) const {
-  const std::optional<char32_t> left = image(seam.left);
-  const std::optional<char32_t> right = image(seam.right);
+std::optional<CutPoint> Normalizer::image(CutPoint point, char32_t following) const {
+  const std::optional<char32_t> left = image(point.left);
+  const std::optional<char32_t> right = image(point.right);
   if (!left || !right || !image(following)) return std::nullopt;
-  return Seam{*left, *right};
+  return CutPoint{*left, *right};
 }
 
 std::optional<char32_t> Normalizer::image(char32_t code) const {

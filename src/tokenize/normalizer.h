@@ -7,8 +7,8 @@
 #include <variant>
 #include <vector>
 
+#include "tokenize/cut_point.h"
 #include "tokenize/definition.h"
-#include "tokenize/seam.h"
 #include "tokenize/unicode/normal_form.h"
 
 namespace trainer {
@@ -28,9 +28,9 @@ class Normalizer {
   bool is_identity() const { return steps_.empty(); }
   // The result lies in `text` or in `storage`.
   std::string_view apply(std::string_view text, Preceded preceded, std::string& storage) const;
-  // What a seam becomes, if its sides are sure to be normalized apart as they are together. `following` comes after
-  // the right side, and might combine with it.
-  std::optional<Seam> image(Seam seam, char32_t following) const;
+  // What a cut point becomes, if its sides are sure to be normalized apart as they are together. `following` comes
+  // after the right side, and might combine with it.
+  std::optional<CutPoint> image(CutPoint point, char32_t following) const;
 
  private:
   struct Prefix {

@@ -131,14 +131,14 @@ void PreTokenizer::split_from(size_t step, std::string_view text, bool continues
   }
 }
 
-PreTokenizer::Cut PreTokenizer::effect_of_cut(Seam seam) const {
+PreTokenizer::Cut PreTokenizer::effect_of_cut(CutPoint point) const {
   if (metaspace_) {
-    const bool starts_word = metaspace_->splits && image(seam).right == metaspace_->space.to;
+    const bool starts_word = metaspace_->splits && image(point).right == metaspace_->space.to;
     return starts_word ? Cut::kChangesNone : Cut::kDividesOne;
   }
   // Only the first step is told that a piece follows a cut, so a later one might add a space too many.
   if (step_that_adds_space_.value_or(0) > 0) return Cut::kMayChangeAny;
-  const std::string pair = to_utf8(seam.left) + to_utf8(seam.right);
+  const std::string pair = to_utf8(point.left) + to_utf8(point.right);
   for (const Splitter& splitter : splitters_) {
     if (splitter.boundary && splitter.boundary->find(pair)) return Cut::kChangesNone;
     if (!splitter.splits_nowhere_else) return Cut::kMayChangeAny;
@@ -146,8 +146,8 @@ PreTokenizer::Cut PreTokenizer::effect_of_cut(Seam seam) const {
   return Cut::kDividesOne;
 }
 
-Seam PreTokenizer::image(Seam seam) const {
-  return metaspace_ ? Seam{metaspace_->space.image(seam.left), metaspace_->space.image(seam.right)} : seam;
+CutPoint PreTokenizer::image(CutPoint point) const {
+  return metaspace_ ? CutPoint{metaspace_->space.image(point.left), metaspace_->space.image(point.right)} : point;
 }
 
 }  // namespace trainer

@@ -7,9 +7,9 @@
 #include <string_view>
 #include <vector>
 
+#include "tokenize/cut_point.h"
 #include "tokenize/definition.h"
 #include "tokenize/normalizer.h"
-#include "tokenize/seam.h"
 #include "tokenize/unicode/pattern.h"
 
 namespace trainer {
@@ -18,7 +18,7 @@ class PreTokenizer {
  public:
   using TakeWord = std::function<void(std::string_view)>;
 
-  // What a cut at a seam does to the words.
+  // What a cut at a cut point does to the words.
   enum class Cut : uint8_t { kChangesNone, kDividesOne, kMayChangeAny };
 
   PreTokenizer(const Field& definition, const Normalizer& normalizer);
@@ -27,9 +27,9 @@ class PreTokenizer {
   bool is_byte_level() const { return byte_level_; }
   void split(std::string_view text, Preceded preceded, const TakeWord& take) const;
 
-  Cut effect_of_cut(Seam seam) const;
-  // The seam as it appears within a word.
-  Seam image(Seam seam) const;
+  Cut effect_of_cut(CutPoint point) const;
+  // The cut point as it appears within a word.
+  CutPoint image(CutPoint point) const;
 
  private:
   struct Splitter {

@@ -179,7 +179,7 @@ void Loop::report(const Totals& totals) {
   facts_.figures.insert(facts_.figures.begin(), of_objective.begin(), of_objective.end());
   facts_.epoch = timeline_.epochs_in(clock_.step);
   // A GPU's times are known only once its step is over, too late for the statistics. So they go from host to host.
-  facts_.times = TimeSheet(job_.gather(TimeSheet::entry(std::exchange(step_spans_, {}))));
+  facts_.times = RankTimings(job_.gather(RankTimings::entry(std::exchange(step_spans_, {}))));
   log_.step(clock_, totals, facts_);
 }
 
@@ -254,7 +254,7 @@ int Loop::end(const Ending& ending) {
   }
   events_.fire(clock_.step, &Algorithm::fit_end);
   settle_spans();
-  log_.end(clock_.step, ending.reason, TimeSheet(job_.gather(TimeSheet::entry(spans_.total()))));
+  log_.end(clock_.step, ending.reason, RankTimings(job_.gather(RankTimings::entry(spans_.total()))));
   return ending.signal != 0 ? 128 + ending.signal : 0;
 }
 

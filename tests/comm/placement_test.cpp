@@ -83,8 +83,8 @@ TEST_CASE("one rank needs no meeting point") {
 }
 
 TEST_CASE("rank 0 serves MASTER_PORT unless torchrun's agent does") {
-  CHECK(meeting(with(kScript, {{"TORCHELASTIC_USE_AGENT_STORE", "True"}})).directory == DirectoryKind::kTorchStore);
-  CHECK(meeting(with(kScript, {{"TORCHELASTIC_USE_AGENT_STORE", "False"}})).directory == DirectoryKind::kNone);
+  CHECK(meeting(with(kScript, {{"TORCHELASTIC_USE_AGENT_STORE", "True"}})).store == LauncherStoreKind::kTorchStore);
+  CHECK(meeting(with(kScript, {{"TORCHELASTIC_USE_AGENT_STORE", "False"}})).store == LauncherStoreKind::kNone);
 }
 
 TEST_CASE("MASTER_ADDR and MASTER_PORT win wherever they are set") {

@@ -49,14 +49,14 @@ TEST_CASE("collectives that lose a rank's part are caught") {
 }
 
 TEST_CASE("a rank's binding is judged by its share of the cores") {
-  const auto advice = [](const Binding& binding) { return judge_binding(binding).advice; };
+  const auto advice = [](const Binding& binding) { return check_binding(binding).advice; };
   CHECK(advice({{0, 1, 2, 3}, 8, 4, 4, 2, "mpirun"}).empty());
   CHECK(advice({{3}, 8, 1, 1, 8, "mpirun"}).empty());
   CHECK(advice({{3}, 8, 1, 1, 2, "mpirun"}) == "add --bind-to none to mpirun");
   CHECK(advice({{3}, 8, 1, 1, 2, "srun"}) == "give srun --cpus-per-task");
   CHECK(advice({{0, 1, 2, 3}, 4, 2, 4, 2, "--nproc"}) == "unset OMP_NUM_THREADS, or set it to 2");
   CHECK(advice({{0, 1, 2, 3}, 4, 2, 1, 2, "torchrun"}) == "to train on the CPU, set OMP_NUM_THREADS to 2");
-  CHECK(judge_binding({{0, 1, 2, 5, 7, 8}, 16, 6, 6}).text == "6, on cores 0-2,5,7-8 of 16");
+  CHECK(check_binding({{0, 1, 2, 5, 7, 8}, 16, 6, 6}).text == "6, on cores 0-2,5,7-8 of 16");
 }
 
 }  // namespace trainer

@@ -1,7 +1,7 @@
 #include <nlohmann/json.hpp>
 
+#include "metrics/rank_timings.h"
 #include "metrics/table.h"
-#include "metrics/time_sheet.h"
 #include "tests/support/catch.h"
 
 namespace trainer {
@@ -27,7 +27,7 @@ std::string rank_that_took(double data, double forward, double reduction) {
   seconds[Span::kData] = data;
   seconds[Span::kForward] = forward;
   seconds[Span::kReduction] = reduction;
-  return TimeSheet::entry(seconds);
+  return RankTimings::entry(seconds);
 }
 
 TEST_CASE("spans add up, and the trace keeps whole steps up to its limit") {
@@ -46,13 +46,13 @@ TEST_CASE("spans add up, and the trace keeps whole steps up to its limit") {
 }
 
 TEST_CASE("a time sheet names a straggler or a starved loader, and only then") {
-  const TimeSheet even({rank_that_took(1, 90, 9), rank_that_took(1, 94, 5)});
+  const RankTimings even({rank_that_took(1, 90, 9), rank_that_took(1, 94, 5)});
   CHECK(even.fields()["forward"] == Json{{"mean", 92}, {"max", 94}});
   CHECK_FALSE(even.fields().contains("backward"));
   CHECK_FALSE(even.straggler());
   CHECK_FALSE(even.starved());
 
-  const TimeSheet uneven({rank_that_took(1, 70, 29), rank_that_took(1, 98, 1), rank_that_took(25, 70, 5)});
+  const RankTimings uneven({rank_that_took(1, 70, 29), rank_that_took(1, 98, 1), rank_that_took(25, 70, 5)});
   CHECK(uneven.straggler() == 1);
   CHECK(uneven.starved() == 2);
   const Json end = {{"event", "end"},           {"step", 1},      {"reason", "finished"}, {"seconds", uneven.seconds()},

@@ -21,19 +21,20 @@ constexpr std::chrono::milliseconds kMeanwhileInterval{2};
 
 }  // namespace
 
-Channel::Channel(Placement placement, std::string address, std::unique_ptr<Role> role, FailureHandler& failure_handler)
+Channel::Channel(Placement placement, std::string address, std::unique_ptr<ChannelRole> role,
+                 FailureHandler& failure_handler)
     : placement_(std::move(placement)),
       address_(std::move(address)),
       failure_handler_(failure_handler),
-      doorbell_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
+      wakeup_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
       role_(std::move(role)) {
-  if (!doorbell_) throw Error("cannot start the watchdog: {}", std::strerror(errno));
+  if (!wakeup_) throw Error("cannot start the watchdog: {}", std::strerror(errno));
   watchdog_ = start_background_thread([this](const std::stop_token& stop) { watch(stop); });
 }
 
 Channel::~Channel() {
   watchdog_.request_stop();
-  eventfd_write(doorbell_.number(), 1);
+  eventfd_write(wakeup_.number(), 1);
 }
 
 std::vector<std::string> Channel::all_gather(const std::string& mine, const std::function<void()>& meanwhile) {
@@ -71,7 +72,7 @@ void Channel::fail(Blame blame, int status, const std::string& message) {
 void Channel::post(Packet request) {
   const std::lock_guard lock(mutex_);
   requests_.push_back(std::move(request));
-  eventfd_write(doorbell_.number(), 1);
+  eventfd_write(wakeup_.number(), 1);
 }
 
 Packet Channel::await_answer(const std::function<void()>& meanwhile) {
@@ -105,15 +106,15 @@ void Channel::watch(const std::stop_token& stop) {
 }
 
 TurnResult Channel::next_turn() {
-  interests_.assign(1, {doorbell_.number(), POLLIN});
+  interests_.assign(1, {wakeup_.number(), POLLIN});
   role_->add_interests(interests_);
   wait_for_any(interests_, deadline_in(kTick));
 
   std::vector<Packet> requests;
   {
     const std::lock_guard lock(mutex_);
-    eventfd_t rings = 0;
-    eventfd_read(doorbell_.number(), &rings);
+    eventfd_t count = 0;
+    eventfd_read(wakeup_.number(), &count);
     requests.swap(requests_);
   }
   for (Packet& request : requests) role_->submit(std::move(request));

@@ -17,7 +17,7 @@ namespace trainer {
 // When the job fails, the watchdog ends the process, so a call that waits here needs no time limit of its own.
 class Channel {
  public:
-  Channel(Placement placement, std::string address, std::unique_ptr<Role> role, FailureHandler& failure_handler);
+  Channel(Placement placement, std::string address, std::unique_ptr<ChannelRole> role, FailureHandler& failure_handler);
   ~Channel();
 
   const Placement& placement() const { return placement_; }
@@ -43,7 +43,7 @@ class Channel {
   Placement placement_;
   std::string address_;
   FailureHandler& failure_handler_;
-  Descriptor doorbell_;  // wakes the watchdog
+  Descriptor wakeup_;  // wakes the watchdog
 
   std::mutex mutex_;
   std::condition_variable changed_;
@@ -52,7 +52,7 @@ class Channel {
   bool finished_ = false;
 
   // The watchdog's own.
-  std::unique_ptr<Role> role_;
+  std::unique_ptr<ChannelRole> role_;
   std::vector<pollfd> interests_;
   Clock::time_point last_turn_ = Clock::now();
   std::jthread watchdog_;

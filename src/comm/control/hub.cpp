@@ -15,7 +15,7 @@ namespace {
 // Connections that have not said who they are may outnumber the ranks by this many. Then the oldest is dropped.
 constexpr size_t kSpareConnections = 64;
 
-class Hub final : public Role {
+class Hub final : public ChannelRole {
  public:
   Hub(const Placement& placement, std::string job, Descriptor listener)
       : size_(placement.world_size),
@@ -51,7 +51,7 @@ class Hub final : public Role {
     for (auto& [rank, link] : spokes_) {
       // A frozen rank is told in case it thaws, but not waited for.
       if (rank == lost_rank_) {
-        link.say_last(frame_of(last));
+        link.send_last(frame_of(last));
       } else {
         links.push_back(&link);
       }
@@ -189,7 +189,7 @@ class Hub final : public Role {
 
 }  // namespace
 
-std::unique_ptr<Role> make_hub(const Placement& placement, const std::string& job, Descriptor listener) {
+std::unique_ptr<ChannelRole> make_hub(const Placement& placement, const std::string& job, Descriptor listener) {
   return std::make_unique<Hub>(placement, job, std::move(listener));
 }
 

@@ -83,14 +83,14 @@ std::optional<std::string> Link::keep_alive(Seconds elapsed, Seconds timeout, in
   return std::nullopt;
 }
 
-void Link::say_last(Frame frame) {
+void Link::send_last(Frame frame) {
   closing_ = true;
   send(std::move(frame));
 }
 
 void hang_up(std::span<Link* const> links, const Packet& last) {
   const Frame frame = frame_of(last);
-  for (Link* link : links) link->say_last(frame);
+  for (Link* link : links) link->send_last(frame);
   const Deadline deadline = deadline_in(kHangUpTime);
   std::vector<pollfd> open;
   do {

@@ -55,7 +55,7 @@ class Link {
   int64_t waits() const { return waits_; }
 
   // Sends a last frame and closes the sending side after it. The link ends when the far end has done likewise.
-  void say_last(Frame frame);
+  void send_last(Frame frame);
 
  private:
   void flush();

@@ -9,7 +9,7 @@
 #include "base/error.h"
 #include "comm/control/channel.h"
 #include "comm/control/startup_watcher.h"
-#include "comm/launch/directory.h"
+#include "comm/launch/launcher_store.h"
 
 namespace trainer {
 namespace {
@@ -22,7 +22,7 @@ constexpr Seconds kLongestPause{0.25};
 // Kubernetes' operators may say `localhost` to rank 0 and give the other pods its real name, and through PMIx ranks on
 // other machines learn whatever rank 0 was told. Elsewhere the word keeps a job off the network.
 bool means_loopback(const std::string& host, const Placement& placement) {
-  const bool others_know_better = placement.in_pod || placement.meeting.directory == DirectoryKind::kPmix;
+  const bool others_know_better = placement.in_pod || placement.meeting.store == LauncherStoreKind::kPmix;
   return is_loopback(host) || (host.find("localhost") != std::string::npos && !others_know_better);
 }
 
@@ -108,8 +108,8 @@ class Rendezvous {
         watcher_(placement.rank, failure_handler) {}
 
   std::unique_ptr<Channel> meet() {
-    if (hub_.directory == DirectoryKind::kTorchStore) use_torch_store();
-    if (hub_.directory == DirectoryKind::kPmix) use_pmix();
+    if (hub_.store == LauncherStoreKind::kTorchStore) use_torch_store();
+    if (hub_.store == LauncherStoreKind::kPmix) use_pmix();
     placement_.rank == 0 ? meet_as_hub() : meet_as_spoke();
     return std::move(channel_);
   }
@@ -122,7 +122,7 @@ class Rendezvous {
     hub_.host = placement_.on_one_host() ? kLoopback : local_endpoint(store).address;
     hub_.port = 0;
     hub_.job = random_job_name();
-    directory_ = open_torch_store(std::move(store), placement_.timeout);
+    store_ = open_torch_store(std::move(store), placement_.timeout);
   }
 
   void use_pmix() {
@@ -132,7 +132,7 @@ class Rendezvous {
     if (!was_told) hub_.job = random_job_name();
     if (hub_.host.empty()) hub_.host = placement_.on_one_host() ? kLoopback : host_name();
     try {
-      directory_ = open_pmix();
+      store_ = open_pmix();
     } catch (const Error&) {
       if (!was_told) throw;
     }
@@ -145,13 +145,13 @@ class Rendezvous {
     const Endpoint here = local_endpoint(listener);
     open_channel(here.address, make_hub(placement_, hub_.job, std::move(listener)));
     const std::string invitation = fmt::format("{} {} {}", here.address, here.port, hub_.job);
-    channel_->all_gather("", directory_ ? [&] { directory_->publish(invitation); } : std::function<void()>());
+    channel_->all_gather("", store_ ? [&] { store_->publish(invitation); } : std::function<void()>());
   }
 
   void meet_as_spoke() {
-    if (directory_) {
+    if (store_) {
       watcher_.await("rank 0 to tell the launcher where it listens");
-      const std::optional<std::string> invitation = directory_->look_up(deadline_);
+      const std::optional<std::string> invitation = store_->look_up(deadline_);
       if (!invitation) throw Error("rank 0 did not arrive within {:g} s (TRAINER_TIMEOUT)", placement_.timeout.count());
       std::istringstream words(*invitation);
       hub_.job.clear();
@@ -159,7 +159,7 @@ class Rendezvous {
     }
     watcher_.await(fmt::format("rank 0 at {} port {}", hub_.host, hub_.port));
     std::string address;
-    std::unique_ptr<Role> spoke = keep_connecting("rank 0", hub_, placement_, deadline_, [&](Descriptor socket) {
+    std::unique_ptr<ChannelRole> spoke = keep_connecting("rank 0", hub_, placement_, deadline_, [&](Descriptor socket) {
       address = local_endpoint(socket).address;
       return make_spoke(placement_, hub_.job, std::move(socket), deadline_);
     });
@@ -167,7 +167,7 @@ class Rendezvous {
     channel_->all_gather("");
   }
 
-  void open_channel(const std::string& address, std::unique_ptr<Role> role) {
+  void open_channel(const std::string& address, std::unique_ptr<ChannelRole> role) {
     channel_ = std::make_unique<Channel>(placement_, address, std::move(role), failure_handler_);
     watcher_.join(*channel_);
   }
@@ -176,7 +176,7 @@ class Rendezvous {
   FailureHandler& failure_handler_;
   Deadline deadline_ = deadline_in(placement_.timeout);
   MeetingPoint hub_;
-  std::unique_ptr<Directory> directory_;
+  std::unique_ptr<LauncherStore> store_;
   std::unique_ptr<Channel> channel_;
   StartupWatcher watcher_;  // last, so that it ends first
 };

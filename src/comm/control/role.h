@@ -43,9 +43,9 @@ struct TurnResult {
 };
 
 // One rank's part in the protocol. Only `hang_up` waits.
-class Role {
+class ChannelRole {
  public:
-  virtual ~Role() = default;
+  virtual ~ChannelRole() = default;
 
   virtual void add_interests(std::vector<pollfd>& interests) const = 0;
   // Takes a gather or a failure report of this rank's own.
@@ -56,10 +56,10 @@ class Role {
 };
 
 // Admits the other ranks of `job` as they connect, and stops listening when all are there.
-std::unique_ptr<Role> make_hub(const Placement& placement, const std::string& job, Descriptor listener);
+std::unique_ptr<ChannelRole> make_hub(const Placement& placement, const std::string& job, Descriptor listener);
 
 // Null if what answers on the socket is no hub. Throws InputError if it is one and turns this rank away.
-std::unique_ptr<Role> make_spoke(const Placement& placement, const std::string& job, Descriptor socket,
-                                 Deadline deadline);
+std::unique_ptr<ChannelRole> make_spoke(const Placement& placement, const std::string& job, Descriptor socket,
+                                        Deadline deadline);
 
 }  // namespace trainer

@@ -9,7 +9,7 @@ namespace {
 // If the hub takes this much longer than it should to act on a failure report, it is frozen and the spoke acts alone.
 constexpr Seconds kHubAllowance{5};
 
-class Spoke final : public Role {
+class Spoke final : public ChannelRole {
  public:
   Spoke(Link link, Seconds timeout) : link_(std::move(link)), timeout_(timeout) { link_.trust(); }
 
@@ -41,7 +41,7 @@ class Spoke final : public Role {
 
   void hang_up(const Packet& last) override {
     // A hub that thaws then leaves in silence, and does not blame the ranks that gave up on it.
-    if (hub_lost_) link_.say_last(frame_of(last));
+    if (hub_lost_) link_.send_last(frame_of(last));
     link_ = Link(Descriptor());
   }
 
@@ -55,8 +55,8 @@ class Spoke final : public Role {
 
 }  // namespace
 
-std::unique_ptr<Role> make_spoke(const Placement& placement, const std::string& job, Descriptor socket,
-                                 Deadline deadline) {
+std::unique_ptr<ChannelRole> make_spoke(const Placement& placement, const std::string& job, Descriptor socket,
+                                        Deadline deadline) {
   Link link(std::move(socket));
   link.send(frame_of({Topic::kHello, pack(job, placement.world_size, placement.rank)}));
   std::optional<Packet> answer;

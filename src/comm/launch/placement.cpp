@@ -11,7 +11,7 @@
 #include "base/error.h"
 #include "base/hash.h"
 #include "comm/control/socket.h"
-#include "comm/launch/directory.h"
+#include "comm/launch/launcher_store.h"
 #include "comm/launch/slurm.h"
 
 namespace trainer {
@@ -94,7 +94,7 @@ MeetingPoint meet_anywhere(const Variables& variables, const Placement& placemen
   if (placement.world_size == 1) return meeting;
   if (variables.has("MASTER_PORT")) meeting.port = variables.integer("MASTER_PORT", 1, kLastPort);
   if (variables.has("PMIX_NAMESPACE") && pmix_is_installed()) {
-    meeting.directory = DirectoryKind::kPmix;
+    meeting.store = LauncherStoreKind::kPmix;
     return meeting;
   }
   if (meeting.host.empty()) {
@@ -120,7 +120,7 @@ Placement under_torchrun_or_script(const Variables& variables) {
   Placement placement = read_ranks(variables, kTorch, run.empty() ? "environment" : "torchrun");
   if (placement.world_size == 1) return placement;
   const bool agent_holds_port = variables["TORCHELASTIC_USE_AGENT_STORE"] == "True";
-  placement.meeting = {.directory = agent_holds_port ? DirectoryKind::kTorchStore : DirectoryKind::kNone,
+  placement.meeting = {.store = agent_holds_port ? LauncherStoreKind::kTorchStore : LauncherStoreKind::kNone,
                        .host = variables.required("MASTER_ADDR"),
                        .port = variables.integer("MASTER_PORT", 1, kLastPort),
                        .job = run};

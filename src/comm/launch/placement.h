@@ -15,10 +15,10 @@ using Environment = std::map<std::string, std::string>;
 inline constexpr Seconds kDefaultTimeout{300};
 
 // A service of the launcher through which rank 0 can tell the others where it listens.
-enum class DirectoryKind : uint8_t { kNone, kTorchStore, kPmix };
+enum class LauncherStoreKind : uint8_t { kNone, kTorchStore, kPmix };
 
 struct MeetingPoint {
-  DirectoryKind directory = DirectoryKind::kNone;
+  LauncherStoreKind store = LauncherStoreKind::kNone;
   std::string host;   // of rank 0, or of torchrun's store; may be empty under PMIx
   int port = 0;       // likewise
   std::string job;    // tells this job from others, as far as the launcher does

@@ -10,7 +10,7 @@
 #include "base/error.h"
 #include "base/process/shared_library.h"
 #include "base/process/signals.h"
-#include "comm/launch/directory.h"
+#include "comm/launch/launcher_store.h"
 
 namespace trainer {
 namespace {
@@ -32,7 +32,7 @@ void check(pmix_status_t status) {
               PMIX_FUNCTION(PMIx_Error_string)(status));
 }
 
-class Pmix final : public Directory {
+class Pmix final : public LauncherStore {
  public:
   Pmix() {
     const StopSignalsBlocked blocked;
@@ -81,6 +81,6 @@ class Pmix final : public Directory {
 
 bool pmix_is_installed() { return library().is_loaded(); }
 
-std::unique_ptr<Directory> open_pmix() { return std::make_unique<Pmix>(); }
+std::unique_ptr<LauncherStore> open_pmix() { return std::make_unique<Pmix>(); }
 
 }  // namespace trainer

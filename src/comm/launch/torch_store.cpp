@@ -5,7 +5,7 @@
 // for the key of that ticket, which no earlier attempt can have written. Rank 0 answers every ticket that it sees.
 #include "base/error.h"
 #include "comm/control/wire.h"
-#include "comm/launch/directory.h"
+#include "comm/launch/launcher_store.h"
 
 namespace trainer {
 namespace {
@@ -18,7 +18,7 @@ constexpr std::string_view kCounterKey = "/trainer/tickets";
 
 std::string key_of(int64_t ticket) { return fmt::format("/trainer/answer/{}", ticket); }
 
-class TorchStore final : public Directory {
+class TorchStore final : public LauncherStore {
  public:
   TorchStore(Descriptor socket, Seconds timeout) : socket_(std::move(socket)), timeout_(timeout) {
     send(pack(Request::kValidate, kValidationNumber));
@@ -82,7 +82,7 @@ class TorchStore final : public Directory {
 
 }  // namespace
 
-std::unique_ptr<Directory> open_torch_store(Descriptor socket, Seconds timeout) {
+std::unique_ptr<LauncherStore> open_torch_store(Descriptor socket, Seconds timeout) {
   return std::make_unique<TorchStore>(std::move(socket), timeout);
 }
 

@@ -16,7 +16,7 @@ class MdsSource : public Base {
       : Base(args...), reader_(std::move(reader)) {}
 
   int64_t size() const final { return reader_->size(); }
-  void abandon() const final { reader_->cancel(); }
+  void cancel() const final { reader_->cancel(); }
 
   std::vector<int64_t> shard_starts() const final {
     return {reader_->shard_starts().begin(), reader_->shard_starts().end() - 1};
@@ -34,7 +34,7 @@ class MdsSource : public Base {
     if (!reader_->local_files().empty()) files.insert(&reader_->local_files()[shard_with(index)]);
   }
 
-  void expect(const std::vector<int64_t>& indices) const final {
+  void prefetch(const std::vector<int64_t>& indices) const final {
     std::vector<int64_t> shards = indices;
     for (int64_t& index : shards) index = shard_with(index);
     reader_->prefetch(std::move(shards));

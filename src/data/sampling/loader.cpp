@@ -26,7 +26,7 @@ PassOrder order_of_pass(const Mixture& mixture, size_t source, int64_t number, c
 
 Loader::~Loader() {
   const bool is_stuck = reading_.valid() && reading_.wait_for(1s) != std::future_status::ready;
-  for (const Samples& source : mixture_.sources()) is_stuck ? source.rows().abandon() : source.rows().expect({});
+  for (const Samples& source : mixture_.sources()) is_stuck ? source.rows().cancel() : source.rows().prefetch({});
 }
 
 Batch& Loader::load(const SampleRange& range, const std::optional<SampleRange>& following) {
@@ -56,7 +56,7 @@ void Loader::read(const SampleRange& range, Batch& batch) {
   // Again in every step, because an evaluation of held-out rows tells the same source of other shards.
   for (size_t source = 0; source < passes_.size(); ++source) {
     const std::optional<Pass>& pass = passes_[source];
-    if (pass && pass->has_shards) mixture_.sources()[source].rows().expect(pass->expected);
+    if (pass && pass->has_shards) mixture_.sources()[source].rows().prefetch(pass->prefetched);
   }
   // A file is looked at before it is read, since reading a mapping whose file has become shorter ends the process;
   // and afterwards, since it may have changed meanwhile.
@@ -88,9 +88,9 @@ int64_t Loader::index_of(const Mixture::Draw& draw) {
     const std::vector<int64_t> next = window + 1 < pass->order.windows()
                                           ? pass->order.shards_of(window + 1)
                                           : pass_of(draw.source, number + 1).order.shards_of(0);
-    pass->expected = pass->order.shards_of(window);
-    pass->expected.insert(pass->expected.end(), next.begin(), next.end());
-    samples.rows().expect(pass->expected);
+    pass->prefetched = pass->order.shards_of(window);
+    pass->prefetched.insert(pass->prefetched.end(), next.begin(), next.end());
+    samples.rows().prefetch(pass->prefetched);
   }
   return pass->order(position);
 }

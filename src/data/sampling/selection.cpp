@@ -23,7 +23,7 @@ class Selection final : public Source {
   void identify(Hasher& hasher) const override { rows_.identify(hasher.add(size()).add(raw_bytes(listed_))); }
   void add_unhashed(std::vector<UnhashedData>& parts) const override { rows_.add_unhashed(parts); }
   void add_files_of(int64_t index, WatchedFiles& files) const override { rows_.add_files_of(row_of(index), files); }
-  void abandon() const override { rows_.abandon(); }
+  void cancel() const override { rows_.cancel(); }
 
   std::vector<int64_t> shard_starts() const override {
     std::vector<int64_t> starts = rows_.shard_starts();
@@ -34,10 +34,10 @@ class Selection final : public Source {
     return starts;
   }
 
-  void expect(const std::vector<int64_t>& indices) const override {
+  void prefetch(const std::vector<int64_t>& indices) const override {
     std::vector<int64_t> rows = indices;
     for (int64_t& index : rows) index = row_of(index);
-    rows_.expect(rows);
+    rows_.prefetch(rows);
   }
 
  private:

@@ -6,8 +6,8 @@
 #include <array>
 
 #include "base/error.h"
+#include "base/process/thread_pool.h"
 #include "base/process/wait.h"
-#include "base/process/workers.h"
 #include "base/progress.h"
 #include "base/text.h"
 #include "data/token_cache/eviction.h"
@@ -42,7 +42,7 @@ std::string stamp_of(std::span<const Input> inputs) {
 void tokenize(std::span<const Input> inputs, const Tokenizer& tokenizer, int64_t vocab, TokenFileWriter& out,
               ProgressReport& progress) {
   const int threads = usable_cores();
-  Workers<Tokens> workers(threads);
+  ThreadPool<Tokens> workers(threads);
   std::deque<std::future<Tokens>> under_way;
   const auto write_until = [&](int most_under_way) {
     for (; std::ssize(under_way) > most_under_way; under_way.pop_front()) out.write(under_way.front().get());

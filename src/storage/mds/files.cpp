@@ -78,9 +78,9 @@ class Verifier {
 };
 
 // Expands and checks a shard as it arrives, so that its compressed form never takes room on the disk.
-class Unpacker {
+class ShardExpander {
  public:
-  Unpacker(const MdsShardEntry& shard, const std::string& name, File& target, std::stop_token stop)
+  ShardExpander(const MdsShardEntry& shard, const std::string& name, File& target, std::stop_token stop)
       : decoder_(Decoder::make(shard.compression, name)),
         raw_(shard.raw, shard.is_compressed() ? name + ", expanded," : name),
         target_(target),
@@ -215,16 +215,16 @@ void MdsFiles::copy(const MdsShardEntry& shard, File& target, const std::stop_to
     const Request request = remote_->request(shard.stored().name);
     const RetryBudget budget(mark_beside(target, request), opened_, patience_);
     return with_retries(kShardAttempts, patience_, stop, &budget, [&] {
-      Unpacker unpacker(shard, request.name, target, stop);
-      const ByteSink unpack = [&](std::string_view bytes) { unpacker.add(bytes); };
-      download(request, unpack, patience_, stop);
-      unpacker.finish();
+      ShardExpander expander(shard, request.name, target, stop);
+      const ByteSink expand = [&](std::string_view bytes) { expander.add(bytes); };
+      download(request, expand, patience_, stop);
+      expander.finish();
     });
   }
   const fs::path path = folder_ / shard.stored().name;
-  Unpacker unpacker(shard, path, target, stop);
-  if (size_of_plain_file(path) > 0) unpacker.add(MappedFile(path).bytes());
-  unpacker.finish();
+  ShardExpander expander(shard, path, target, stop);
+  if (size_of_plain_file(path) > 0) expander.add(MappedFile(path).bytes());
+  expander.finish();
 }
 
 }  // namespace trainer

@@ -17,8 +17,8 @@ namespace {
 
 constexpr size_t kMostMappedInPlace = 1024;
 // Each shard that is mapped from the cache takes a file descriptor, and room that no other process can reclaim.
-constexpr size_t kLongestWish = 128;
-constexpr size_t kMostMappedUnwished = 2;
+constexpr size_t kLongestPrefetchList = 128;
+constexpr size_t kMostMappedUnlisted = 2;
 
 // As `mapping_permit`, for those descriptors: there may be more data sets than a process can have files open.
 std::shared_ptr<const void> lease_permit() {
@@ -57,13 +57,13 @@ class MdsReader::State {
       return result.get();
     }
     std::shared_ptr<const void> permit = cache_ ? lease_permit() : mapping_permit();
-    if (!permit && std::ranges::count(wish_, shard) == 0) {
+    if (!permit && std::ranges::count(prefetch_list_, shard) == 0) {
       lock.unlock();
       return map(files_.shards()[shard]);
     }
     std::promise<std::shared_ptr<const MdsShard>> promise;
     mappings_[shard] = {promise.get_future(), ++uses_, std::move(permit)};
-    unmap_unwished(cache_ ? kMostMappedUnwished : kMostMappedInPlace);
+    unmap_unlisted(cache_ ? kMostMappedUnlisted : kMostMappedInPlace);
     lock.unlock();
     try {
       std::shared_ptr<const MdsShard> result = map(files_.shards()[shard]);
@@ -77,23 +77,23 @@ class MdsReader::State {
     }
   }
 
-  void wish(std::vector<int64_t> shards) {
+  void prefetch(std::vector<int64_t> shards) {
     if (!cache_) return;
     std::erase_if(shards, [this](int64_t shard) { return files_.shards().at(shard).samples == 0; });
-    shards.resize(std::min(shards.size(), kLongestWish));
+    shards.resize(std::min(shards.size(), kLongestPrefetchList));
     const std::scoped_lock lock(mutex_);
-    if (shards == wish_ && !shards.empty()) return;
+    if (shards == prefetch_list_ && !shards.empty()) return;
     std::vector<uint64_t> keys(shards.size());
     std::ranges::transform(shards, keys.begin(), [this](int64_t i) { return files_.cache_key(files_.shards()[i]); });
-    // Destructors wish for nothing, so that must not touch the cache's folder, which may be gone.
+    // Destructors pass an empty list, so that must not touch the cache's folder, which may be gone.
     if (keys.empty()) {
       wanted_.reset();
     } else {
       wanted_.emplace(cache_->want(keys));
     }
-    wish_ = std::move(shards);
-    unmap_unwished(0);
-    prefetcher_.replace_list(wish_);
+    prefetch_list_ = std::move(shards);
+    unmap_unlisted(0);
+    prefetcher_.replace_list(prefetch_list_);
   }
 
  private:
@@ -116,7 +116,7 @@ class MdsReader::State {
     if (!cache_) throw InputError("{} has changed since the run began", files_.name_of(entry.raw));
     const auto give_up_room = [this] {
       const std::scoped_lock lock(mutex_);
-      unmap_unwished(0);
+      unmap_unlisted(0);
     };
     const std::stop_token stop = cancelled_.get_token();
     Cache::Lease lease = cache_->get(item_for(entry, stop), give_up_room, stop);
@@ -145,11 +145,12 @@ class MdsReader::State {
   }
 
   // Keeps the `kept` that were used last. The mutex must be held.
-  void unmap_unwished(size_t kept) {
+  void unmap_unlisted(size_t kept) {
     if (mappings_.size() <= kept) return;
     std::vector<std::pair<int64_t, int64_t>> by_last_use;
     for (const auto& [shard, mapping] : mappings_) {
-      if (std::ranges::find(wish_, shard) == wish_.end()) by_last_use.emplace_back(mapping.last_use, shard);
+      if (std::ranges::find(prefetch_list_, shard) == prefetch_list_.end())
+        by_last_use.emplace_back(mapping.last_use, shard);
     }
     if (by_last_use.size() <= kept) return;
     const auto first_kept = by_last_use.end() - static_cast<ptrdiff_t>(kept);
@@ -166,7 +167,7 @@ class MdsReader::State {
   std::map<int64_t, Mapping> mappings_;
   std::map<const MdsShardEntry*, std::string> verified_;  // the stamp that the file had then
   int64_t uses_ = 0;
-  std::vector<int64_t> wish_;
+  std::vector<int64_t> prefetch_list_;
   std::optional<LockFile> wanted_;
 
   // Last, so that its threads end first.
@@ -194,7 +195,7 @@ std::span<const int64_t> MdsReader::shard_starts() const { return state_->starts
 int64_t MdsReader::shard_bytes(int64_t shard) const { return state_->files().shards().at(shard).raw.bytes; }
 bool MdsReader::uses_cache() const { return state_->uses_cache(); }
 void MdsReader::identify(Hasher& hasher) const { hasher.add(state_->files().index_digest()); }
-void MdsReader::prefetch(std::vector<int64_t> shards) const { state_->wish(std::move(shards)); }
+void MdsReader::prefetch(std::vector<int64_t> shards) const { state_->prefetch(std::move(shards)); }
 void MdsReader::cancel() const { state_->cancel(); }
 
 void MdsReader::stamp(Hasher& hasher) const {

@@ -83,9 +83,9 @@ class MdsReader {
 
   // Waits for the sample's shard if need be.
   MdsSample read(int64_t index) const;
-  // Names the shards that are needed now and next, the most urgent first, in place of the last wish, and returns at
-  // once. Once read, each stays in the cache until a wish leaves it out, so wish for nothing when done for a while;
-  // that wish cannot fail. A shard that cannot be fetched ahead is left to `read`, which tries again and reports.
+  // Starts fetching these shards, the most urgent first, and returns at once. The list replaces that of the last call.
+  // A shard stays in the cache until a later list leaves it out, so pass an empty one when done for a while; that call
+  // cannot fail. A shard that cannot be fetched ahead is left to `read`, which tries again and reports the error.
   void prefetch(std::vector<int64_t> shards) const;
   // From now on, a `read` that has to wait throws instead. Lets the threads that read be joined promptly.
   void cancel() const;

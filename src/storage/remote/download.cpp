@@ -18,7 +18,7 @@ namespace {
 
 constexpr long kMostRedirects = 5;
 constexpr long kSlowestBytesPerSecond = 1024;
-constexpr size_t kLongestComplaint = 4096;
+constexpr size_t kLongestErrorBody = 4096;
 // Damage that comes back this often is in the file, not in the transfer.
 constexpr int kMostAttemptsIfDamaged = 3;
 constexpr int kMostPatiencesAskedFor = 10;
@@ -131,8 +131,8 @@ class Transfer {
 
   void take_body(std::string_view bytes) {
     if (status() == 200) return sink_(bytes);
-    complaint_ += bytes;
-    if (complaint_.size() > kLongestComplaint) fail_with_status();
+    error_body_ += bytes;
+    if (error_body_.size() > kLongestErrorBody) fail_with_status();
   }
 
   CURLcode perform(const std::stop_token& stop) {
@@ -168,8 +168,8 @@ class Transfer {
     constexpr std::string_view kS3Reason = "<Code>";
     const long code = status();
     std::string message = fmt::format("cannot fetch {}: HTTP status {}", request_.name, code);
-    const size_t at = request_.s3 ? complaint_.find(kS3Reason) : std::string::npos;
-    const std::string reason = at == std::string::npos ? "" : first_word(complaint_.substr(at + kS3Reason.size()));
+    const size_t at = request_.s3 ? error_body_.find(kS3Reason) : std::string::npos;
+    const std::string reason = at == std::string::npos ? "" : first_word(error_body_.substr(at + kS3Reason.size()));
     if (!reason.empty()) message += fmt::format(" ({})", reason);
     if (request_.s3 && (reason == "ExpiredToken" || reason == "TokenRefreshRequired")) {
       request_.s3->key_ring->reread();
@@ -208,7 +208,7 @@ class Transfer {
   const ByteSink& sink_;
   S3Keys keys_;
   std::map<std::string, std::string> headers_{{"etag", ""}, {"last-modified", ""}, {"x-amz-bucket-region", ""}};
-  std::string complaint_;  // the body of a response that is not the file
+  std::string error_body_;  // the body of a response that is not the file
   std::exception_ptr failure_;
   std::unique_ptr<curl_slist, decltype(&curl_slist_free_all)> sent_headers_{nullptr, curl_slist_free_all};
   std::unique_ptr<CURL, decltype(&curl_easy_cleanup)> easy_{curl_easy_init(), curl_easy_cleanup};

@@ -10,9 +10,9 @@
 
 namespace trainer {
 
-class Directory {
+class LauncherStore {
  public:
-  virtual ~Directory() = default;
+  virtual ~LauncherStore() = default;
 
   // Rank 0 calls this again and again, with the same text, until all ranks have arrived.
   virtual void publish(const std::string& text) = 0;
@@ -21,10 +21,10 @@ class Directory {
 };
 
 // The store of torchrun's agent, on a socket that is connected to it.
-std::unique_ptr<Directory> open_torch_store(Descriptor socket, Seconds timeout);
+std::unique_ptr<LauncherStore> open_torch_store(Descriptor socket, Seconds timeout);
 
 // False if the build had no PMIx headers, or this machine has no PMIx library.
 bool pmix_is_installed();
-std::unique_ptr<Directory> open_pmix();
+std::unique_ptr<LauncherStore> open_pmix();
 
 }  // namespace trainer

@@ -9,7 +9,7 @@ namespace trainer {
 enum class Preceded : uint8_t { kByNothing, kByAddedToken, kByCut };
 
 // The characters on either side of a place where a document might be cut.
-struct Seam {
+struct CutPoint {
   char32_t left;
   char32_t right;
 };

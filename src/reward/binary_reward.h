@@ -6,9 +6,9 @@
 namespace trainer {
 
 // It must read all that it needs of the record, and throw InputError if that is amiss, whatever the completion is.
-using Verdict = std::function<bool(const Json& record, const Attempt& attempt)>;
+using Grader = std::function<bool(const Json& record, const Attempt& attempt)>;
 
-RewardOptions reward_for(const Verdict& is_right);
+RewardOptions reward_for(const Grader& is_right);
 
 // Declares the key `field`.
 std::string read_answer_field(Section& options);

@@ -8,12 +8,12 @@
 
 namespace trainer {
 
-class TimeSheet {
+class RankTimings {
  public:
-  // A rank's seconds as bytes, and the sheet that all ranks' bytes make.
+  // A rank's seconds as bytes, to be gathered; the constructor takes the bytes of all ranks.
   static std::string entry(const SpanSeconds& seconds);
-  TimeSheet() = default;
-  explicit TimeSheet(const std::vector<std::string>& entries);
+  RankTimings() = default;
+  explicit RankTimings(const std::vector<std::string>& entries);
 
   // The mean over the ranks and the slowest rank's seconds, for each innermost span that took any.
   Json fields() const;

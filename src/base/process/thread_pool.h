@@ -11,9 +11,9 @@ namespace trainer {
 
 // Threads that take tasks in the order in which they came. Tasks that have not begun when it ends are dropped.
 template <class Result>
-class Workers {
+class ThreadPool {
  public:
-  explicit Workers(int count) {
+  explicit ThreadPool(int count) {
     while (std::ssize(threads_) < count) threads_.emplace_back([this](const std::stop_token& stop) { work(stop); });
   }
 

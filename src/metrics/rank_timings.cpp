@@ -1,4 +1,4 @@
-#include "metrics/time_sheet.h"
+#include "metrics/rank_timings.h"
 
 #include <algorithm>
 #include <cmath>
@@ -18,23 +18,23 @@ double own_work(const SpanSeconds& seconds) {
 
 }  // namespace
 
-std::string TimeSheet::entry(const SpanSeconds& seconds) {
+std::string RankTimings::entry(const SpanSeconds& seconds) {
   return {reinterpret_cast<const char*>(seconds.values.data()), sizeof seconds.values};
 }
 
-TimeSheet::TimeSheet(const std::vector<std::string>& entries) {
+RankTimings::RankTimings(const std::vector<std::string>& entries) {
   for (const std::string& entry : entries) {
     std::memcpy(ranks_.emplace_back().values.data(), entry.data(), std::min(entry.size(), sizeof(SpanSeconds)));
   }
 }
 
-double TimeSheet::mean(Span span) const {
+double RankTimings::mean(Span span) const {
   double mean = 0;
   for (const SpanSeconds& rank : ranks_) mean += rank[span] / static_cast<double>(ranks_.size());
   return mean;
 }
 
-Json TimeSheet::fields() const {
+Json RankTimings::fields() const {
   Json fields = Json::object();
   for (auto index = static_cast<size_t>(Span::kData); index < kSpanNames.size(); ++index) {
     double most = 0;
@@ -46,14 +46,14 @@ Json TimeSheet::fields() const {
   return fields;
 }
 
-double TimeSheet::seconds() const {
+double RankTimings::seconds() const {
   return to_microseconds(mean(Span::kGlobalStep) + mean(Span::kEvaluation) + mean(Span::kCheckpoint));
 }
 
 // Less than a second says more about starting up than about the run.
-bool TimeSheet::matters(double seconds) const { return seconds > std::max(1.0, mean(Span::kGlobalStep) / 10); }
+bool RankTimings::matters(double seconds) const { return seconds > std::max(1.0, mean(Span::kGlobalStep) / 10); }
 
-std::optional<int> TimeSheet::straggler() const {
+std::optional<int> RankTimings::straggler() const {
   if (ranks_.size() < 2) return std::nullopt;
   const auto slowest = std::ranges::max_element(ranks_, {}, own_work);
   double lead = 0;
@@ -62,7 +62,7 @@ std::optional<int> TimeSheet::straggler() const {
   return static_cast<int>(slowest - ranks_.begin());
 }
 
-std::optional<int> TimeSheet::starved() const {
+std::optional<int> RankTimings::starved() const {
   const auto hungriest =
       std::ranges::max_element(ranks_, {}, [](const SpanSeconds& rank) { return rank[Span::kData]; });
   if (hungriest == ranks_.end() || !matters((*hungriest)[Span::kData])) return std::nullopt;

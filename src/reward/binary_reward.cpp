@@ -1,4 +1,4 @@
-#include "reward/verdict.h"
+#include "reward/binary_reward.h"
 
 #include <nlohmann/json.hpp>
 
@@ -9,9 +9,9 @@
 namespace trainer {
 namespace {
 
-class VerdictReward final : public Reward {
+class BinaryReward final : public Reward {
  public:
-  explicit VerdictReward(Verdict is_right) : is_right_(std::move(is_right)) {}
+  explicit BinaryReward(Grader is_right) : is_right_(std::move(is_right)) {}
 
   std::vector<double> score(std::span<const Attempt> attempts) override {
     std::vector<double> scores;
@@ -22,14 +22,14 @@ class VerdictReward final : public Reward {
   }
 
  private:
-  Verdict is_right_;
+  Grader is_right_;
 };
 
 }  // namespace
 
-RewardOptions reward_for(const Verdict& is_right) {
+RewardOptions reward_for(const Grader& is_right) {
   return {.check = [=](const Json& record) { is_right(record, {}); },
-          .start = [=] { return std::make_unique<VerdictReward>(is_right); }};
+          .start = [=] { return std::make_unique<BinaryReward>(is_right); }};
 }
 
 std::string read_answer_field(Section& options) {
