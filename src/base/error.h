@@ -40,7 +40,7 @@ class Interrupted : public Error {
   int signal_;
 };
 
-// Puts a key, or a file and line, before any complaint about the input of `work`. `place` may be a function.
+// Puts a key, or a file and line, before the message of any InputError from `work`. `place` may be a function.
 template <class Place, class Work>
 auto at_place(const Place& place, const Work& work) {
   try {

@@ -16,7 +16,7 @@ class ProgressReport {
 
   // Throws Interrupted if the work is long and a signal has asked the process to stop.
   void reach(int64_t done);
-  // For one who only waits for the work.
+  // Throws as `reach` does but shows nothing, for a caller that only waits for the work.
   void heed_signal() const;
 
  private:

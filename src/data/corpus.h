@@ -32,7 +32,7 @@ class CorpusFiles {
  public:
   CorpusFiles(DataOptions options, bool for_training, std::vector<std::string>& notes);
 
-  // The most demanding that any source has.
+  // The kind of content, among all sources, that demands the most of the tokenizer.
   Content content() const;
   std::vector<PreparedSet> prepared() const;
   Corpus open(const Tokenizer& tokenizer, const ReadContext& context, std::optional<int64_t> eval_limit) const;

@@ -10,7 +10,7 @@ class Dataset {
   void add(const std::shared_ptr<const Source>& source) { add(source, 0, source->size()); }
   void add(const Dataset& other, int64_t first, int64_t count);
 
-  // These are as Source has them.
+  // These do what the members of Source with the same names do.
   int64_t size() const { return starts_.back(); }
   void append(int64_t index, Batch& batch) const;
   Row read(int64_t index) const;

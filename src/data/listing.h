@@ -23,7 +23,7 @@ Listing list_data(const std::string& pattern);
 
 // Whether a file only describes a data set or marks it as whole, as README.md and _SUCCESS do.
 bool is_description(const fs::path& path);
-// Unless that would leave none.
+// Leaves such files out, unless that would leave no file at all.
 std::vector<fs::path> without_descriptions(std::vector<fs::path> files);
 
 // In lower case, and without one that only says that the file is compressed: ".jsonl" for "A.JSONL.gz".

@@ -13,7 +13,8 @@
 
 namespace trainer {
 
-// What a source's `identify` leaves out, so that it need not read all of its data.
+// The part of a source's data that `Source::identify` skips in order to be quick. Checkpoints keep a hash of it too, so
+// that a resumed run notices a change there.
 struct UnhashedData {
   std::string form;  // only data of the same form can be compared: the files' names, or a server's address
   std::vector<WatchedFile> files;  // to be hashed whole
@@ -31,27 +32,28 @@ class Source {
   virtual int64_t size() const = 0;
   // Adds a row to the batch, as a sample of its own.
   virtual void append(int64_t index, Batch& batch) const = 0;
+  // Whether any position of the row counts in the loss.
   virtual bool has_target(int64_t /*index*/) const { return true; }
-
-  // A row's tokens. An example or a prompt has none.
+  // Returns a row's ids and labels. The row is empty if the source holds examples or prompts.
   virtual Row read(int64_t /*index*/) const { return {}; }
-  // A source that knows this without reading the row should say so.
+  // The number of tokens in a row. A source that can tell without reading the row should override this.
   virtual int64_t tokens_in(int64_t index) const { return read(index).tokens(); }
-  // The tokens of every row, if all have as many.
+  // The number of tokens in each row, if all rows are equally long.
   virtual std::optional<int64_t> common_length() const { return std::nullopt; }
-  // Whether `tokens_in` may be asked of every row before training.
+  // Whether `tokens_in` is cheap enough to be called for every row before training. It is not if it would download.
   virtual bool knows_lengths() const { return false; }
+  // Whether the row is longer than `data.seq_len` in its file, and so loses its end.
   virtual bool is_truncated(int64_t /*index*/) const { return false; }
-
-  // Adds what tells this data from other data, wherever it lies. It is quick, and `add_unhashed` has the rest.
+  // Adds a fingerprint of the data to the hash, by which a resumed run checks that it has the same data. It must not
+  // depend on where the files lie, and it must be quick, so it may cover only parts of a large file.
   virtual void identify(Hasher& hasher) const = 0;
+  // Lists what `identify` has skipped.
   virtual void add_unhashed(std::vector<UnhashedData>& /*parts*/) const {}
-  // Adds the user's files from which a row is read while the run goes on.
+  // Adds the user's files from which this row is read during training, so that the loader can notice if they change.
   virtual void add_files_of(int64_t /*index*/, WatchedFiles& /*files*/) const {}
-
-  // For data that comes in shards, of which only a few should be in use at a time: the first row of each.
+  // The first row of each shard, or nothing if the data has no shards. Shuffling keeps to a few shards at a time.
   virtual std::vector<int64_t> shard_starts() const { return {}; }
-  // Says that the shards of these rows will be read next, in this order, and no others.
+  // Starts fetching the shards of these rows, in this order. Shards that earlier calls named may leave the cache.
   virtual void prefetch(const std::vector<int64_t>& /*indices*/) const {}
   // From now on, a read that would wait for a shard throws instead.
   virtual void cancel() const {}
@@ -62,12 +64,13 @@ class TokenSource : public Source {
  public:
   explicit TokenSource(int64_t seq_len) : seq_len_(seq_len) {}
 
-  // As the file has it.
+  // The row as the file has it, before it is truncated.
   virtual Row whole_row(int64_t index) const = 0;
   virtual int64_t whole_length(int64_t index) const { return whole_row(index).tokens(); }
   // Whether its rows are windows of one long text.
   virtual bool is_stream() const { return false; }
-  // Rows that stand for all and are cheap to read: about `count`, or every one if there are no more.
+  // Picks about `count` rows that are cheap to read, from which to estimate something about all rows. If there are no
+  // more rows than that, it picks them all.
   virtual std::vector<int64_t> typical_rows(int64_t count) const;
 
   Row read(int64_t index) const final;

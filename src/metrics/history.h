@@ -16,7 +16,7 @@ class History {
 
   // Whether the step that the run resumes from already has an `eval` record.
   bool has_evaluation() const { return has_evaluation_; }
-  // What it cannot write, it throws for, and keeps for the next call.
+  // Throws if it cannot write all of the text, and then writes the rest at the next call.
   void append(std::string_view text);
   // If no file is at `path`, because it was removed or the run has had to move, it is first written there again.
   void sync(const fs::path& path);

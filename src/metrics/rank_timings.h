@@ -17,7 +17,7 @@ class RankTimings {
 
   // The mean over the ranks and the slowest rank's seconds, for each innermost span that took any.
   Json fields() const;
-  // In steps, evaluations and checkpoints.
+  // The mean seconds that a rank spent in steps, evaluations and checkpoints together.
   double seconds() const;
   // The rank that the others spend a tenth of their steps waiting for.
   std::optional<int> straggler() const;

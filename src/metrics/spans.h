@@ -70,7 +70,7 @@ class Spans {
     return work();
   }
 
-  // Where the host is. Any thread may ask.
+  // The innermost span that the host has open; the device may be behind. Any thread may ask.
   std::optional<Span> innermost() const { return innermost_; }
 
   // The seconds since the last call. All spans must have ended, and the device must just have been waited for.

@@ -8,7 +8,7 @@
 
 namespace trainer {
 
-// The right to keep a mapping, for as long as the result lives. Null when too many are kept already.
+// Whoever holds the result may keep a file mapped. It is null when too many files are mapped already.
 std::shared_ptr<const void> mapping_permit();
 
 // Bytes of a file that are read throughout a run, from any thread.

@@ -32,11 +32,12 @@ class Tokenizer {
  public:
   using Files = std::map<std::string, std::string>;  // by name, as transformers reads them
 
-  // A run without one.
+  // For a run that has no tokenizer.
   Tokenizer() = default;
   // `content` is the most demanding that the data has. For token ids, a model's own files are only carried along.
   Tokenizer(const TokenizerOptions& options, const std::optional<fs::path>& model_folder, Content content);
-  // A model's own, for generating: it need not have an end token. With `chat`, it must have a known chat template.
+  // Loads a model's own tokenizer, for generating: it need not have an end token. With `chat`, it must have a known
+  // chat template.
   static Tokenizer of_model(const fs::path& folder, bool chat);
 
   const Files& files() const { return files_; }
@@ -44,7 +45,7 @@ class Tokenizer {
   std::optional<int32_t> end_token() const { return end_token_; }
   // For people: "bytes", or where it came from; empty if there is none.
   const std::string& name() const { return name_; }
-  // Of its tokenizer.json alone; and of all that decides the ids of a document or a conversation.
+  // The first hashes its tokenizer.json alone, and the second all that decides the ids of a document or a conversation.
   std::string definition_hash() const;
   std::string fingerprint() const;
 
@@ -62,7 +63,8 @@ class Tokenizer {
                            std::vector<int32_t>& labels) const;
   // The ids that come before the completion there, for a conversation that has no completion yet.
   std::vector<int32_t> encode_prompt(const Conversation& conversation) const;
-  // All do but a plain prompt where there is no template, or that is written in the template already.
+  // Whether the chat template is applied. It always is, except to a plain prompt when there is no template or when the
+  // prompt is already written in it.
   bool takes_template(const Conversation& conversation) const;
 
   // A prompt to generate from: text with the special tokens that the tokenizer's own `encode` adds, or a conversation

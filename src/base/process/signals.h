@@ -10,12 +10,13 @@ namespace trainer {
 
 inline constexpr int kStopSignals[] = {SIGTERM, SIGINT, SIGUSR1, SIGHUP};
 
-// Keeps them pending, until it is known whether this process trains or starts others that do.
+// Blocks those signals, which then stay pending, until it is known whether this process trains or starts others that
+// do.
 void hold_stop_signals();
 // From here on the first of those signals is only noted, a second ends the process, and so does SIGBUS, with a message.
 // Call it before any thread is started.
 void catch_stop_signals();
-// The first that came, or 0.
+// The first of those signals that has come, or 0 if none has.
 int stop_signal();
 
 // Blocks those and any `more` in this thread while it lives. Threads that are started meanwhile,

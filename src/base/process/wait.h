@@ -22,7 +22,7 @@ void stop_on_file(const fs::path& path);
 // Whether either has come. Once true, it stays so. Many ranks that all looked for the file in every step would burden a
 // file server.
 bool stop_is_due(bool looks_for_file = true);
-// Once it has been obeyed, so that it does not stop the next launch too.
+// Call it once the run has obeyed the STOP file, so that the file does not stop the next launch too.
 void remove_stop_file();
 
 // Throws Interrupted or Stopped, which say that the request came during `work`, if there is one.

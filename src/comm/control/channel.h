@@ -29,7 +29,7 @@ class Channel {
   std::vector<std::string> gather(const std::string& mine);
   // Runs `shut_down` once all ranks have called it, still under watch, and ends the watch when all are through.
   void finish(const std::function<void()>& shut_down);
-  // From any thread.
+  // Ends the whole job, as Job::fail does. Any thread may call it.
   [[noreturn]] void fail(Blame blame, int status, const std::string& message);
 
  private:
@@ -51,7 +51,7 @@ class Channel {
   std::optional<Packet> answer_;
   bool finished_ = false;
 
-  // The watchdog's own.
+  // Only the watchdog thread uses these.
   std::unique_ptr<ChannelRole> role_;
   std::vector<pollfd> interests_;
   Clock::time_point last_turn_ = Clock::now();

@@ -35,7 +35,7 @@ struct Packet {
 using Frame = std::shared_ptr<const std::string>;
 Frame frame_of(const Packet& message);
 
-// No member waits.
+// One end of the connection between rank 0 and another rank. None of its members blocks.
 class Link {
  public:
   // Until `trust` is called, anything but a short message ends the link.

@@ -21,7 +21,7 @@ class StartupWatcher {
  public:
   StartupWatcher(int rank, FailureHandler& failure_handler);
 
-  // Completes "waiting for".
+  // Sets what its messages say after "waiting for".
   void await(std::string what);
   // From here on a signal ends the ranks that have met too. The channel must outlive this.
   void join(Channel& channel);

@@ -10,7 +10,7 @@
 
 namespace trainer {
 
-// Where a rank runs.
+// The host and the cores on which a rank runs.
 struct RankAffinity {
   std::string host;
   std::vector<int> cores;  // that it may run on

@@ -19,7 +19,7 @@ struct Record {
   static Record parse(std::string_view line);
   static Record of(const MdsSample& sample);
 
-  // What it is meant as, and so what the records after it must be too.
+  // The kind of record that its fields make it. A file's first record decides the kind of all the others.
   Content content() const;
   // Checks the ids against the vocabulary, and leaves out what the attention mask hides.
   Row row(int64_t vocab) const;

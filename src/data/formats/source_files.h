@@ -33,9 +33,9 @@ class SourceFiles {
   SourceFiles(std::string name, const std::vector<Listing>& listings, const CacheOptions& downloads,
               const std::string& encoding, std::vector<std::string>& notes);
 
-  // For messages: a URL is without its secrets.
+  // The name to show in messages, in which a URL has no password or query.
   const std::string& name() const { return name_; }
-  // The most demanding that any of the files has.
+  // The kind of content, among the files, that demands the most of the tokenizer.
   Content content() const { return text_.empty() ? content_ : Content::kText; }
   // Whether its rows come through the cache of shards, so that reading them out of turn is costly.
   bool is_streamed() const { return is_streamed_; }

@@ -5,7 +5,7 @@
 
 namespace trainer {
 
-// Of the rows that were looked at, each weighted by how many it stands for.
+// Estimates what truncation loses from a choice of rows, each weighted by how many rows it stands for.
 class Truncation {
  public:
   // Looks at about `count` of its rows.

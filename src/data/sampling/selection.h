@@ -5,9 +5,9 @@
 
 namespace trainer {
 
-// In the order given, unless the rows come in shards, which are read one after another.
+// Keeps the listed rows, in the order given. Rows that come in shards are sorted, so that each shard is read once.
 Dataset only_rows(const Dataset& rows, std::vector<int64_t> listed);
-// In their own order.
+// Keeps all other rows, in their own order.
 Dataset without_rows(const Dataset& rows, std::vector<int64_t> listed);
 
 }  // namespace trainer

@@ -11,9 +11,9 @@ class TokenCounter {
   // Throws InputError if samples differ in length, and their lengths cannot be known.
   TokenCounter(const Mixture& mixture, const std::optional<Shuffle>& shuffle);
 
-  // If all samples have as many.
+  // The tokens in a sample, if all samples are equally long.
   std::optional<int64_t> per_sample() const;
-  // If every epoch has each sample once.
+  // The tokens in an epoch, if every epoch has each sample once.
   std::optional<int64_t> per_epoch();
   int64_t tokens_in(const SampleRange& range);
 

@@ -9,7 +9,7 @@ namespace trainer {
 // An IDX or .npy file, as rows: all dimensions after the first are flattened. It is mapped unless it is compressed.
 class ArrayFile {
  public:
-  // By its first bytes, since IDX files have no extension of their own.
+  // Whether the file is one of these. That goes by its first bytes, since IDX files have no extension of their own.
   static bool is_at(const fs::path& path);
 
   explicit ArrayFile(const fs::path& path);
@@ -19,7 +19,7 @@ class ArrayFile {
   int64_t width() const { return first_row_.count; }
   bool has_bytes() const { return first_row_.type->is_byte(); }
   std::vector<double> row(int64_t index) const;
-  // These are as Source has them.
+  // These do what `identify`, `add_unhashed` and `add_files_of` do for a Source.
   void identify(Hasher& hasher) const;
   void add_unhashed(std::vector<UnhashedData>& parts) const;
   void add_file(WatchedFiles& files) const;

@@ -10,7 +10,7 @@ namespace trainer {
 std::vector<DataColumn> find_csv_columns(CsvReader& reader, std::optional<bool> has_header,
                                          std::vector<std::string>& notes);
 
-// A point or a comma, by the cells of these columns from the reader's row on.
+// Returns a point or a comma, judging by the cells of these columns from the reader's row on.
 char find_decimal_mark(CsvReader reader, const std::vector<DataColumn>& columns);
 
 // Whether a cell is one of the words that stand for a number that is missing or not finite.

@@ -25,13 +25,13 @@ class ExampleSource : public Source {
  public:
   explicit ExampleSource(ExampleRules rules) : rules_(std::move(rules)) {}
 
-  // Those that it knows of without reading more.
+  // The names of the classes that it has met so far; finding them reads nothing more.
   virtual std::set<std::string> class_names() const { return {}; }
-  // None for an array.
+  // Which columns are inputs and which are labels. An array has no columns.
   virtual ColumnRoles columns() const { return {}; }
   // The second step. It checks the labels that are at hand, and the first inputs.
   void code_labels(std::shared_ptr<const LabelCoding> coding);
-  // By the inputs that it has checked.
+  // These two describe the inputs that `code_labels` has checked.
   InputType input_type() const;
   float largest_input() const { return largest_input_; }
   // Adds the labels of the examples at hand and of the last, until there are two; and their inputs, until there are
@@ -46,7 +46,7 @@ class ExampleSource : public Source {
   const ExampleRules& rules() const { return rules_; }
 
  private:
-  // Their errors name no place.
+  // Errors from these two do not name the example: the caller puts `place` before them.
   virtual std::vector<float> inputs(int64_t index) const = 0;
   virtual Label label(int64_t index) const = 0;
 

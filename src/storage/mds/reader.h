@@ -60,18 +60,19 @@ class MdsReader {
   int64_t size() const { return shard_starts().back(); }
   // The first sample of each shard, then `size()`. A shard may be empty.
   std::span<const int64_t> shard_starts() const;
-  // Uncompressed.
+  // The size of a shard once it is expanded.
   int64_t shard_bytes(int64_t shard) const;
   // Whether any shard has to be downloaded or expanded.
   bool uses_cache() const;
   bool is_compressed() const;
-  // Of the first shard.
+  // The columns that the first shard has.
   const std::vector<std::string>& column_names() const;
-  // From the index alone, so all copies of a data set are alike.
+  // Adds a hash of the index alone, so that all copies of a data set are alike.
   void identify(Hasher& hasher) const;
-  // From what the cache goes by, so it changes with the content even where the index does not.
+  // Also adds each shard's key in the cache, which changes with the content even where the index does not.
   void stamp(Hasher& hasher) const;
-  // Whether the index has one for each shard. If not, only the next three can tell two data sets of one shape apart.
+  // Whether the index has a hash for each shard. If not, only the next three members can tell two data sets of one
+  // shape apart.
   bool has_hashes() const;
   // One for each shard, or none if they are on a server.
   const std::vector<WatchedFile>& local_files() const;
