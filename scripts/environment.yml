@@ -6,6 +6,7 @@ dependencies:
   - gxx_linux-64=14
   - sysroot_linux-64=2.28  # the glibc of RHEL 8, so that the binary also runs on nodes older than this one
   - cmake
+  - make  # for libcsv, which is not among these
   - ninja
   - pkg-config
   - cli11
