@@ -48,9 +48,9 @@ find_package(Threads REQUIRED)
 add_library(trainer_settings INTERFACE)
 target_include_directories(trainer_settings INTERFACE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(trainer_settings INTERFACE fmt::fmt Threads::Threads)
-# Operations take their arguments as designated initialisers and leave the optional ones out.
+# -Wextra warns of a field that an initialiser leaves out, unless it has a default. So only optional fields have one.
 target_compile_options(trainer_settings INTERFACE
-  $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${TRAINER_WERROR}>:-Werror>>)
+  $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra $<$<BOOL:${TRAINER_WERROR}>:-Werror>>)
 if(TRAINER_SANITIZE)
   target_compile_options(trainer_settings INTERFACE
     $<$<COMPILE_LANGUAGE:CXX>:-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer>)
@@ -66,6 +66,8 @@ add_subdirectory(kernels)
 add_subdirectory(src)
 if(TRAINER_TESTS)
   enable_testing()
+  # A test sets only the fields that it is about.
+  add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Wno-missing-field-initializers>)
   add_subdirectory(tests)
 endif()
 
@@ -90,7 +92,7 @@ set(CPACK_VERBATIM_VARIABLES ON)
 set(CPACK_STRIP_FILES ON)
 set(CPACK_PRE_BUILD_SCRIPTS ${PROJECT_SOURCE_DIR}/scripts/finish-package.cmake)
 set(CPACK_PACKAGE_VERSION ${PROJECT_VERSION})
-set(CPACK_PACKAGE_DESCRIPTION "Pretrains, fine-tunes and post-trains GPT-2, Llama, Qwen2 and Qwen3 models.")
+set(CPACK_PACKAGE_DESCRIPTION "Pretrains, fine-tunes and post-trains GPT-2, Llama, Mistral, Qwen2 and Qwen3 models.")
 if(TRAINER_HAS_CUDA)
   set(CPACK_TRAINER_HAS_CUDA ON)
   string(APPEND CPACK_PACKAGE_VERSION +cuda${CUDAToolkit_VERSION_MAJOR})

@@ -26,7 +26,7 @@ struct Combine {
   float a = 1;
   Tensor x;
   float b = 1;
-  Tensor y;  // optional
+  Tensor y = {};  // optional
 };
 
 // A rectangle of a matrix, perhaps transposed.
@@ -60,9 +60,9 @@ struct Block {
 // to = factor * from / max(norm, kLeastNorm), in the type of `to`. Without `from`, it counts as all ones.
 struct CopyBlock {
   Block to;
-  Block from;
+  Block from = {};
   float factor = 1;
-  Tensor squared_norm;  // an exact sum, optional: without it the norm is 1
+  Tensor squared_norm = {};  // an exact sum, optional: without it the norm is 1
 
   static constexpr float kLeastNorm = 1e-7F;
 };

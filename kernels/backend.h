@@ -20,13 +20,13 @@ enum class DeviceKind : uint8_t { kCpu, kCuda };
 
 struct DeviceInfo {
   DeviceKind kind = DeviceKind::kCpu;
-  std::string name;                       // the hardware, for people
-  std::string instruction_set;            // what decides the bits: "AVX2", or the GPU's model
-  int64_t free_bytes = 0;                 // when it was opened; for a CPU, of the machine or its control group
-  std::optional<double> peak_bf16_flops;  // dense, where it is known
-  std::optional<double> peak_fp32_flops;
-  int64_t width_multiple = 1;       // the model's widths must be multiples of this
-  std::vector<int64_t> head_sizes;  // that attention supports; empty: any
+  std::string name;                            // the hardware, for people
+  std::string instruction_set = {};            // what decides the bits: "AVX2", or the GPU's model
+  int64_t free_bytes = 0;                      // when it was opened; for a CPU, of the machine or its control group
+  std::optional<double> peak_bf16_flops = {};  // dense, where it is known
+  std::optional<double> peak_fp32_flops = {};
+  int64_t width_multiple = 1;            // the model's widths must be multiples of this
+  std::vector<int64_t> head_sizes = {};  // that attention supports; empty: any
 };
 
 // The largest shapes that operations will be given, from which a back end sizes its scratch memory.
@@ -78,12 +78,12 @@ class Backend : public Device {
   virtual void add_norm_backward(const AddNormBackward& op) = 0;
   virtual void activate(const Activate& op) = 0;
   virtual void activate_backward(const ActivateBackward& op) = 0;
-  virtual void rotate(const Rotate& op) = 0;
-  virtual void rotate_backward(const RotateBackward& op) = 0;
+  virtual void rope(const Rope& op) = 0;
+  virtual void rope_backward(const RopeBackward& op) = 0;
   virtual void attention(const Attention& op) = 0;
   virtual void attention_backward(const AttentionBackward& op) = 0;
   virtual void cross_entropy(const CrossEntropy& op) = 0;
-  virtual void tally_logits(const SplitCrossEntropy& op) = 0;
+  virtual void softmax_stats(const SplitCrossEntropy& op) = 0;
   virtual void split_cross_entropy(const SplitCrossEntropy& op) = 0;
   // `total` becomes the sum of the rows of `parts`, added from first to last in fp32.
   virtual void add_parts(const Tensor& total, const Tensor& parts) = 0;

@@ -23,9 +23,9 @@ struct AppendToCache {
   KeyValueCache cache;
   Tensor qkv;  // [N, qkv_width]
   Heads heads;
-  Tensor slots;      // [N] int32
-  Tensor positions;  // [N] int32
-  Tensor copies;     // [N] int32, optional: the token goes into so many slots from its own on, for equal prompts
+  Tensor slots;        // [N] int32
+  Tensor positions;    // [N] int32
+  Tensor copies = {};  // [N] int32, optional: the token goes into so many slots from its own on, for equal prompts
 };
 
 // Each token's queries attend to its slot from position 0 up to its own, which must have been appended already.
@@ -58,10 +58,10 @@ struct DrawTokens {
   Tensor ids;     // [N] int32
   Tensor logits;  // [N, V], V a multiple of 8 and at least `vocab`; they are only read
   int64_t vocab = 0;
-  Sampling sampling;
+  Sampling sampling = {};
   uint64_t key = 0;
-  Tensor places;    // [N] int32: each row's place in its key's sequence
-  Tensor row_keys;  // [N] int64, optional: the bits of a key for each row, in place of `key`
+  Tensor places;         // [N] int32: each row's place in its key's sequence
+  Tensor row_keys = {};  // [N] int64, optional: the bits of a key for each row, in place of `key`
 
   // What the likeliest token holds. The sum over 2^25 such tokens still fits 64 bits.
   static constexpr float kMostTickets = 0x1p38F;

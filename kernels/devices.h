@@ -10,10 +10,10 @@ namespace trainer {
 
 struct GpuCensus {
   int count = 0;
-  std::string driver;  // the newest version of CUDA that it supports
+  std::string driver = {};  // the newest version of CUDA that it supports
   // When the count is 0:
-  std::string why_none;  // no CUDA in this build, no driver, an old driver, no device
-  std::string remedy;
+  std::string why_none = {};  // no CUDA in this build, no driver, an old driver, no device
+  std::string remedy = {};
   bool is_faulty = false;  // there is a driver, but it cannot be used
 };
 

@@ -8,8 +8,8 @@
 #include <cfloat>
 #include <limits>
 
-#include "kernels/logit_tally.h"
 #include "kernels/objectives.h"
+#include "kernels/softmax_stats.h"
 
 namespace trainer::objective_rows {
 
@@ -133,25 +133,35 @@ constexpr void apply(const HessianProduct& op, int64_t row, const Lanes& lanes) 
 
 // The rest have a token for a row, and a single lane.
 
+template <class Stats = SoftmaxStats>
+constexpr Stats of_all_parts(const Tensor& stats, int64_t token) {
+  const auto of_part = [&](int64_t part) {
+    return static_cast<const Stats*>(stats.address)[part * stats.cols / 4 + token];
+  };
+  Stats all = of_part(0);
+  for (int64_t part = 1; part < stats.rows; ++part) all = merged(all, of_part(part));
+  return all;
+}
+
 template <class Lane>
-constexpr void apply(const KeepGaps& op, int64_t token, const Lane& /*lane*/) {
+constexpr void apply(const MaskTargets& op, int64_t token, const Lane& /*lane*/) {
   if (*row_in<int32_t>(op.targets, token) == kNoTarget) *row_in<int32_t>(op.drawn, token) = kNoTarget;
 }
 
 template <class Lane>
 constexpr void apply(const LogProbabilities& op, int64_t token, const Lane& /*lane*/) {
-  *row_in(op.out, token) = log_probability(static_cast<const LogitTally*>(op.tallies.address)[token]);
+  *row_in(op.out, token) = log_probability(of_all_parts(op.stats, token));
 }
 
 template <class Lane>
 constexpr void apply(const PolicyLoss& op, int64_t token, const Lane& lane) {
   constexpr float kLargestLogRatio = 20;
-  const float advantage = row_in(op.credits, token)[0];
-  const float weight = row_in(op.credits, token)[1];
+  const float advantage = row_in(op.advantages, token)[0];
+  const float weight = row_in(op.advantages, token)[1];
   *row_in(op.token_weights, token) = 0;
   if (weight == 0) return;
 
-  const float now = log_probability(static_cast<const LogitTally*>(op.tallies.address)[token]);
+  const float now = log_probability(of_all_parts(op.stats, token));
   const float log_ratio = op.old.address != nullptr ? now - *row_in(op.old, token) : 0;
   const float ratio = expf(fminf(fmaxf(log_ratio, -kLargestLogRatio), kLargestLogRatio));
   const float clipped_loss = -advantage * fminf(fmaxf(ratio, 1 - op.clip_low), 1 + op.clip_high);

@@ -17,14 +17,14 @@ enum class Likelihood : uint8_t {
 struct ExampleLoss {
   Likelihood kind = Likelihood::kSoftmax;
   Tensor loss;
-  Tensor score;         // optional
+  Tensor score = {};    // optional
   Tensor outputs;       // [N, at least O]
   Tensor answers;       // [N, O]
   float smoothing = 0;  // this and the next are for softmax only, and as in CrossEntropy
   float z_loss = 0;
   float gradient_scale = 0;
   // With `places`, [N] int32, the gradient is for answers drawn from the model with the noise random_bits(key, place).
-  Tensor places;
+  Tensor places = {};
   uint64_t key = 0;
 };
 
@@ -38,25 +38,25 @@ struct HessianProduct {
 };
 
 // drawn = kNoTarget wherever `targets` has that. Both are [N] int32.
-struct KeepGaps {
+struct MaskTargets {
   Tensor drawn;
   Tensor targets;
 };
 
 struct LogProbabilities {
-  Tensor out;      // [N]: of each token's target
-  Tensor tallies;  // [N x 4]: a LogitTally for each token
+  Tensor out;    // [N]: of each token's target
+  Tensor stats;  // as in SplitCrossEntropy, with all parts
 };
 
 // With r = exp(l - old) for a token's log-probability l, and d = reference - l, its loss is
 //   weight * (max(-advantage r, -advantage clamp(r, 1 - clip_low, 1 + clip_high)) + beta (exp(d) - d - 1)).
 // Against overflow, l - old is clamped to +-20, and d to at most 20.
 struct PolicyLoss {
-  Tensor token_weights;  // [N]: receives what SplitCrossEntropy needs to make the gradient of that
-  Tensor tallies;
-  Tensor credits;    // [N, 2]: advantage and weight. A token of weight 0 counts for nothing.
-  Tensor old;        // [N], optional: without it r is 1, and yet has a gradient
-  Tensor reference;  // [N], optional
+  Tensor token_weights;   // [N]: receives what SplitCrossEntropy needs to make the gradient of that
+  Tensor stats;           // as in SplitCrossEntropy, with all parts
+  Tensor advantages;      // [N, 2]: each token's advantage, and its weight. A token of weight 0 counts for nothing.
+  Tensor old = {};        // [N], optional: without it r is 1, and yet has a gradient
+  Tensor reference = {};  // [N], optional
   float clip_low = 0;
   float clip_high = 0;
   float beta = 0;
@@ -71,7 +71,7 @@ class Objectives {
 
   virtual void example_loss(const ExampleLoss& op) = 0;
   virtual void hessian_product(const HessianProduct& op) = 0;
-  virtual void keep_gaps(const KeepGaps& op) = 0;
+  virtual void mask_targets(const MaskTargets& op) = 0;
   virtual void log_probabilities(const LogProbabilities& op) = 0;
   virtual void policy_loss(const PolicyLoss& op) = 0;
 };

@@ -46,11 +46,11 @@ struct Dropout {
 
 // out = table[id] + position_table[position]
 struct Embed {
-  Tensor out;             // [N, C]
-  Tensor ids;             // [N] int32
-  Tensor table;           // [V, C]
-  Tensor position_table;  // [P, C], optional
-  Rows rows;
+  Tensor out;                  // [N, C]
+  Tensor ids;                  // [N] int32
+  Tensor table;                // [V, C]
+  Tensor position_table = {};  // [P, C], optional
+  Rows rows = {};
   int32_t first_id = 0;  // of the table's first row. An id that has no row here counts as zeros.
 };
 
@@ -62,7 +62,7 @@ struct EmbedBackward {
   Rows rows;
   Tensor d_table;
   bool accumulate_table = false;  // apart from the next, because a tied head has already written its share
-  Tensor d_position_table;        // optional
+  Tensor d_position_table = {};   // optional
   bool accumulate_positions = false;
   int32_t frozen_id = -1;  // tokens with this id add nothing to `d_table`
   int32_t first_id = 0;
@@ -70,19 +70,19 @@ struct EmbedBackward {
 
 // out = x weight^T + bias
 struct Linear {
-  Tensor out;     // [N, O]
-  Tensor x;       // [N, I]
-  Tensor weight;  // [O, I]
-  Tensor bias;    // [O], optional
+  Tensor out;        // [N, O]
+  Tensor x;          // [N, I]
+  Tensor weight;     // [O, I]
+  Tensor bias = {};  // [O], optional
 };
 
 struct LinearBackward {
-  Tensor d_x;  // optional; overwritten
+  Tensor d_x = {};  // optional; overwritten
   Tensor d_out;
   Tensor x;
   Tensor weight;
-  Tensor d_weight;  // optional
-  Tensor d_bias;    // optional: AddNormBackward and ActivateBackward can produce it without another pass
+  Tensor d_weight = {};  // optional
+  Tensor d_bias = {};    // optional: AddNormBackward and ActivateBackward can produce it without another pass
   bool accumulate = false;
 };
 
@@ -99,8 +99,8 @@ struct AddNorm {
   Tensor stream;
   Tensor branch;
   Dropout dropout;
-  Tensor weight;  // [C]
-  Tensor bias;    // [C], for layer norm only
+  Tensor weight;     // [C]
+  Tensor bias = {};  // [C], for layer norm only
 };
 
 // d_stream (+)= the gradient that reaches `sum` through the norm; d_branch = dropout(d_stream).
@@ -108,15 +108,15 @@ struct AddNormBackward {
   NormKind kind = NormKind::kLayer;
   Tensor d_stream;
   bool add_to_stream = true;  // false for the model's last norm, which starts the stream's gradient
-  Tensor d_branch;            // present only with dropout: otherwise it would equal `d_stream`
+  Tensor d_branch = {};       // present only with dropout: otherwise it would equal `d_stream`
   Tensor d_out;
   Tensor sum;  // what was normalised
   Tensor moments;
   Dropout dropout;
   Tensor weight;
   Tensor d_weight;
-  Tensor d_bias;         // for layer norm only
-  Tensor d_branch_bias;  // optional: column sums of the branch's gradient, for the bias of the layer that made it
+  Tensor d_bias = {};         // for layer norm only
+  Tensor d_branch_bias = {};  // optional: column sums of the branch's gradient, for the bias of the layer that made it
   bool accumulate = false;
 };
 
@@ -139,7 +139,7 @@ struct ActivateBackward {
   Tensor d_x;  // overwritten; may be the same memory as `x`
   Tensor d_out;
   Tensor x;
-  Tensor d_bias;  // optional: column sums of `d_x`
+  Tensor d_bias = {};  // optional: column sums of `d_x`
   bool accumulate = false;
 };
 
@@ -157,27 +157,21 @@ struct Heads {
 
 // Rotary position embedding of queries and keys, in place. Element i of a head pairs with element i + size / 2.
 // With `q_weight` and `k_weight`, each head is first RMS-normalised.
-struct Rotate {
+struct Rope {
   Tensor qkv;  // [N, qkv_width]
   Heads heads;
   Rows rows;
-  Tensor angles;    // [P, size] fp32: for each position, size / 2 cosines and then as many sines
-  Tensor q_weight;  // [size], optional
+  Tensor angles;         // [P, size] fp32: for each position, size / 2 cosines and then as many sines
+  Tensor q_weight = {};  // [size], optional
   Tensor k_weight;
   float eps = 0;
-  Tensor unnormed;  // [N, rotated_width], with the weights only: receives the queries and keys as they came
+  Tensor unnormed = {};  // [N, rotated_width], with the weights only: receives the queries and keys as they came
 };
 
-// Turns the gradient of Rotate's result into that of its input, in place.
-struct RotateBackward {
+// Turns the gradient of Rope's result into that of its input, in place.
+struct RopeBackward {
+  Rope forward;  // its `qkv` is not read
   Tensor d_qkv;
-  Heads heads;
-  Rows rows;
-  Tensor angles;
-  Tensor q_weight;
-  Tensor k_weight;
-  float eps = 0;
-  Tensor unnormed;
   Tensor d_q_weight;
   Tensor d_k_weight;
   bool accumulate = false;
@@ -194,14 +188,9 @@ struct Attention {
 };
 
 struct AttentionBackward {
-  Tensor d_qkv;  // overwritten
+  Attention forward;  // as it was run
+  Tensor d_qkv;       // overwritten
   Tensor d_out;
-  Tensor out;
-  Tensor log_sum_exp;
-  Tensor qkv;
-  Heads heads;
-  Rows rows;
-  float scale = 0;
 };
 
 inline constexpr int32_t kNoTarget = -100;
@@ -220,14 +209,14 @@ struct CrossEntropy {
   float gradient_scale = 0;
 };
 
-// CrossEntropy of logits whose columns are cut into equal parts, each on another rank. `tally_logits` fills this
-// part's tallies. Once they are all there, `split_cross_entropy` does the rest.
+// CrossEntropy of logits whose columns are cut into equal parts, each on another rank. `softmax_stats` fills this
+// part's stats. Once they are all there, `split_cross_entropy` does the rest.
 struct SplitCrossEntropy {
-  CrossEntropy part;      // `vocab` and `targets` are of the whole. Without `loss`, only the gradient is made.
-  int64_t index = 0;      // of this part
-  Tensor tallies;         // [parts, N x 4] fp32: a LogitTally for each token
-  float logit_scale = 1;  // the loss is of the logits times this
-  Tensor token_weights;   // [N] fp32, optional: a factor for each token's gradient
+  CrossEntropy part;          // `vocab` and `targets` are of the whole. Without `loss`, only the gradient is made.
+  int64_t index = 0;          // of this part
+  Tensor stats;               // [parts, N x 4] fp32: a SoftmaxStats for each token
+  float logit_scale = 1;      // the loss is of the logits times this
+  Tensor token_weights = {};  // [N] fp32, optional: a factor for each token's gradient
 
   constexpr int64_t first_id() const { return index * part.logits.cols; }
   // The columns here that are no padding.
@@ -254,13 +243,13 @@ enum class UpdateRule : uint8_t {
 struct Update {
   UpdateRule rule = UpdateRule::kNone;
   Tensor weights;
-  Tensor rounded;  // optional: receives the weights as bf16
-  Tensor gradient;
-  Tensor first_moment;   // SGD: the momentum buffer, absent without momentum
-  Tensor second_moment;  // AdamW only
-  Tensor average;        // optional: average += (weights - average) * average_rate, from the new weights
-  Tensor squared_norm;   // an exact sum, of the whole model's gradient
-  float clip_norm = 0;   // 0: no clipping; else the gradient counts min(1, clip_norm / (norm + 1e-6)) times
+  Tensor rounded = {};  // optional: receives the weights as bf16
+  Tensor gradient = {};
+  Tensor first_moment = {};   // SGD: the momentum buffer, absent without momentum
+  Tensor second_moment = {};  // AdamW only
+  Tensor average = {};        // optional: average += (weights - average) * average_rate, from the new weights
+  Tensor squared_norm = {};   // an exact sum, of the whole model's gradient
+  float clip_norm = 0;        // 0: no clipping; else the gradient counts min(1, clip_norm / (norm + 1e-6)) times
   float lr = 0;
   float weight_decay = 0;
   float beta1 = 0;  // SGD and kMomentum: the momentum

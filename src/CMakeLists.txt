@@ -12,14 +12,15 @@ pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
 file(GLOB_RECURSE files CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
   *.h *.cpp *.cu *.cuh ../kernels/*.h ../kernels/*.cpp ../kernels/*.cu ../kernels/*.cuh)
 list(TRANSFORM files PREPEND ${PROJECT_SOURCE_DIR}/ OUTPUT_VARIABLE paths)
+set(check ${PROJECT_SOURCE_DIR}/scripts/check-includes.cmake)
 add_custom_command(OUTPUT includes_checked
-  COMMAND ${CMAKE_COMMAND} "-DFILES=${files}" -P ${CMAKE_CURRENT_SOURCE_DIR}/check_includes.cmake
+  COMMAND ${CMAKE_COMMAND} "-DFILES=${files}" -P ${check}
   COMMAND ${CMAKE_COMMAND} -E touch includes_checked
-  DEPENDS check_includes.cmake ${paths} COMMENT "Checking the order of the folders" VERBATIM)
+  DEPENDS ${check} ${paths} COMMENT "Checking the order of the folders" VERBATIM)
 add_custom_target(check_includes DEPENDS includes_checked)
 add_dependencies(trainer_settings check_includes)
 
-# A folder, with its subfolders, is one library. The other arguments are what it links. check_includes.cmake has the
+# A folder, with its subfolders, is one library. The other arguments are what it links. check-includes.cmake has the
 # order of the folders.
 function(add_layer name)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/${name}/*.cpp)
@@ -43,7 +44,10 @@ target_link_libraries(trainer_model PRIVATE Eigen3::Eigen)
 add_layer(generate trainer_model)
 add_layer(optim trainer_model)
 target_link_libraries(trainer_optim PRIVATE Eigen3::Eigen)
-add_layer(train trainer_optim trainer_generate trainer_reward trainer_data trainer_metrics trainer_comm trainer_kernels)
+add_layer(config trainer_optim trainer_data trainer_metrics trainer_reward trainer_comm)
+add_layer(objectives trainer_config trainer_generate)
+add_layer(checkpoint trainer_config trainer_kernels)
+add_layer(train trainer_checkpoint trainer_objectives)
 add_subdirectory(doctor)
 
 find_sources(cli)

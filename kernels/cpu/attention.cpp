@@ -209,25 +209,27 @@ void softmax_backward(const Workspace& w, const Block& block) {
 }
 
 void load_for_backward(const AttentionBackward& op, const Workspace& w, Span queries, int64_t head) {
-  const int64_t size = op.heads.size;
-  const auto tile_of = [&](const Tensor& tensor) { return HeadColumns{tensor, op.heads}.query(head, queries.first); };
-  load_padded(w.query, tile_of(op.qkv), queries.count, size);
+  const int64_t size = op.forward.heads.size;
+  const auto tile_of = [&](const Tensor& tensor) {
+    return HeadColumns{tensor, op.forward.heads}.query(head, queries.first);
+  };
+  load_padded(w.query, tile_of(op.forward.qkv), queries.count, size);
   load_padded(w.d_out, tile_of(op.d_out), queries.count, size);
-  load_queries(w, w.query, queries.count, size, op.scale);
+  load_queries(w, w.query, queries.count, size, op.forward.scale);
   load_transposed(w.d_out_t, w.d_out, queries.count, size);
 
   std::fill_n(w.peak, kTile, 0.0F);
   std::fill_n(w.d_mean, kTile, 0.0F);
-  std::copy_n(op.log_sum_exp.data<float>() + head * op.qkv.rows + queries.first, queries.count, w.peak);
-  const Tile out = tile_of(op.out);
+  std::copy_n(op.forward.log_sum_exp.data<float>() + head * op.forward.qkv.rows + queries.first, queries.count, w.peak);
+  const Tile out = tile_of(op.forward.out);
   for (int64_t i = 0; i < queries.count; ++i) w.d_mean[i] = dot(w.d_out.row(i), out.row(i), size);
 }
 
 // Leaves the unscaled gradient of a tile of queries in `w.query`, and adds to those of the keys and values.
 void attend_backward(const AttentionBackward& op, const Workspace& w, Span queries, Span segment, int64_t head,
                      int64_t kv_head) {
-  const HeadColumns qkv{op.qkv, op.heads};
-  const int64_t size = op.heads.size;
+  const HeadColumns qkv{op.forward.qkv, op.forward.heads};
+  const int64_t size = op.forward.heads.size;
   load_for_backward(op, w, queries, head);
   clear(w.result_t, size);
 
@@ -253,9 +255,9 @@ void attend_backward(const AttentionBackward& op, const Workspace& w, Span queri
 
 // What flows between a segment of queries and a segment of keys, for all the heads that share those keys.
 void pair_segments(const AttentionBackward& op, const Workspace& w, Span queries, Span keys, int64_t kv_head) {
-  const HeadColumns d_qkv{op.d_qkv, op.heads};
-  const int64_t size = op.heads.size;
-  const int64_t group = op.heads.query / op.heads.key_value;
+  const HeadColumns d_qkv{op.d_qkv, op.forward.heads};
+  const int64_t size = op.forward.heads.size;
+  const int64_t group = op.forward.heads.query / op.forward.heads.key_value;
   const bool accumulate = queries.first != keys.first;
 
   clear(w.d_key, keys.count);
@@ -264,27 +266,28 @@ void pair_segments(const AttentionBackward& op, const Workspace& w, Span queries
     for (int64_t offset = 0; offset < queries.count; offset += kTile) {
       const Span tile = queries.part(offset, kTile);
       attend_backward(op, w, tile, keys, head, kv_head);
-      copy_scaled(d_qkv.query(head, tile.first), accumulate, w.query, tile.count, size, op.scale);
+      copy_scaled(d_qkv.query(head, tile.first), accumulate, w.query, tile.count, size, op.forward.scale);
     }
   }
-  copy_scaled(d_qkv.key(kv_head, keys.first), accumulate, w.d_key, keys.count, size, op.scale);
+  copy_scaled(d_qkv.key(kv_head, keys.first), accumulate, w.d_key, keys.count, size, op.forward.scale);
   copy_scaled(d_qkv.value(kv_head, keys.first), accumulate, w.d_value, keys.count, size, 1);
 }
 
 // Each round takes the pairs of segments that lie one distance apart. No two of them share queries or keys, so they
 // add to `d_qkv` directly and in a fixed order, and no score is computed twice. Round 0 writes all of it first.
 void attention_backward(const Team& team, const AttentionBackward& op) {
-  const int64_t segments = ceil_div(op.rows.longest, kSegment);
+  const int64_t segments = ceil_div(op.forward.rows.longest, kSegment);
   for (int64_t distance = 0; distance < segments; ++distance) {
     const int64_t pairs = segments - distance;
-    team.for_tasks(op.rows.count() * pairs * op.heads.key_value, [&](int64_t task, int thread) HWY_ATTR {
-      const Span row = span_of(op.rows, task / op.heads.key_value / pairs);
-      const int64_t pair = task / op.heads.key_value % pairs;
-      const Span queries = row.part((pair + distance) * kSegment, kSegment);
-      if (queries.count <= 0) return;
-      pair_segments(op, Workspace(team, thread, op.heads), queries, row.part(pair * kSegment, kSegment),
-                    task % op.heads.key_value);
-    });
+    team.for_tasks(op.forward.rows.count() * pairs * op.forward.heads.key_value,
+                   [&](int64_t task, int thread) HWY_ATTR {
+                     const Span row = span_of(op.forward.rows, task / op.forward.heads.key_value / pairs);
+                     const int64_t pair = task / op.forward.heads.key_value % pairs;
+                     const Span queries = row.part((pair + distance) * kSegment, kSegment);
+                     if (queries.count <= 0) return;
+                     pair_segments(op, Workspace(team, thread, op.forward.heads), queries,
+                                   row.part(pair * kSegment, kSegment), task % op.forward.heads.key_value);
+                   });
   }
 }
 

@@ -58,12 +58,12 @@ class CpuBackend final : public Backend {
   void add_norm_backward(const AddNormBackward& op) override { cpu::add_norm_backward(team_, op); }
   void activate(const Activate& op) override { cpu::activate(team_, op); }
   void activate_backward(const ActivateBackward& op) override { cpu::activate_backward(team_, op); }
-  void rotate(const Rotate& op) override { cpu::rotate(team_, op); }
-  void rotate_backward(const RotateBackward& op) override { cpu::rotate_backward(team_, op); }
+  void rope(const Rope& op) override { cpu::rope(team_, op); }
+  void rope_backward(const RopeBackward& op) override { cpu::rope_backward(team_, op); }
   void attention(const Attention& op) override { cpu::attention(team_, op); }
   void attention_backward(const AttentionBackward& op) override { cpu::attention_backward(team_, op); }
   void cross_entropy(const CrossEntropy& op) override { cpu::cross_entropy(team_, op); }
-  void tally_logits(const SplitCrossEntropy& op) override { cpu::tally_logits(team_, op); }
+  void softmax_stats(const SplitCrossEntropy& op) override { cpu::softmax_stats(team_, op); }
   void split_cross_entropy(const SplitCrossEntropy& op) override { cpu::split_cross_entropy(team_, op); }
   void add_parts(const Tensor& total, const Tensor& parts) override { cpu::add_parts(team_, total, parts); }
 

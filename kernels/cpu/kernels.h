@@ -35,15 +35,15 @@ void activate(const Team& team, const Activate& op);
 void activate_backward(const Team& team, const ActivateBackward& op);
 
 int64_t rotary_scratch(const Workload& workload);
-void rotate(const Team& team, const Rotate& op);
-void rotate_backward(const Team& team, const RotateBackward& op);
+void rope(const Team& team, const Rope& op);
+void rope_backward(const Team& team, const RopeBackward& op);
 
 int64_t attention_scratch_per_thread(const Heads& heads);
 void attention(const Team& team, const Attention& op);
 void attention_backward(const Team& team, const AttentionBackward& op);
 
 void cross_entropy(const Team& team, const CrossEntropy& op);
-void tally_logits(const Team& team, const SplitCrossEntropy& op);
+void softmax_stats(const Team& team, const SplitCrossEntropy& op);
 void split_cross_entropy(const Team& team, const SplitCrossEntropy& op);
 
 void add_parts(const Team& team, const Tensor& total, const Tensor& parts);

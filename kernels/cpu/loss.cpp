@@ -12,7 +12,7 @@
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/reduction.h"
 #include "kernels/cpu/simd.h"
-#include "kernels/logit_tally.h"
+#include "kernels/softmax_stats.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace trainer::cpu::HWY_NAMESPACE {
@@ -35,7 +35,7 @@ float classify(const CrossEntropy& op, float* logits, int32_t target) {
     if (with_gradient) at.set(logits, weight);
     return weight;
   });
-  const LogitTally all{peak, total};
+  const SoftmaxStats all{peak, total, 0, 0};
   const float z_term = op.z_loss > 0 ? op.z_loss * log_partition(all) * log_partition(all) : 0;
   const float loss = std::log(total) + depth + z_term;
   if (!with_gradient) return loss;
@@ -58,11 +58,11 @@ void cross_entropy(const Team& team, const CrossEntropy& op) {
   });
 }
 
-LogitTally& tally_of(const SplitCrossEntropy& op, int64_t part, int64_t token) {
-  return reinterpret_cast<LogitTally*>(row_of(op.tallies, part))[token];
+SoftmaxStats& stats_of(const SplitCrossEntropy& op, int64_t part, int64_t token) {
+  return reinterpret_cast<SoftmaxStats*>(row_of(op.stats, part))[token];
 }
 
-void tally_logits(const Team& team, const SplitCrossEntropy& op) {
+void softmax_stats(const Team& team, const SplitCrossEntropy& op) {
   const int64_t count = op.own_vocab();
   team.for_rows(op.part.logits.rows, op.part.logits.cols, [&](int64_t token) HWY_ATTR {
     const float* logits = row_of(op.part.logits, token);
@@ -70,7 +70,7 @@ void tally_logits(const Team& team, const SplitCrossEntropy& op) {
     const float peak = std::max(max_of(logits, count) * op.logit_scale, std::numeric_limits<float>::lowest());
     const auto logit = [&](auto at) HWY_ATTR { return at.get(logits) * splat(op.logit_scale); };
     const auto weight = [&](auto at) HWY_ATTR { return power_of_two((logit(at) - splat(peak)) * splat(kLog2E)); };
-    tally_of(op, op.index, token) = {peak, sum_of(count, weight), op.part.smoothing > 0 ? sum_of(count, logit) : 0,
+    stats_of(op, op.index, token) = {peak, sum_of(count, weight), op.part.smoothing > 0 ? sum_of(count, logit) : 0,
                                      column >= 0 && column < count ? logits[column] * op.logit_scale : 0};
   });
 }
@@ -84,8 +84,8 @@ void split_cross_entropy(const Team& team, const SplitCrossEntropy& split) {
     if (op.gradient_scale > 0) std::fill(logits + count, logits + op.logits.cols, 0.0F);
     if (target == kNoTarget) return;
 
-    LogitTally all = tally_of(split, 0, token);
-    for (int64_t part = 1; part < split.tallies.rows; ++part) all = merged(all, tally_of(split, part, token));
+    SoftmaxStats all = stats_of(split, 0, token);
+    for (int64_t part = 1; part < split.stats.rows; ++part) all = merged(all, stats_of(split, part, token));
     const float loss = loss_of(all, op);
     if (op.loss) add_exactly(op.loss, loss);
     if (!(op.gradient_scale > 0)) return;
@@ -111,7 +111,7 @@ HWY_AFTER_NAMESPACE();
 namespace trainer::cpu {
 
 TRAINER_DISPATCH(cross_entropy, CrossEntropy)
-TRAINER_DISPATCH(tally_logits, SplitCrossEntropy)
+TRAINER_DISPATCH(softmax_stats, SplitCrossEntropy)
 TRAINER_DISPATCH(split_cross_entropy, SplitCrossEntropy)
 
 }  // namespace trainer::cpu

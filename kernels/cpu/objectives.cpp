@@ -19,7 +19,7 @@ class CpuObjectives final : public Objectives {
 
   void example_loss(const ExampleLoss& op) override { for_rows_of(op.outputs, op); }
   void hessian_product(const HessianProduct& op) override { for_rows_of(op.out, op); }
-  void keep_gaps(const KeepGaps& op) override { for_rows_of(op.drawn, op); }
+  void mask_targets(const MaskTargets& op) override { for_rows_of(op.drawn, op); }
   void log_probabilities(const LogProbabilities& op) override { for_rows_of(op.out, op); }
   void policy_loss(const PolicyLoss& op) override { for_rows_of(op.token_weights, op); }
 

@@ -30,7 +30,7 @@ HWY_INLINE void turn(float* head, int64_t size, const float* angles, float direc
   });
 }
 
-void rotate(const Team& team, const Rotate& op) {
+void rope(const Team& team, const Rope& op) {
   const int64_t size = op.heads.size;
   team.for_rows(op.qkv.rows, op.heads.rotated_width(), [&](int64_t token) HWY_ATTR {
     const float* angles = row_of(op.angles, op.rows.positions.data<int32_t>()[token]);
@@ -46,20 +46,20 @@ void rotate(const Team& team, const Rotate& op) {
   });
 }
 
-void rotate_backward(const Team& team, const RotateBackward& op) {
-  const int64_t size = op.heads.size;
-  const std::array weights{op.q_weight, op.k_weight};
+void rope_backward(const Team& team, const RopeBackward& op) {
+  const int64_t size = op.forward.heads.size;
+  const std::array weights{op.forward.q_weight, op.forward.k_weight};
   const std::array totals{op.d_q_weight, op.d_k_weight};
   sum_over_tokens(team, op.d_qkv.rows, totals, op.accumulate, [&](int64_t token, const auto& d_weights) HWY_ATTR {
-    const float* angles = row_of(op.angles, op.rows.positions.data<int32_t>()[token]);
-    for (int64_t column = 0; column < op.heads.rotated_width(); column += size) {
+    const float* angles = row_of(op.forward.angles, op.forward.rows.positions.data<int32_t>()[token]);
+    for (int64_t column = 0; column < op.forward.heads.rotated_width(); column += size) {
       float* d_head = row_of(op.d_qkv, token) + column;
       turn(d_head, size, angles, -1);
-      if (!op.q_weight) continue;
-      const size_t which = column < op.heads.out_width() ? 0 : 1;
-      const float* head = row_of(op.unnormed, token) + column;
+      if (!op.forward.q_weight) continue;
+      const size_t which = column < op.forward.heads.out_width() ? 0 : 1;
+      const float* head = row_of(op.forward.unnormed, token) + column;
       normalize_backward(NormKind::kRms, d_head, false, d_weights[which], d_head, head, size,
-                         moments_of(NormKind::kRms, head, size, op.eps), row_of(weights[which], 0));
+                         moments_of(NormKind::kRms, head, size, op.forward.eps), row_of(weights[which], 0));
     }
   });
 }
@@ -73,8 +73,8 @@ namespace trainer::cpu {
 
 int64_t rotary_scratch(const Workload& workload) { return partial_sum_floats(workload.tokens, 2, workload.heads.size); }
 
-TRAINER_DISPATCH(rotate, Rotate)
-TRAINER_DISPATCH(rotate_backward, RotateBackward)
+TRAINER_DISPATCH(rope, Rope)
+TRAINER_DISPATCH(rope_backward, RopeBackward)
 
 }  // namespace trainer::cpu
 #endif

@@ -15,7 +15,7 @@ set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
 set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 set_target_properties(trainer_kernels_cuda trainer_kernels_hopper PROPERTIES CUDA_STANDARD 20)
 
-set(nvcc_flags --expt-relaxed-constexpr -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers)
+set(nvcc_flags --expt-relaxed-constexpr -Xcompiler=-Wall,-Wextra)
 # A kernel that spills registers or uses local memory is a warning, and with TRAINER_WERROR an error.
 list(APPEND nvcc_flags -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
 if(TRAINER_WERROR)

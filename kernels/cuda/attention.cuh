@@ -22,20 +22,20 @@ struct Tiling {
   // Room for all 255 registers. Left to itself, the compiler spills a few to fit one more block.
   static constexpr int kLeastBlocks = 2;
   static constexpr int kPerWarp = kTokensPerWarp;
-  static constexpr int kPerCrew = kPerWarp;           // a crew is the warps that must take part in the same products
+  static constexpr int kPerMmaGroup = kPerWarp;  // an MMA group is the warps that must take part in the same products
   static constexpr int kMostSharedBytes = 99 * 1024;  // what every supported GPU gives a block
   static constexpr int kOwned = kWarps * kPerWarp;
   static constexpr int kFetched = kTokensPerFetch;  // streaming tokens that arrive together
   static constexpr int kStep = kTokensPerStep;      // and that a warp computes on together
   static constexpr int kStreamingRows = 4 * kFetched;
 
-  using Scores = Patch<kPerWarp, kStep>;
-  using Result = Patch<kPerWarp, kSize>;
+  using Scores = Accumulator<kPerWarp, kStep>;
+  using Result = Accumulator<kPerWarp, kSize>;
 
   // Where this warp's tokens start among the block's. The shuffle shows the compiler that all lanes agree, which spares
   // every branch on it the code for a divided warp.
   static DEVICE int warp_offset() { return __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0) * kPerWarp; }
-  static DEVICE int crew_offset() { return warp_offset(); }
+  static DEVICE int mma_group_offset() { return warp_offset(); }
 
   // Tokens stream as two vectors each, into one of two buffers. Those come first in shared memory.
   static DEVICE Tile streaming(int item, int vector) { return shared().from((item % 2 * 2 + vector) * kFetched); }
@@ -61,8 +61,8 @@ struct Tiling {
 
   // A product may still be under way when its function returns. This ends all but the last kLater, and must come
   // before their results are touched.
-  template <int kLater = 0, class... Patches>
-  static DEVICE void await(Patches&...) {}
+  template <int kLater = 0, class... Accumulators>
+  static DEVICE void await(Accumulators&...) {}
 
  private:
   static DEVICE Tile shared() { return {Layout::memory()}; }
@@ -146,9 +146,9 @@ class Schedule {
   int per_section_;
 };
 
-// Sets to minus infinity the scores of keys that come after their query. `query` and `key` are the patch's first.
+// Sets to minus infinity the scores of keys that come after their query. `query` and `key` are the accumulator's first.
 template <bool kKeysInRows, int kRows, int kColumns>
-DEVICE void hide_later_keys(Patch<kRows, kColumns>& scores, int query, int key) {
+DEVICE void hide_later_keys(Accumulator<kRows, kColumns>& scores, int query, int key) {
   if (key + (kKeysInRows ? kRows : kColumns) - 1 <= query) return;
   scores.for_each([&](float& score, int r, int c) {
     const int lead = scores.column(c) - scores.row(r);
@@ -167,11 +167,11 @@ class KeySweep {
     fetch(0);
   }
 
-  // Calls `visit(key, keys, values)` for each step of keys that any of this crew's queries may see.
+  // Calls `visit(key, keys, values)` for each step of keys that any of this MMA group's queries may see.
   template <class Visit>
   DEVICE void run(Visit visit) const {
-    const int query = first_query_ + S::crew_offset();
-    const int end = query < keys_.length ? min(query + S::kPerCrew, keys_.length) : 0;
+    const int query = first_query_ + S::mma_group_offset();
+    const int end = query < keys_.length ? min(query + S::kPerMmaGroup, keys_.length) : 0;
     const int items = (min(first_query_ + S::kOwned, keys_.length) - 1) / S::kFetched + 1;
     const auto use = [&](int item) {
 #pragma unroll 1

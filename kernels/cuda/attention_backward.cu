@@ -56,18 +56,18 @@ BackwardScratch take_scratch(Stream& stream, int64_t tokens, const Heads& heads)
 }  // namespace
 
 void attention_backward(Stream& stream, const AttentionBackward& op) {
-  with_element_type(op.qkv, {op.out, op.d_out, op.d_qkv}, [&]<class T>(T) {
-    const BackwardScratch scratch = take_scratch(stream, op.qkv.rows, op.heads);
-    if (hopper::has_attention(stream, op.qkv.dtype, op.heads)) {
+  with_element_type(op.forward.qkv, {op.forward.out, op.d_out, op.d_qkv}, [&]<class T>(T) {
+    const BackwardScratch scratch = take_scratch(stream, op.forward.qkv.rows, op.forward.heads);
+    if (hopper::has_attention(stream, op.forward.qkv.dtype, op.forward.heads)) {
       hopper::attention_backward(stream, op, scratch);
     } else {
-      with_head_size(op.heads.size, [&]<class Size>(Size) {
+      with_head_size(op.forward.heads.size, [&]<class Size>(Size) {
         launch_query_gradient<BackwardTiling<T, Size::value>>(stream, op, scratch);
         launch_key_gradient<BackwardTiling<T, Size::value>>(stream, op, scratch);
       });
     }
     if (scratch.shares.count == 1) return;
-    const dim3 blocks(ceil_div(op.qkv.rows * scratch.shares.width, kAddingThreads * kPackSize<T>));
+    const dim3 blocks(ceil_div(op.forward.qkv.rows * scratch.shares.width, kAddingThreads * kPackSize<T>));
     stream.launch_early("add_key_shares", add_key_shares_kernel<T>, {blocks, kAddingThreads}, op.d_qkv, scratch.shares);
   });
 }

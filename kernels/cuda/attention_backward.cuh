@@ -39,7 +39,7 @@ template <class S>
 DEVICE void prepare_queries(const AttentionBackward& op, const Job& job, int query, typename S::Tile tile,
                             float* deltas) {
   using T = typename S::T;
-  const Vectors<T> out = job.vectors<S>(op.out, job.head);
+  const Vectors<T> out = job.vectors<S>(op.forward.out, job.head);
   const Vectors<T> d_out = job.vectors<S>(op.d_out, job.head);
   tile.template for_own_rows<kWarp, S::kPerWarp>([&](int row) {
     const bool exists = query + row < job.length;
@@ -64,13 +64,13 @@ __global__ void __launch_bounds__(S::kThreads, S::kLeastBlocks)
   using Result = typename S::Result;
   const Job job = schedule.job();
   if (job.is_empty<S>()) return;
-  S::fetch_owned(0, job.vectors<S>(op.qkv, job.head), job.first_query<S>());
-  const KeySweep<S> sweep(job, op.qkv, op.heads);
+  S::fetch_owned(0, job.vectors<S>(op.forward.qkv, job.head), job.first_query<S>());
+  const KeySweep<S> sweep(job, op.forward.qkv, op.forward.heads);
 
   const int query = job.first_query<S>() + S::warp_offset();
-  const int64_t first = job.first_statistic(op.qkv, job.head) + query;
+  const int64_t first = job.first_statistic(op.forward.qkv, job.head) + query;
   const auto log_sum_exp = Floats<Result::kOwnRows>::from([&](int r) {
-    return query + Result::row(r) < job.length ? *element<float>(op.log_sum_exp, first + Result::row(r)) : 0;
+    return query + Result::row(r) < job.length ? *element<float>(op.forward.log_sum_exp, first + Result::row(r)) : 0;
   });
   const Tile staging = S::owned(1).from(S::warp_offset());
   float* warp_deltas = shared_statistics<S>() + S::warp_offset();
@@ -78,10 +78,10 @@ __global__ void __launch_bounds__(S::kThreads, S::kLeastBlocks)
   if (lane() < S::kPerWarp && query + lane() < job.length) deltas[first + lane()] = warp_deltas[lane()];
   const auto delta = Floats<Result::kOwnRows>::from([&](int r) { return warp_deltas[Result::row(r)]; });
 
-  const Tile queries = S::owned(0).from(S::crew_offset());
-  const Tile d_out = S::owned(1).from(S::crew_offset());
+  const Tile queries = S::owned(0).from(S::mma_group_offset());
+  const Tile d_out = S::owned(1).from(S::mma_group_offset());
 
-  const float scale = op.scale * kLog2E;
+  const float scale = op.forward.scale * kLog2E;
   Result d_queries{};
   sweep.run([&](int key, Tile keys, Tile values) {
     auto scores = dot_products<S::kPerWarp, S::kStep>(queries, keys);
@@ -95,7 +95,7 @@ __global__ void __launch_bounds__(S::kThreads, S::kLeastBlocks)
     S::await(d_queries);
   });
 
-  d_queries.for_each([&](float& value, int, int) { value *= op.scale; });
+  d_queries.for_each([&](float& value, int, int) { value *= op.forward.scale; });
   d_queries.write_to(job.vectors<S>(op.d_qkv, job.head), query, staging);
 }
 
@@ -112,8 +112,8 @@ __global__ void __launch_bounds__(S::kThreads, S::kLeastBlocks)
   const int key_head = job.head / shares.count;
   const int share = job.head % shares.count;
   const int first_key = job.rank * S::kOwned;
-  S::fetch_owned(0, job.vectors<S>(op.qkv, key_slot(op.heads, key_head)), first_key);
-  S::fetch_owned(1, job.vectors<S>(op.qkv, value_slot(op.heads, key_head)), first_key);
+  S::fetch_owned(0, job.vectors<S>(op.forward.qkv, key_slot(op.forward.heads, key_head)), first_key);
+  S::fetch_owned(1, job.vectors<S>(op.forward.qkv, value_slot(op.forward.heads, key_head)), first_key);
 
   // Moves on to the next item's first query, and says whether that begins another head.
   const auto advance = [&](int& query) {
@@ -122,7 +122,7 @@ __global__ void __launch_bounds__(S::kThreads, S::kLeastBlocks)
     return wraps;
   };
   const auto statistics_of = [](int item) { return shared_statistics<S>() + item % 2 * 2 * S::kFetched; };
-  const int group = group_size(op.heads);
+  const int group = group_size(op.forward.heads);
   const int items_per_head = (job.length - first_key - 1) / S::kFetched + 1;
   const int first_item = group * items_per_head * share / shares.count;
   const int end_item = group * items_per_head * (share + 1) / shares.count;
@@ -130,24 +130,25 @@ __global__ void __launch_bounds__(S::kThreads, S::kLeastBlocks)
   int next_head = key_head * group + first_item / items_per_head;
   int next_query = first_query;
   const auto fetch = [&](int item) {
-    S::fetch_streaming(item, job.vectors<S>(op.qkv, next_head), job.vectors<S>(op.d_out, next_head), next_query);
+    S::fetch_streaming(item, job.vectors<S>(op.forward.qkv, next_head), job.vectors<S>(op.d_out, next_head),
+                       next_query);
     static_assert(2 * S::kFetched <= S::kThreads);
     if (threadIdx.x < 2 * S::kFetched) {
       const int query = next_query + threadIdx.x % S::kFetched;
-      const float* source = threadIdx.x < S::kFetched ? element<float>(op.log_sum_exp, 0) : deltas;
+      const float* source = threadIdx.x < S::kFetched ? element<float>(op.forward.log_sum_exp, 0) : deltas;
       start_copy<sizeof(float)>(statistics_of(item) + threadIdx.x,
-                                source + job.first_statistic(op.qkv, next_head) + query, query < job.length);
+                                source + job.first_statistic(op.forward.qkv, next_head) + query, query < job.length);
     }
     if (advance(next_query)) ++next_head;
   };
   fetch(0);
 
   const auto of_column = [](const float* values, int c) { return load<2>(values + S::Scores::column(c & ~1))[c % 2]; };
-  const float scale = op.scale * kLog2E;
+  const float scale = op.forward.scale * kLog2E;
   const int key = first_key + S::warp_offset();
-  const int crew_key = first_key + S::crew_offset();
-  const Tile keys = S::owned(0).from(S::crew_offset());
-  const Tile values = S::owned(1).from(S::crew_offset());
+  const int mma_group_key = first_key + S::mma_group_offset();
+  const Tile keys = S::owned(0).from(S::mma_group_offset());
+  const Tile values = S::owned(1).from(S::mma_group_offset());
   typename S::Result d_keys{};
   typename S::Result d_values{};
 
@@ -155,7 +156,7 @@ __global__ void __launch_bounds__(S::kThreads, S::kLeastBlocks)
 #pragma unroll 1
     for (int offset = 0; offset < S::kFetched; offset += S::kStep) {
       const int query = first_query + offset;
-      if (query + S::kStep <= crew_key || query >= job.length) continue;
+      if (query + S::kStep <= mma_group_key || query >= job.length) continue;
       const Tile queries = S::streaming(item, 0).from(offset);
       const Tile d_out = S::streaming(item, 1).from(offset);
       const float* log_sum_exp = statistics_of(item) + offset;
@@ -177,17 +178,17 @@ __global__ void __launch_bounds__(S::kThreads, S::kLeastBlocks)
     advance(first_query);
   });
 
-  d_keys.for_each([&](float& value, int, int) { value *= op.scale; });
+  d_keys.for_each([&](float& value, int, int) { value *= op.forward.scale; });
   const auto write = [&](const typename S::Result& gradient, int slot, int vector) {
     if (shares.count == 1) {
       gradient.write_to(job.vectors<S>(op.d_qkv, slot), key, S::owned(vector).from(S::warp_offset()));
     } else {
-      float* first = shares.at(share, job.start) + (slot - op.heads.query) * S::kSize;
+      float* first = shares.at(share, job.start) + (slot - op.forward.heads.query) * S::kSize;
       gradient.write_to({first, shares.width, job.length}, key);
     }
   };
-  write(d_keys, key_slot(op.heads, key_head), 0);
-  write(d_values, value_slot(op.heads, key_head), 1);
+  write(d_keys, key_slot(op.forward.heads, key_head), 0);
+  write(d_values, value_slot(op.forward.heads, key_head), 1);
 }
 
 template <class S>
@@ -198,14 +199,14 @@ LaunchShape backward_shape(const Schedule& schedule) {
 
 template <class S>
 void launch_query_gradient(Stream& stream, const AttentionBackward& op, const BackwardScratch& scratch) {
-  const Schedule schedule(op.rows, op.heads.query, S::kOwned);
+  const Schedule schedule(op.forward.rows, op.forward.heads.query, S::kOwned);
   stream.launch_early("query_gradient", query_gradient_kernel<S>, backward_shape<S>(schedule), op, schedule,
                       scratch.deltas);
 }
 
 template <class S>
 void launch_key_gradient(Stream& stream, const AttentionBackward& op, const BackwardScratch& scratch) {
-  const Schedule schedule(op.rows, op.heads.key_value * scratch.shares.count, S::kOwned);
+  const Schedule schedule(op.forward.rows, op.forward.heads.key_value * scratch.shares.count, S::kOwned);
   stream.launch_early("key_gradient", key_gradient_kernel<S>, backward_shape<S>(schedule), op, schedule, scratch.deltas,
                       scratch.shares);
 }

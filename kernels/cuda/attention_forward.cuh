@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(S::kThreads, S::kLeastBlocks)
 
   const float scale = op.scale * kLog2E;
   const int query = job.first_query<S>() + S::warp_offset();
-  const Tile queries = S::owned(0).from(S::crew_offset());
+  const Tile queries = S::owned(0).from(S::mma_group_offset());
   typename S::Result out{};
   // Every query sees the first key, so the first step makes these finite.
   auto largest = Floats<kOwnRows>::from([](int) { return -CUDART_INF_F; });

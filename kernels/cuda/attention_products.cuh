@@ -14,7 +14,7 @@ DEVICE int lane() { return threadIdx.x % kWarp; }
 
 // A matrix in a warp's registers. Of each 8 x 8 square, a quad holds one row and each of its lanes two columns.
 template <int kRows, int kColumns>
-struct Patch {
+struct Accumulator {
   static constexpr int kOwnRows = kRows / 8;
   static constexpr int kOwnColumns = kColumns / kQuad;
   float values[kOwnRows][kOwnColumns];
@@ -86,12 +86,12 @@ DEVICE Fragment load_fragment(Tile<Bf16, kSize, Layout> tile, int row, int colum
   return f;
 }
 
-// The 16 x 16 part of `patch` at (row, column), as a left factor.
+// The 16 x 16 part of `accumulator` at (row, column), as a left factor.
 template <int kRows, int kColumns>
-DEVICE Fragment round_to_fragment(const Patch<kRows, kColumns>& patch, int row, int column) {
+DEVICE Fragment round_to_fragment(const Accumulator<kRows, kColumns>& accumulator, int row, int column) {
   Fragment f;
   UNROLL for (int square = 0; square < 4; ++square) {
-    const float* pair = &patch.values[row / 8 + square % 2][column / kQuad + square / 2 * 2];
+    const float* pair = &accumulator.values[row / 8 + square % 2][column / kQuad + square / 2 * 2];
     f.squares[square] = bf16_pair(pair[0], pair[1]);
   }
   return f;
@@ -99,7 +99,7 @@ DEVICE Fragment round_to_fragment(const Patch<kRows, kColumns>& patch, int row, 
 
 // The 16 x 16 part of `sum` at (row, column) += a b.
 template <int kRows, int kColumns>
-DEVICE void mma(Patch<kRows, kColumns>& sum, int row, int column, const Fragment& a, const Fragment& b) {
+DEVICE void mma(Accumulator<kRows, kColumns>& sum, int row, int column, const Fragment& a, const Fragment& b) {
   UNROLL for (int half = 0; half < 2; ++half) {
     float* top = &sum.values[row / 8][column / kQuad + 2 * half];
     float* bottom = &sum.values[row / 8 + 1][column / kQuad + 2 * half];
@@ -114,8 +114,8 @@ DEVICE void mma(Patch<kRows, kColumns>& sum, int row, int column, const Fragment
 
 // The dot products of kRows vectors of `left` with kColumns of `right`.
 template <int kRows, int kColumns, int kSize>
-DEVICE Patch<kRows, kColumns> dot_products(Tile<Bf16, kSize> left, Tile<Bf16, kSize> right) {
-  Patch<kRows, kColumns> result{};
+DEVICE Accumulator<kRows, kColumns> dot_products(Tile<Bf16, kSize> left, Tile<Bf16, kSize> right) {
+  Accumulator<kRows, kColumns> result{};
   UNROLL for (int k = 0; k < kSize; k += 16) {
     Fragment a[kRows / 16];
     UNROLL for (int row = 0; row < kRows; row += 16) a[row / 16] = load_fragment<Role::kLeftRows>(left, row, k);
@@ -128,8 +128,8 @@ DEVICE Patch<kRows, kColumns> dot_products(Tile<Bf16, kSize> left, Tile<Bf16, kS
 }
 
 template <int kRows, int kColumns, int kSize>
-DEVICE Patch<kRows, kColumns> dot_products(Tile<float, kSize> left, Tile<float, kSize> right) {
-  Patch<kRows, kColumns> result{};
+DEVICE Accumulator<kRows, kColumns> dot_products(Tile<float, kSize> left, Tile<float, kSize> right) {
+  Accumulator<kRows, kColumns> result{};
 #pragma unroll 2
   for (int k = 0; k < kSize; k += 4) {
     result.for_each([&](float& sum, int r, int c) {
@@ -143,7 +143,8 @@ DEVICE Patch<kRows, kColumns> dot_products(Tile<float, kSize> left, Tile<float, 
 
 // Adds to each row of `sum` the kDepth vectors of `tile`, weighted by that row of `weights`.
 template <int kRows, int kDepth, int kSize>
-DEVICE void add_weighted(Patch<kRows, kSize>& sum, const Patch<kRows, kDepth>& weights, Tile<Bf16, kSize> tile) {
+DEVICE void add_weighted(Accumulator<kRows, kSize>& sum, const Accumulator<kRows, kDepth>& weights,
+                         Tile<Bf16, kSize> tile) {
   UNROLL for (int k = 0; k < kDepth; k += 16) {
     Fragment a[kRows / 16];
     UNROLL for (int row = 0; row < kRows; row += 16) a[row / 16] = round_to_fragment(weights, row, k);
@@ -155,7 +156,8 @@ DEVICE void add_weighted(Patch<kRows, kSize>& sum, const Patch<kRows, kDepth>& w
 }
 
 template <int kRows, int kDepth, int kSize>
-DEVICE void add_weighted(Patch<kRows, kSize>& sum, const Patch<kRows, kDepth>& weights, Tile<float, kSize> tile) {
+DEVICE void add_weighted(Accumulator<kRows, kSize>& sum, const Accumulator<kRows, kDepth>& weights,
+                         Tile<float, kSize> tile) {
   // Each lane of a quad in turn lends the others its weights.
 #pragma unroll 1
   for (int lender = 0; lender < kQuad; ++lender) {

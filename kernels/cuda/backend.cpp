@@ -67,12 +67,12 @@ class CudaBackend final : public Backend {
   void add_norm_backward(const AddNormBackward& op) override { cuda::add_norm_backward(queue(), op); }
   void activate(const Activate& op) override { cuda::activate(queue(), op); }
   void activate_backward(const ActivateBackward& op) override { cuda::activate_backward(queue(), op); }
-  void rotate(const Rotate& op) override { cuda::rotate(queue(), op); }
-  void rotate_backward(const RotateBackward& op) override { cuda::rotate_backward(queue(), op); }
+  void rope(const Rope& op) override { cuda::rope(queue(), op); }
+  void rope_backward(const RopeBackward& op) override { cuda::rope_backward(queue(), op); }
   void attention(const Attention& op) override { cuda::attention(queue(), op); }
   void attention_backward(const AttentionBackward& op) override { cuda::attention_backward(queue(), op); }
   void cross_entropy(const CrossEntropy& op) override { cuda::cross_entropy(queue(), op); }
-  void tally_logits(const SplitCrossEntropy& op) override { cuda::tally_logits(queue(), op); }
+  void softmax_stats(const SplitCrossEntropy& op) override { cuda::softmax_stats(queue(), op); }
   void split_cross_entropy(const SplitCrossEntropy& op) override { cuda::split_cross_entropy(queue(), op); }
   void add_parts(const Tensor& total, const Tensor& parts) override { cuda::add_parts(queue(), total, parts); }
   void add_squares(const Tensor& sum, const Tensor& x) override { cuda::add_squares(queue(), sum, x); }

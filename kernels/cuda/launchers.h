@@ -24,8 +24,8 @@ void activate(Stream& stream, const Activate& op);
 void activate_backward(Stream& stream, const ActivateBackward& op);
 ScratchSize activation_scratch(const Workload& workload);
 
-void rotate(Stream& stream, const Rotate& op);
-void rotate_backward(Stream& stream, const RotateBackward& op);
+void rope(Stream& stream, const Rope& op);
+void rope_backward(Stream& stream, const RopeBackward& op);
 ScratchSize rotary_scratch(const Workload& workload);
 
 void attention(Stream& stream, const Attention& op);
@@ -33,7 +33,7 @@ void attention_backward(Stream& stream, const AttentionBackward& op);
 ScratchSize attention_scratch(const Workload& workload);
 
 void cross_entropy(Stream& stream, const CrossEntropy& op);
-void tally_logits(Stream& stream, const SplitCrossEntropy& op);
+void softmax_stats(Stream& stream, const SplitCrossEntropy& op);
 void split_cross_entropy(Stream& stream, const SplitCrossEntropy& op);
 
 void add_squares(Stream& stream, const Tensor& sum, const Tensor& x);

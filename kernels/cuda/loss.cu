@@ -6,7 +6,7 @@
 #include <cfloat>
 
 #include "kernels/cuda/reduce.cuh"
-#include "kernels/logit_tally.h"
+#include "kernels/softmax_stats.h"
 
 namespace trainer::cuda {
 namespace {
@@ -14,7 +14,7 @@ namespace {
 constexpr int kMostThreads = 1024;
 
 // Of the logits that a thread has seen.
-struct Tally {
+struct RunningStats {
   float largest = -FLT_MAX;  // not infinite, so that a logit of minus infinity can be taken from it
   float exponentials = 0;    // the sum of exp(logit - largest)
   float sum = 0;
@@ -79,23 +79,23 @@ __global__ void __launch_bounds__(kMostThreads) cross_entropy_kernel(const Cross
   const Pack<T> target_pack = owns_target ? load(logits + target_column) : Pack<T>{};
   const Pack<T> ragged_pack = owns_ragged ? load(logits + ragged_column) : Pack<T>{};
 
-  Tally tally;
+  RunningStats running;
   for_own_packs<T>(
       ragged_column, [&](int column) { return load(logits + column); },
       [&](int column, const Pack<T>& pack) {
         if (column < kept_columns) store(kept + column, pack);
-        tally.add<kSize>(pack, kSize);
+        running.add<kSize>(pack, kSize);
       });
-  if (owns_ragged) tally.add<kSize>(ragged_pack, vocab - ragged_column);
+  if (owns_ragged) running.add<kSize>(ragged_pack, vocab - ragged_column);
   UNROLL for (int i = 0; i < kSize; ++i) {
     if (owns_target && target_column + i == target) target_logit = target_pack[i];
   }
   __syncthreads();
   Team team;
-  tally.raise_to(team.max(tally.largest));
-  const Floats<2> totals = team.reduce<2>({tally.exponentials, tally.sum}, Sum{});
+  running.raise_to(team.max(running.largest));
+  const Floats<2> totals = team.reduce<2>({running.exponentials, running.sum}, Sum{});
 
-  const LogitTally all{tally.largest, totals[0], totals[1], target_logit};
+  const SoftmaxStats all{running.largest, totals[0], totals[1], target_logit};
   const float loss = loss_of(all, op);
   if (threadIdx.x == 0) add_exactly(element<int64_t>(op.loss, 0), loss);
   if (!(op.gradient_scale > 0)) return;
@@ -105,7 +105,7 @@ __global__ void __launch_bounds__(kMostThreads) cross_entropy_kernel(const Cross
   const float smoothed = scale * op.smoothing / vocab;
   const auto gradient_of = [&](const Pack<T>& pack) {
     return Floats<kSize>::from(
-        [&](int i) { return exponential(pack[i] - tally.largest) * per_exponential - smoothed; });
+        [&](int i) { return exponential(pack[i] - running.largest) * per_exponential - smoothed; });
   };
   for_own_packs<T>(
       ragged_column, [&](int column) { return column < kept_columns ? load(kept + column) : load(logits + column); },
@@ -124,27 +124,27 @@ __global__ void __launch_bounds__(kMostThreads) cross_entropy_kernel(const Cross
 }
 
 template <class T>
-__global__ void __launch_bounds__(kMostThreads) tally_logits_kernel(const SplitCrossEntropy op) {
+__global__ void __launch_bounds__(kMostThreads) softmax_stats_kernel(const SplitCrossEntropy op) {
   const int row = gridDim.x - 1 - blockIdx.x;
   const int count = op.own_vocab();
   const int target_column = int_at(op.part.targets, row) - op.first_id();
   const T* logits = element<T>(op.part.logits, row, 0);
-  Tally tally;
+  RunningStats running;
   float target_logit = 0;
   for_own_packs<T>(
       count, [&](int column) { return load(logits + column); },
       [&](int column, const Pack<T>& stored) {
         const auto pack = Floats<kPackSize<T>>::from([&](int i) { return stored[i] * op.logit_scale; });
-        tally.add<kPackSize<T>>(pack, count - column);
+        running.add<kPackSize<T>>(pack, count - column);
         UNROLL for (int i = 0; i < kPackSize<T>; ++i) target_logit =
             column + i == target_column ? pack[i] : target_logit;
       });
   Team team;
-  tally.raise_to(team.max(tally.largest));
-  const Floats<2> totals = team.reduce<2>({tally.exponentials, tally.sum}, Sum{});
+  running.raise_to(team.max(running.largest));
+  const Floats<2> totals = team.reduce<2>({running.exponentials, running.sum}, Sum{});
   target_logit = team.sum(target_logit);
   if (threadIdx.x == 0)
-    store(element<float>(op.tallies, op.index, 4 * row), Floats<4>{tally.largest, totals[0], totals[1], target_logit});
+    store(element<float>(op.stats, op.index, 4 * row), Floats<4>{running.largest, totals[0], totals[1], target_logit});
 }
 
 template <class T>
@@ -152,12 +152,12 @@ __global__ void __launch_bounds__(kMostThreads) split_cross_entropy_kernel(const
   const CrossEntropy& op = split.part;
   const int row = blockIdx.x;
   const int target = int_at(op.targets, row);
-  const auto tally_of = [&](int part) {
-    const Pack<float> pack = load(element<float>(split.tallies, part, 4 * row));
-    return LogitTally{pack[0], pack[1], pack[2], pack[3]};
+  const auto stats_of = [&](int part) {
+    const Pack<float> pack = load(element<float>(split.stats, part, 4 * row));
+    return SoftmaxStats{pack[0], pack[1], pack[2], pack[3]};
   };
-  LogitTally all = tally_of(0);
-  for (int part = 1; part < split.tallies.rows; ++part) all = merged(all, tally_of(part));
+  SoftmaxStats all = stats_of(0);
+  for (int part = 1; part < split.stats.rows; ++part) all = merged(all, stats_of(part));
   const float loss = loss_of(all, op);
   if (threadIdx.x == 0 && target != kNoTarget && present(op.loss)) add_exactly(element<int64_t>(op.loss, 0), loss);
   if (!(op.gradient_scale > 0)) return;
@@ -200,10 +200,10 @@ void cross_entropy(Stream& stream, const CrossEntropy& op) {
   });
 }
 
-void tally_logits(Stream& stream, const SplitCrossEntropy& op) {
+void softmax_stats(Stream& stream, const SplitCrossEntropy& op) {
   with_element_type(op.part.logits, {}, [&]<class T>(T) {
     const LaunchShape shape{dim3(op.part.logits.rows), dim3(threads_for(op.part.logits.cols * sizeof(T)))};
-    stream.launch("tally_logits", tally_logits_kernel<T>, shape, op);
+    stream.launch("softmax_stats", softmax_stats_kernel<T>, shape, op);
   });
 }
 

@@ -36,7 +36,7 @@ class Matmul {
     Owned<cublasLtMatrixLayout_t> out;
     Owned<cublasLtMatrixLayout_t> left;
     Owned<cublasLtMatrixLayout_t> right;
-    std::optional<cublasLtMatmulAlgo_t> algorithm;
+    std::optional<cublasLtMatmulAlgo_t> algorithm = {};
   };
 
   // All that a plan depends on. Addresses are no part of it, so a product has the same bits wherever its tensors lie.

@@ -29,7 +29,7 @@ class CudaObjectives final : public Objectives {
 
   void example_loss(const ExampleLoss& op) override { launch<kWarp>("example_loss", op, op.outputs.rows); }
   void hessian_product(const HessianProduct& op) override { launch<kWarp>("hessian_product", op, op.out.rows); }
-  void keep_gaps(const KeepGaps& op) override { launch<1>("keep_gaps", op, op.drawn.rows); }
+  void mask_targets(const MaskTargets& op) override { launch<1>("mask_targets", op, op.drawn.rows); }
   void log_probabilities(const LogProbabilities& op) override { launch<1>("log_probabilities", op, op.out.rows); }
   void policy_loss(const PolicyLoss& op) override { launch<1>("policy_loss", op, op.token_weights.rows); }
 

@@ -79,8 +79,8 @@ struct Place {
 };
 
 // Calls `visit(place, angles)` for every query and key head of this warp's tokens.
-template <class T, class Op, class Visit>
-DEVICE void for_own_heads(const Op& op, Visit visit) {
+template <class T, class Visit>
+DEVICE void for_own_heads(const Rope& op, Visit visit) {
   __shared__ __align__(kPackBytes) float staged[kWarps][kLargestHead];
   const int lane = thread_in_block() % kWarp;
   const int warp = thread_in_block() / kWarp;
@@ -107,13 +107,12 @@ DEVICE void for_own_heads(const Op& op, Visit visit) {
   }
 }
 
-template <class Op>
-DEVICE Tensor weight_for(const Op& op, int head) {
+DEVICE Tensor weight_for(const Rope& op, int head) {
   return {head < op.heads.query ? op.q_weight.address : op.k_weight.address};
 }
 
 template <class T, bool kNormed>
-__global__ void __launch_bounds__(kThreads) rotate_kernel(const Rotate op) {
+__global__ void __launch_bounds__(kThreads) rope_kernel(const Rope op) {
   await_earlier_kernels();
   for_own_heads<T>(op, [&](const Place<T>& place, const Halves<T>& angles) {
     Halves<T> x = place.read(op.qkv);
@@ -126,22 +125,22 @@ __global__ void __launch_bounds__(kThreads) rotate_kernel(const Rotate op) {
 }
 
 template <class T, bool kNormed>
-__global__ void __launch_bounds__(kThreads) rotate_backward_kernel(const RotateBackward op, const ColumnSums totals) {
+__global__ void __launch_bounds__(kThreads) rope_backward_kernel(const RopeBackward op, const ColumnSums totals) {
   await_earlier_kernels();
   Halves<T> d_q_weight{};
   Halves<T> d_k_weight{};
-  for_own_heads<T>(op, [&](const Place<T>& place, const Halves<T>& angles) {
+  for_own_heads<T>(op.forward, [&](const Place<T>& place, const Halves<T>& angles) {
     Halves<T> gradient = place.read(op.d_qkv).turned(angles, -1);
     if constexpr (kNormed) {
-      const Halves<T> x = place.read(op.unnormed);
-      const float scale = place.norm_scale(x, op.eps);
+      const Halves<T> x = place.read(op.forward.unnormed);
+      const float scale = place.norm_scale(x, op.forward.eps);
       const Halves<T> normalised = x * scale;
-      if (place.head < op.heads.query) {
+      if (place.head < op.forward.heads.query) {
         d_q_weight += gradient * normalised;
       } else if (place.has_work) {
         d_k_weight += gradient * normalised;
       }
-      gradient = gradient * place.read_weight(weight_for(op, place.head));
+      gradient = gradient * place.read_weight(weight_for(op.forward, place.head));
       gradient += normalised * -place.head_mean(gradient * normalised);
       gradient = gradient * scale;
     }
@@ -166,24 +165,24 @@ ColumnGrid checked_grid_for(const Tensor& qkv, const Heads& heads, bool with_sum
 
 }  // namespace
 
-void rotate(Stream& stream, const Rotate& op) {
+void rope(Stream& stream, const Rope& op) {
   const ColumnGrid grid = checked_grid_for(op.qkv, op.heads, /*with_sums=*/false);
   with_element_type(op.qkv, {op.q_weight, op.k_weight, op.unnormed}, [&]<class T>(T) {
-    stream.launch_early("rotate", op.q_weight ? rotate_kernel<T, true> : rotate_kernel<T, false>, grid.shape(), op);
+    stream.launch_early("rope", op.q_weight ? rope_kernel<T, true> : rope_kernel<T, false>, grid.shape(), op);
   });
 }
 
-void rotate_backward(Stream& stream, const RotateBackward& op) {
-  const ColumnGrid grid = checked_grid_for(op.d_qkv, op.heads, static_cast<bool>(op.q_weight));
-  with_element_type(op.d_qkv, {op.q_weight, op.k_weight, op.unnormed}, [&]<class T>(T) {
-    if (!op.q_weight)
-      return stream.launch_early("rotate_backward", rotate_backward_kernel<T, false>, grid.shape(), op, {});
-    const int64_t half = op.heads.size / 2;
+void rope_backward(Stream& stream, const RopeBackward& op) {
+  const ColumnGrid grid = checked_grid_for(op.d_qkv, op.forward.heads, static_cast<bool>(op.forward.q_weight));
+  with_element_type(op.d_qkv, {op.forward.q_weight, op.forward.k_weight, op.forward.unnormed}, [&]<class T>(T) {
+    if (!op.forward.q_weight)
+      return stream.launch_early("rope_backward", rope_backward_kernel<T, false>, grid.shape(), op, {});
+    const int64_t half = op.forward.heads.size / 2;
     float* d_q = op.d_q_weight.data<float>();
     float* d_k = op.d_k_weight.data<float>();
     const ColumnSums totals{
         {d_q, d_q + half, d_k, d_k + half}, half, op.accumulate, stream.scratch(grid.scratch(kTotals)).floats};
-    stream.launch_early("rotate_backward", rotate_backward_kernel<T, true>, grid.shape(kTotals), op, totals);
+    stream.launch_early("rope_backward", rope_backward_kernel<T, true>, grid.shape(kTotals), op, totals);
     totals.add_up(stream, grid);
   });
 }

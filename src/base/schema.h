@@ -25,7 +25,7 @@ class OptionSurvey {
   struct SurveyedSection {
     std::string section;  // its pointer
     std::string type;     // as given, or empty
-    std::vector<Declaration> declarations;
+    std::vector<Declaration> declarations = {};
   };
 
   void record(const Json& config, const std::vector<Declaration>& declarations);

@@ -11,8 +11,8 @@ int eval_command(Config config, const Arguments& arguments, Job& job) {
     rank.start_afresh();
     rank.announce(0);
     std::exception_ptr unreadable;
-    Watchdog watchdog(job, rank.device().kind, /*spans=*/nullptr);
-    const Evaluations results = evaluate(engine, watchdog, unreadable);
+    Watchdog watchdog(job, rank.device().kind);
+    const Evaluations results = engine.evaluator.evaluate(/*average=*/nullptr, watchdog, unreadable);
     results.report(0, rank.recipe().config, rank.log());
     const std::optional<Ending>& cut_short = results.cut_short;
     const int signal = cut_short ? cut_short->signal : 0;

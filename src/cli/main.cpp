@@ -10,7 +10,7 @@
 #include "cli/arguments.h"
 #include "comm/launch/spawn.h"
 #include "kernels/devices.h"
-#include "train/config.h"
+#include "train/plug_ins.h"
 
 namespace trainer {
 namespace {
@@ -30,7 +30,7 @@ int ranks_to_start(std::optional<int> nproc, int gpus) {
 
 // Reads the config, and from then on heeds the time limit and the STOP file.
 Config read_config_and_limits(const Invocation& invocation) {
-  Config config = load_config(invocation.arguments.config, invocation.arguments.overrides,
+  Config config = load_config(invocation.arguments.config, invocation.arguments.overrides, kPlugIns,
                               /*may_resume=*/invocation.command != Invocation::Command::kEval);
   if (invocation.command != Invocation::Command::kTrain) return config;
   if (invocation.arguments.deadline) stop_at(*invocation.arguments.deadline);
@@ -40,7 +40,7 @@ Config read_config_and_limits(const Invocation& invocation) {
 
 struct Request {
   CommandLine command;
-  std::optional<Config> config;
+  std::optional<Config> config = {};
 };
 
 // An error is kept until the ranks have met, so that even a typing error is reported once.

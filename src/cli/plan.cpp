@@ -4,9 +4,9 @@
 
 #include "base/printable.h"
 #include "base/text.h"
+#include "checkpoint/retention.h"
 #include "cli/commands.h"
 #include "kernels/devices.h"
-#include "train/checkpoint/retention.h"
 #include "train/description.h"
 #include "train/fitting.h"
 #include "train/rank.h"
@@ -17,16 +17,16 @@ namespace {
 struct Plan {
   const Recipe& recipe;
   Layout layout;
-  MemoryPlan memory;
+  MemoryPlan memory = {};
   int64_t free_bytes = 0;
-  DiskPlan disk;
+  DiskPlan disk = {};
 
   // The samples of a full mini-batch that each replica gets.
   std::vector<int64_t> shares() const {
-    const Cut cut{recipe.config.batch.global, recipe.config.batch.mini, layout.micro};
-    std::vector<int64_t> samples(layout.mesh.replicas.count);
-    for (int replica = 0; replica < layout.mesh.replicas.count; ++replica)
-      samples[replica] = cut.share(cut.mini, replica, layout.mesh.replicas.count);
+    const BatchSizes sizes{recipe.config.batch.global, recipe.config.batch.mini, layout.micro};
+    std::vector<int64_t> samples(layout.mesh.data_parallel.count);
+    for (int replica = 0; replica < layout.mesh.data_parallel.count; ++replica)
+      samples[replica] = sizes.share(sizes.mini, replica, layout.mesh.data_parallel.count);
     return samples;
   }
 };
@@ -39,10 +39,10 @@ Json as_record(const Plan& plan, const DeviceInfo& device) {
   return {{"event", "plan"},
           {"config", fit_to_show(*plan.recipe.config.resolved)},
           {"world_size", plan.layout.mesh.world.count},
-          {"replicas", plan.layout.mesh.replicas.count},
+          {"replicas", plan.layout.mesh.data_parallel.count},
           {"device", device_name(device)},
           {"precision", plan.layout.precision()},
-          {"parameters", plan.recipe.parameters().count_parameters()},
+          {"parameters", plan.recipe.model.parameters().count_parameters()},
           {"samples", plan.recipe.corpus.train.size()},
           {"steps_per_epoch", timeline.steps_per_epoch()},
           {"total_steps", timeline.total_steps()},
@@ -68,8 +68,8 @@ std::string describe_split(const Plan& plan) {
   const std::vector<int64_t> shares = plan.shares();
   for (auto first = shares.begin(); first != shares.end();) {
     const auto end = std::find_if(first, shares.end(), [&](int64_t share) { return share != *first; });
-    const auto lowest = (first - shares.begin()) * plan.layout.mesh.replica.count;
-    const auto highest = (end - shares.begin()) * plan.layout.mesh.replica.count - 1;
+    const auto lowest = (first - shares.begin()) * plan.layout.mesh.tensor_parallel.count;
+    const auto highest = (end - shares.begin()) * plan.layout.mesh.tensor_parallel.count - 1;
     const std::string ranks =
         lowest == highest ? fmt::format("rank {}", lowest) : fmt::format("ranks {}-{}", lowest, highest);
     text += fmt::format("  {:<14}{}\n", ranks,
@@ -117,7 +117,7 @@ void print_plan(Config config, const Arguments& arguments, const Job& job) {
   plan.memory = plan_memory(recipe, plan.layout, *place);
   plan.disk = plan_disk(recipe, checkpoint_bytes(recipe, plan.layout, *place));
   if (recipe.config.model.from) {
-    const WeightReader checked(*recipe.config.model.from, kModelStem, recipe.parameters());
+    const WeightReader checked(*recipe.config.model.from, kModelStem, recipe.model.parameters());
   }
 
   std::ranges::for_each(recipe.notes, note);

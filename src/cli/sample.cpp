@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cerrno>
+#include <cmath>
 #include <cstdio>
 #include <cstring>
 #include <nlohmann/json.hpp>
@@ -10,14 +11,13 @@
 #include "base/utf8.h"
 #include "cli/commands.h"
 #include "comm/launch/cores.h"
-#include "generate/flat_weights.h"
+#include "config/manifest.h"
 #include "generate/generator.h"
 #include "kernels/devices.h"
-#include "model/hf_config.h"
-#include "model/misfit.h"
+#include "model/families/families.h"
+#include "model/model_instance.h"
 #include "model/weight_files.h"
 #include "tokenize/tokenizer.h"
-#include "train/checkpoint/checkpoint_files.h"
 
 namespace trainer {
 namespace {
@@ -52,8 +52,9 @@ std::unique_ptr<Backend> open_device(const std::string& device) {
   return open_cpu(requested_threads(current_environment()).value_or(cores));
 }
 
-DType choose_type(const std::string& precision, const Architecture& model, const DeviceInfo& device) {
-  if (const auto misfit = find_misfit(model, device)) throw InputError("{}; use --device cpu", misfit->why);
+DType choose_type(const std::string& precision, const TransformerSpec& model, const DeviceInfo& device) {
+  if (const auto unsupported = find_unsupported_shape(model, device))
+    throw InputError("{}; use --device cpu", unsupported->why);
   if (precision == "fp32") return DType::kF32;
   if (device.kind == DeviceKind::kCpu) throw InputError("--precision: bf16 needs a GPU; the CPU computes in fp32");
   return DType::kBf16;
@@ -61,14 +62,23 @@ DType choose_type(const std::string& precision, const Architecture& model, const
 
 // All that takes device memory.
 struct LoadedModel {
-  LoadedModel(const Architecture& model, const TransformerLayout& layout, const Generator::Capacity& capacity,
-              Backend& backend, Memory from)
+  LoadedModel(const ModelSpec& spec, const Generator::Capacity& capacity, Backend& backend, Memory from)
       : memory(std::move(from)),
-        weights(layout.table, capacity.dtype, backend, memory),
-        generator(model, layout, capacity, backend, memory) {}
+        instance(spec, {.dtype = capacity.dtype}, backend, memory),
+        generator(instance.transformer_layers(), capacity, backend, memory) {}
+
+  // Values that are not finite would otherwise only show as nonsense.
+  void load(const WeightReader& files) {
+    instance.load([&](const Parameter& parameter, int64_t first, std::span<float> values) {
+      files(parameter, first, values);
+      if (!std::ranges::all_of(values, [](float value) { return std::isfinite(value); }))
+        throw InputError("the tensor {} has values that are not finite", parameter.name);
+    });
+    generator.prepare();
+  }
 
   Memory memory;
-  FlatWeights weights;
+  ModelInstance instance;
   Generator generator;
 };
 
@@ -89,7 +99,8 @@ void show(const std::string& text) {
 
 void sample_command(const SampleArguments& arguments) {
   const fs::path folder = find_model(follow_pointer(arguments.model));
-  const Architecture model = parse_hf_config(read_json(folder / "config.json"), (folder / "config.json").string());
+  const ModelSpec spec{parse_hf_config(read_json(folder / "config.json"), (folder / "config.json").string())};
+  const TransformerSpec& model = *spec.transformer;
   const Tokenizer tokenizer = Tokenizer::of_model(folder, arguments.chat);
   const std::vector<int32_t> prompt = encode_prompt(arguments, tokenizer);
   if (std::ssize(prompt) > model.context) {
@@ -101,19 +112,17 @@ void sample_command(const SampleArguments& arguments) {
   for (const int32_t id : prompt) text.add(id);
   text.flush();
 
-  const TransformerLayout layout(model);
-  const WeightReader files(folder, kModelStem, layout.table);
+  const WeightReader files(folder, kModelStem, spec.parameters());
   verify_weights(folder);
   const std::unique_ptr<Backend> backend = open_device(arguments.device);
   const Generator::Capacity capacity{
       .dtype = choose_type(arguments.precision, model, backend->info()),
       .rows = 1,
       .context = std::min(model.context, std::ssize(prompt) + arguments.max_new_tokens - 1)};
-  require_room(LoadedModel(model, layout, capacity, *backend, Memory::counting(*backend)).memory.plan(),
-               capacity.context, backend->info());
-  LoadedModel loaded(model, layout, capacity, *backend, Memory::on(*backend));
-  at_place(folder.string(), [&] { loaded.weights.load(std::cref(files)); });
-  loaded.generator.prepare();
+  require_room(LoadedModel(spec, capacity, *backend, Memory::counting(*backend)).memory.plan(), capacity.context,
+               backend->info());
+  LoadedModel loaded(spec, capacity, *backend, Memory::on(*backend));
+  at_place(folder.string(), [&] { loaded.load(files); });
 
   const Generator::Prompt request{prompt, random_key(arguments.seed, Purpose::kSampling)};
   const Generator::Options options{
@@ -123,7 +132,7 @@ void sample_command(const SampleArguments& arguments) {
   std::string opening = arguments.chat ? "" : with_valid_utf8(arguments.prompt);  // shown once the prompt is accepted
   bool stopped = false;
   const auto completions =
-      loaded.generator.generate(loaded.weights.flat(), {&request, 1}, options, [&](size_t, int32_t id) {
+      loaded.generator.generate(loaded.instance.weights(), {&request, 1}, options, [&](size_t, int32_t id) {
         stopped = std::ranges::count(options.stop_tokens, id) > 0;
         show(std::exchange(opening, {}) + (stopped ? "" : text.add(id)));
       });

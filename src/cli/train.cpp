@@ -1,9 +1,9 @@
 #include <nlohmann/json.hpp>
 
 #include "base/text.h"
+#include "checkpoint/resume.h"
+#include "checkpoint/retention.h"
 #include "cli/commands.h"
-#include "train/checkpoint/resume.h"
-#include "train/checkpoint/retention.h"
 #include "train/loop.h"
 #include "train/rank.h"
 
@@ -69,8 +69,8 @@ int train(Rank& rank, const Arguments& arguments, Job& job) {
   FailureRecord failure(rank.recipe(), job);
 
   Engine& engine = rank.build_engine();
-  if (job.rank() == 0) plan_disk(rank.recipe(), bytes_of(engine.saved_states)).require_room(config.output);
-  checkpoint ? load_checkpoint(*checkpoint, engine) : rank.start_afresh();
+  if (job.rank() == 0) plan_disk(rank.recipe(), bytes_of(engine.collector->states())).require_room(config.output);
+  checkpoint ? load_checkpoint(config.output, *checkpoint, *engine.state) : rank.start_afresh();
   job.barrier();  // the history is cut only once every rank is ready to go on
   if (!checkpoint && job.rank() == 0) {
     set_earlier_records_aside(config.output);
@@ -84,11 +84,15 @@ int train(Rank& rank, const Arguments& arguments, Job& job) {
     progress.evaluation_owed = true;
   rank.announce(progress.clock.step);
 
-  Spans spans(engine.backend.stopwatch(), config.trace ? kMostSpansInTrace / job.size() : 0);
-  Watchdog watchdog(job, rank.device().kind, &spans);
-  CheckpointWriter checkpoints(engine, identity, output, watchdog, job, rank.log());
-  Loop loop(engine, {progress, evaluation_logged, arguments.stop_after}, checkpoints, failure, watchdog, spans,
-            rank.log(), job);
+  Spans spans(rank.backend().stopwatch(), config.trace ? kMostSpansInTrace / job.size() : 0);
+  Watchdog watchdog(job, rank.device().kind, [&] { return spans.computation(); });
+  CheckpointWriter checkpoints(rank.recipe(), *engine.collector, rank.backend(), identity, output, watchdog, job,
+                               rank.log());
+  Stepper stepper(rank.recipe(), *engine.state, *engine.objective, engine.statistics, *engine.events, spans, job);
+  Loop loop(rank.recipe(), {progress, evaluation_logged, arguments.stop_after},
+            {stepper, engine.evaluator, *engine.state, *engine.events, engine.statistics, rank.backend(), checkpoints,
+             failure, watchdog, spans, rank.log()},
+            job);
   const int status = or_fail(job, [&] { return loop.run(); });
   if (job.rank() == 0 && !output.is_lost()) remove_stop_file();
   if (config.trace) write_trace(spans, config.output, job);

@@ -13,6 +13,23 @@ struct Grouping {
   int first_with(int rank) const { return rank - index_of(rank) * stride; }
 };
 
+class Communicator;
+
+// Stands for one collective that has been started. A default-made ticket has nothing to wait for.
+class [[nodiscard]] Ticket {
+ public:
+  Ticket() = default;
+  Ticket(Communicator& issuer, uint64_t number) : issuer_(&issuer), number_(number) {}
+
+  // Work that is queued on the back end after this call sees the results of that collective, and of those that its
+  // communicator started before it. Later ones go on running. With a GPU the host does not wait.
+  void wait() const;
+
+ private:
+  Communicator* issuer_ = nullptr;
+  uint64_t number_ = 0;
+};
+
 // Collectives over a group of ranks, in place on a back end's tensors: NCCL for GPUs, a ring for CPUs.
 //
 // A collective starts once the work queued on the back end so far has finished, and runs beside whatever is queued
@@ -25,16 +42,22 @@ class Communicator {
   virtual ~Communicator() = default;
 
   // Sums fp32 or int64, and on GPUs bf16. All ranks get the same bits.
-  virtual void all_reduce(const Tensor& tensor) = 0;
+  virtual Ticket all_reduce(const Tensor& tensor) = 0;
   // The tensor is as many equal parts as there are ranks. Part r gets its sum on rank r; the others become undefined.
-  virtual void reduce_scatter(const Tensor& tensor) = 0;
+  virtual Ticket reduce_scatter(const Tensor& tensor) = 0;
   // Part r is sent from rank r to all others. Any element type.
-  virtual void all_gather(const Tensor& tensor) = 0;
+  virtual Ticket all_gather(const Tensor& tensor) = 0;
 
-  // Work queued on the back end after this call sees the results of all earlier collectives.
-  // With a GPU the host does not wait.
-  virtual void join() = 0;
+ private:
+  friend class Ticket;
+
+  // Collectives are numbered from 1, in the order in which they were started.
+  virtual void wait_for(uint64_t number) = 0;
 };
+
+inline void Ticket::wait() const {
+  if (issuer_ != nullptr) issuer_->wait_for(number_);
+}
 
 // A rank's place in a group. There is no communicator while memory is only being counted.
 struct Group {

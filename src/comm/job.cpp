@@ -20,10 +20,10 @@ namespace {
 // A single rank holds every sum and every part already.
 class LoneCommunicator final : public Communicator {
  public:
-  void all_reduce(const Tensor& /*tensor*/) override {}
-  void reduce_scatter(const Tensor& /*tensor*/) override {}
-  void all_gather(const Tensor& /*tensor*/) override {}
-  void join() override {}
+  Ticket all_reduce(const Tensor& /*tensor*/) override { return {}; }
+  Ticket reduce_scatter(const Tensor& /*tensor*/) override { return {}; }
+  Ticket all_gather(const Tensor& /*tensor*/) override { return {}; }
+  void wait_for(uint64_t /*number*/) override {}
 };
 
 // The usual soft limit is 1,024. Rank 0 has a connection for every rank, and a cached shard in use takes a file.

@@ -2,6 +2,7 @@
 #include <cuda_runtime_api.h>
 #include <nccl.h>
 
+#include <algorithm>
 #include <condition_variable>
 #include <cstdlib>
 #include <cstring>
@@ -119,45 +120,51 @@ class NcclCommunicator final : public Communicator {
       : rank_(rank),
         size_(size),
         connection_(std::move(connection)),
-        compute_stream_(static_cast<cudaStream_t>(backend.stream())) {}
-
-  void all_reduce(const Tensor& tensor) override {
-    const ncclDataType_t type = type_of_sum(tensor);
-    if (tensor.size() == 0) return;
-    check(ncclAllReduce(tensor.address, tensor.address, tensor.size(), type, ncclSum, connection_->comm(),
-                        after_computation()),
-          "all-reduce");
+        compute_stream_(static_cast<cudaStream_t>(backend.stream())) {
+    std::generate_n(std::back_inserter(finished_), kEvents, make_event);
   }
 
-  void reduce_scatter(const Tensor& tensor) override {
+  Ticket all_reduce(const Tensor& tensor) override {
+    const ncclDataType_t type = type_of_sum(tensor);
+    return start(tensor, "all-reduce", [&](ncclComm_t comm, cudaStream_t stream) {
+      return ncclAllReduce(tensor.address, tensor.address, tensor.size(), type, ncclSum, comm, stream);
+    });
+  }
+
+  Ticket reduce_scatter(const Tensor& tensor) override {
     const ncclDataType_t type = type_of_sum(tensor);
     const Tensor mine = own_part(tensor);
-    if (tensor.size() == 0) return;
-    check(ncclReduceScatter(tensor.address, mine.address, mine.size(), type, ncclSum, connection_->comm(),
-                            after_computation()),
-          "reduce-scatter");
+    return start(tensor, "reduce-scatter", [&](ncclComm_t comm, cudaStream_t stream) {
+      return ncclReduceScatter(tensor.address, mine.address, mine.size(), type, ncclSum, comm, stream);
+    });
   }
 
-  void all_gather(const Tensor& tensor) override {
+  Ticket all_gather(const Tensor& tensor) override {
     const Tensor mine = own_part(tensor);
-    if (tensor.size() == 0) return;
-    check(
-        ncclAllGather(mine.address, tensor.address, mine.bytes(), ncclUint8, connection_->comm(), after_computation()),
-        "all-gather");
+    return start(tensor, "all-gather", [&](ncclComm_t comm, cudaStream_t stream) {
+      return ncclAllGather(mine.address, tensor.address, mine.bytes(), ncclUint8, comm, stream);
+    });
   }
-
-  void join() override { order(connection_->stream(), communicated_, compute_stream_); }
 
  private:
-  // A wait refers to the event as it was recorded at the time, so one event serves for all calls.
-  static void order(cudaStream_t earlier, const Event& event, cudaStream_t later) {
-    check(cudaEventRecord(event.get(), earlier), "record an event");
-    check(cudaStreamWaitEvent(later, event.get(), 0), "order two streams");
+  // Collectives take the events in turn. A ticket whose event has been taken again waits for a later collective than
+  // its own, which is slower but never wrong.
+  static constexpr size_t kEvents = 256;
+
+  template <class Launch>
+  Ticket start(const Tensor& tensor, const char* action, const Launch& launch) {
+    if (tensor.size() == 0) return {*this, started_};
+    const cudaStream_t stream = connection_->stream();
+    // A wait refers to the event as it was recorded at the time, so one event serves for all calls.
+    check(cudaEventRecord(computed_.get(), compute_stream_), "record an event");
+    check(cudaStreamWaitEvent(stream, computed_.get(), 0), "order two streams");
+    check(launch(connection_->comm(), stream), action);
+    check(cudaEventRecord(finished_[++started_ % kEvents].get(), stream), "record an event");
+    return {*this, started_};
   }
 
-  cudaStream_t after_computation() {
-    order(compute_stream_, computed_, connection_->stream());
-    return connection_->stream();
+  void wait_for(uint64_t number) override {
+    check(cudaStreamWaitEvent(compute_stream_, finished_[number % kEvents].get(), 0), "order two streams");
   }
 
   Tensor own_part(const Tensor& tensor) const {
@@ -171,7 +178,8 @@ class NcclCommunicator final : public Communicator {
   std::shared_ptr<Connection> connection_;
   cudaStream_t compute_stream_;
   Event computed_ = make_event();
-  Event communicated_ = make_event();
+  std::vector<Event> finished_;
+  uint64_t started_ = 0;
 };
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include "comm/ring.h"
 
 #include <condition_variable>
+#include <deque>
 #include <mutex>
 
 #include "base/error.h"
@@ -35,47 +36,47 @@ class RingCommunicator final : public Communicator {
 
   // When an exception is on its way to ending the job, the other ranks may never join what is queued.
   ~RingCommunicator() override {
-    if (std::uncaught_exceptions() == 0) join();
+    if (std::uncaught_exceptions() == 0) wait_for(started_);
     worker_.request_stop();
     neighbours_->interrupt();
     worker_.join();
-    if (unfinished_ > 0) neighbours_->sever();
+    if (finished_ < started_) neighbours_->sever();
   }
 
-  void all_reduce(const Tensor& tensor) override {
+  Ticket all_reduce(const Tensor& tensor) override {
     require_summable(tensor);
-    enqueue({tensor, /*sums=*/true, /*gathers=*/true});
+    return enqueue({tensor, /*sums=*/true, /*gathers=*/true});
   }
 
-  void reduce_scatter(const Tensor& tensor) override {
+  Ticket reduce_scatter(const Tensor& tensor) override {
     require_summable(tensor);
     require_equal_parts(tensor, size_);
-    enqueue({tensor, /*sums=*/true, /*gathers=*/false});
+    return enqueue({tensor, /*sums=*/true, /*gathers=*/false});
   }
 
-  void all_gather(const Tensor& tensor) override {
+  Ticket all_gather(const Tensor& tensor) override {
     require_equal_parts(tensor, size_);
-    enqueue({tensor, /*sums=*/false, /*gathers=*/true});
-  }
-
-  void join() override {
-    std::unique_lock lock(mutex_);
-    idle_.wait(lock, [&] { return unfinished_ == 0; });
+    return enqueue({tensor, /*sums=*/false, /*gathers=*/true});
   }
 
  private:
+  void wait_for(uint64_t number) override {
+    std::unique_lock lock(mutex_);
+    progressed_.wait(lock, [&] { return finished_ >= number; });
+  }
+
   // The CPU back end has done its work when its calls return, so a collective can start at once.
-  void enqueue(const Collective& collective) {
-    if (collective.tensor.size() == 0) return;
+  Ticket enqueue(const Collective& collective) {
     const std::lock_guard lock(mutex_);
     queue_.push_back(collective);
-    ++unfinished_;
     queued_.notify_one();
+    return {*this, ++started_};
   }
 
   // A part's terms are always added in the same order.
   void run(const Collective& collective) {
     const Tensor& tensor = collective.tensor;
+    if (tensor.size() == 0) return;
     const auto part_behind = [&](int distance) {
       const int owner = (index_ + size_ - distance) % size_;
       const int64_t first = tensor.size() * owner / size_;
@@ -91,21 +92,20 @@ class RingCommunicator final : public Communicator {
   }
 
   void work(const std::stop_token& stop) {
-    std::vector<Collective> batch;
     std::unique_lock lock(mutex_);
     while (queued_.wait(lock, stop, [&] { return !queue_.empty(); })) {
-      batch.swap(queue_);
+      const Collective next = queue_.front();
+      queue_.pop_front();
       lock.unlock();
       try {
-        for (const Collective& collective : batch) run(collective);
+        run(next);
       } catch (const std::exception& error) {
         if (stop.stop_requested()) return;
         channel_.fail(Blame::kSymptom, kExitFailure, fmt::format("a collective failed: {}", error.what()));
       }
       lock.lock();
-      unfinished_ -= batch.size();
-      batch.clear();
-      if (unfinished_ == 0) idle_.notify_one();
+      ++finished_;
+      progressed_.notify_one();
     }
   }
 
@@ -116,9 +116,10 @@ class RingCommunicator final : public Communicator {
 
   std::mutex mutex_;
   std::condition_variable_any queued_;
-  std::condition_variable idle_;
-  std::vector<Collective> queue_;
-  size_t unfinished_ = 0;
+  std::condition_variable progressed_;
+  std::deque<Collective> queue_;
+  uint64_t started_ = 0;
+  uint64_t finished_ = 0;
   std::jthread worker_;
 };
 

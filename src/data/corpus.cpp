@@ -25,7 +25,7 @@ Dataset& rows_named(const std::string& name, NamedRows& sets) {
 
 struct Split {
   Dataset train;
-  Dataset eval;
+  Dataset eval = {};
 };
 
 // The rows that are left keep their order, and those that are held out are shuffled, so that `eval.samples` too is a

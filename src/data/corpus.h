@@ -9,7 +9,7 @@ namespace trainer {
 
 struct EvalSet {
   std::string name;  // empty for the set of all entries without one
-  Mixture samples;
+  Mixture samples = {};
 };
 
 struct Corpus {

@@ -13,9 +13,9 @@ namespace trainer {
 std::vector<fs::path> list_files(const std::string& pattern);
 
 struct Listing {
-  std::vector<std::string> mds_sets;  // folders or URLs
-  std::vector<fs::path> files;        // outside those folders
-  std::vector<fs::path> labels;       // for arrays of examples: one for each of those files, or none
+  std::vector<std::string> mds_sets = {};  // folders or URLs
+  std::vector<fs::path> files = {};        // outside those folders
+  std::vector<fs::path> labels = {};       // for arrays of examples: one for each of those files, or none
 };
 
 // The same, but a URL is allowed too, and the files of an MDS data set stand as one.

@@ -30,9 +30,9 @@ struct ExampleOptions {
 struct DataOptions {
   struct Entry {
     std::string path;
-    std::string name;
-    std::optional<double> weight;
-    std::string labels;  // of examples that are an array
+    std::string name = {};
+    std::optional<double> weight = {};
+    std::string labels = {};  // of examples that are an array
   };
 
   std::vector<Entry> train;

@@ -16,9 +16,9 @@ namespace trainer {
 // The part of a source's data that `Source::identify` skips in order to be quick. Checkpoints keep a hash of it too, so
 // that a resumed run notices a change there.
 struct UnhashedData {
-  std::string form;  // only data of the same form can be compared: the files' names, or a server's address
-  std::vector<WatchedFile> files;  // to be hashed whole
-  std::string version;             // what stands for the rest, such as the date that a server gives
+  std::string form = {};  // only data of the same form can be compared: the files' names, or a server's address
+  std::vector<WatchedFile> files = {};  // to be hashed whole
+  std::string version = {};             // what stands for the rest, such as the date that a server gives
 };
 
 using WatchedFiles = std::set<const WatchedFile*>;

@@ -14,7 +14,7 @@ namespace {
 
 struct Collective {
   const char* name;
-  void (Communicator::*run)(const Tensor&);
+  Ticket (Communicator::*run)(const Tensor&);
   bool sums;
   bool spreads;  // every rank gets every part
 };
@@ -34,8 +34,7 @@ int64_t count_wrong(const Collective& collective, DType dtype, Backend& backend,
   for (int64_t i = 0; i < std::ssize(mine); ++i) mine[i] = term(group.index, group.count, i);
   Trial trial(backend, dtype, {});
   const Tensor tensor = trial.filled(dtype, std::ssize(mine), 1, mine);
-  (group.communicator->*collective.run)(tensor);
-  group.communicator->join();
+  (group.communicator->*collective.run)(tensor).wait();
 
   const std::vector<double> values = trial.read(tensor);
   int64_t wrong = 0;
@@ -59,8 +58,7 @@ double seconds_for(const Collective& collective, const Tensor& tensor, Backend& 
     backend.synchronize();
     job.barrier();
     const auto started = std::chrono::steady_clock::now();
-    (communicator.*collective.run)(tensor);
-    communicator.join();
+    (communicator.*collective.run)(tensor).wait();
     backend.synchronize();
     double slowest = 0;
     for (const std::string& seconds :

@@ -23,7 +23,7 @@ struct Finding {
   std::string subject;
   std::string text;
   Verdict verdict = Verdict::kFine;
-  std::string advice;  // what to do next, unless all is fine
+  std::string advice = {};  // what to do next, unless all is fine
 };
 
 using Findings = std::vector<Finding>;

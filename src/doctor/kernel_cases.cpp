@@ -127,29 +127,28 @@ void activate_backward(Trial& t) {
   }
 }
 
-Rotate rotate_heads(Trial& t, int64_t size) {
+Rope rope_heads(Trial& t, int64_t size) {
   const Heads heads = heads_of(size);
-  const Rotate op{t.result(t.random(kTokens, heads.qkv_width())),
-                  heads,
-                  rows(t),
-                  t.random_f32(kFirstRow, size),
-                  t.random(size, 1),
-                  t.random(size, 1),
-                  1e-5F,
-                  t.output(kTokens, heads.rotated_width())};
-  t->rotate(op);
+  const Rope op{t.result(t.random(kTokens, heads.qkv_width())),
+                heads,
+                rows(t),
+                t.random_f32(kFirstRow, size),
+                t.random(size, 1),
+                t.random(size, 1),
+                1e-5F,
+                t.output(kTokens, heads.rotated_width())};
+  t->rope(op);
   return op;
 }
 
-void rotate(Trial& t) {
-  for (const int64_t size : t.head_sizes()) rotate_heads(t, size);
+void rope(Trial& t) {
+  for (const int64_t size : t.head_sizes()) rope_heads(t, size);
 }
 
-void rotate_backward(Trial& t) {
+void rope_backward(Trial& t) {
   for (const int64_t size : t.head_sizes()) {
-    const Rotate op = rotate_heads(t, size);
-    t->rotate_backward({t.result(t.random(kTokens, op.qkv.cols)), op.heads, op.rows, op.angles, op.q_weight,
-                        op.k_weight, op.eps, op.unnormed, t.output_f32(size), t.output_f32(size)});
+    const Rope op = rope_heads(t, size);
+    t->rope_backward({op, t.result(t.random(kTokens, op.qkv.cols)), t.output_f32(size), t.output_f32(size)});
   }
 }
 
@@ -172,8 +171,7 @@ void attention(Trial& t) {
 void attention_backward(Trial& t) {
   for (const int64_t size : t.head_sizes()) {
     const Attention op = attend(t, size);
-    t->attention_backward({t.output(kTokens, op.qkv.cols), t.random(kTokens, op.out.cols), op.out, op.log_sum_exp,
-                           op.qkv, op.heads, op.rows, op.scale});
+    t->attention_backward({op, t.output(kTokens, op.qkv.cols), t.random(kTokens, op.out.cols)});
   }
 }
 
@@ -189,14 +187,14 @@ CrossEntropy loss_of_logits(Trial& t, const Tensor& loss) {
 
 void cross_entropy(Trial& t) { t->cross_entropy(loss_of_logits(t, t.output_sum())); }
 
-SplitCrossEntropy tally(Trial& t, const Tensor& loss) {
-  const SplitCrossEntropy op{.part = loss_of_logits(t, loss), .tallies = t.output_f32(1, int64_t{4} * kTokens)};
-  t->tally_logits(op);
+SplitCrossEntropy take_stats(Trial& t, const Tensor& loss) {
+  const SplitCrossEntropy op{.part = loss_of_logits(t, loss), .stats = t.output_f32(1, int64_t{4} * kTokens)};
+  t->softmax_stats(op);
   return op;
 }
 
-void tally_logits(Trial& t) { tally(t, {}); }
-void split_cross_entropy(Trial& t) { t->split_cross_entropy(tally(t, t.output_sum())); }
+void softmax_stats(Trial& t) { take_stats(t, {}); }
+void split_cross_entropy(Trial& t) { t->split_cross_entropy(take_stats(t, t.output_sum())); }
 void add_parts(Trial& t) { t->add_parts(t.output(kTokens, kWidth), t.random(3, kTokens * kWidth)); }
 void add_squares(Trial& t) { t->add_squares(t.output_sum(), t.random_f32(kElements, 1)); }
 
@@ -307,13 +305,15 @@ void hessian_product(Trial& t) {
   }
 }
 
-void keep_gaps(Trial& t) { t->objectives().keep_gaps({t.result(ids(t)), targets(t)}); }
-void log_probabilities(Trial& t) { t->objectives().log_probabilities({t.output_f32(kTokens), tally(t, {}).tallies}); }
+void mask_targets(Trial& t) { t->objectives().mask_targets({t.result(ids(t)), targets(t)}); }
+void log_probabilities(Trial& t) {
+  t->objectives().log_probabilities({t.output_f32(kTokens), take_stats(t, {}).stats});
+}
 
 void policy_loss(Trial& t) {
   t->objectives().policy_loss({.token_weights = t.output_f32(kTokens),
-                               .tallies = tally(t, {}).tallies,
-                               .credits = t.random_f32(kTokens, 2, 0.5F),
+                               .stats = take_stats(t, {}).stats,
+                               .advantages = t.random_f32(kTokens, 2, 0.5F),
                                .old = t.random_f32(kTokens, 1, -8, -4),
                                .reference = t.random_f32(kTokens, 1, -8, -4),
                                .clip_low = 0.2F,
@@ -332,12 +332,12 @@ constexpr KernelCase kCases[] = {{"embed", embed},
                                  {"add_norm_backward", add_norm_backward},
                                  {"activate", activate},
                                  {"activate_backward", activate_backward},
-                                 {"rotate", rotate},
-                                 {"rotate_backward", rotate_backward},
+                                 {"rope", rope},
+                                 {"rope_backward", rope_backward},
                                  {"attention", attention},
                                  {"attention_backward", attention_backward},
                                  {"cross_entropy", cross_entropy},
-                                 {"tally_logits", tally_logits},
+                                 {"softmax_stats", softmax_stats},
                                  {"split_cross_entropy", split_cross_entropy},
                                  {"add_parts", add_parts},
                                  {"add_squares", add_squares},
@@ -354,7 +354,7 @@ constexpr KernelCase kCases[] = {{"embed", embed},
                                  {"add_products", add_products},
                                  {"example_loss", example_loss},
                                  {"hessian_product", hessian_product},
-                                 {"keep_gaps", keep_gaps},
+                                 {"mask_targets", mask_targets},
                                  {"log_probabilities", log_probabilities},
                                  {"policy_loss", policy_loss}};
 

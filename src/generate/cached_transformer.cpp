@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <cstring>
 
-#include "model/forward_pass.h"
-
 namespace trainer {
 namespace {
 
@@ -47,30 +45,28 @@ void CachedTransformer::Tokens::add_next(int32_t id, int32_t position, int32_t s
 
 // Tokens, on the device.
 struct CachedTransformer::Input {
-  Tensor keys, ids, slots, copies, last_tokens, last_positions;
+  Tensor keys, ids;
+  CachePlaces places;
+  Tensor last_tokens, last_positions;
   Rows rows;  // `longest` includes what the cache holds
-  bool are_prompts = false;
 };
 
-CachedTransformer::CachedTransformer(const Architecture& model, const TransformerLayout& layout,
-                                     const Capacity& capacity, Backend& backend, Memory& memory)
+CachedTransformer::CachedTransformer(const TransformerLayers& layers, const Capacity& capacity, Backend& backend,
+                                     Memory& memory)
     : backend_(backend),
-      trunk_(model, layout,
+      vocab_(layers.spec.vocab),
+      most_tokens_(tokens_per_pass(capacity, memory)),
+      model_(layers,
              {.dtype = capacity.dtype,
-              .tokens = tokens_per_pass(capacity, memory),
+              .tokens = most_tokens_,
               .positions = capacity.context,
-              .one_junction = true},
-             ReplicaShape{}, backend, memory),
-      caches_(model.layers) {
-  const int64_t cached = capacity.rows * model.heads.key_value * capacity.context;
-  const auto take_cache = [&] { return memory.take(Use::kActivations, capacity.dtype, cached, model.heads.size); };
-  for (KeyValueCache& cache : caches_) cache = {take_cache(), take_cache(), capacity.context};
-  logits_ = memory.take(Use::kLogits, capacity.dtype, capacity.rows, layout.head.rows);
+              .cached_rows = capacity.rows},
+             /*parallel=*/{}, backend, memory) {
   input_ = memory.take(Use::kInput, DType::kI32, input_size(most_tokens(), capacity.rows));
   input_on_host_ = memory.take_host(Use::kInput, DType::kI32, input_size(most_tokens(), capacity.rows));
   drawn_ = memory.take(Use::kInput, DType::kI32, capacity.rows);
   drawn_on_host_ = memory.take_host(Use::kInput, DType::kI32, capacity.rows);
-  if (!capacity.shares_scratch) memory.reserve_scratch(trunk_.workload());
+  if (!capacity.shares_scratch) memory.reserve_scratch(model_.workload());
 }
 
 // All in one copy.
@@ -85,53 +81,21 @@ CachedTransformer::Input CachedTransformer::upload(const Tokens& tokens) {
   };
   const Input input{.keys = place(tokens.keys_, DType::kI64),  // first, where they are aligned
                     .ids = place(tokens.ids_),
-                    .slots = place(tokens.slots_),
-                    .copies = place(tokens.copies_),
+                    .places = {place(tokens.slots_), place(tokens.copies_), tokens.are_prompts()},
                     .last_tokens = place(tokens.last_tokens_),
                     .last_positions = place(tokens.last_positions_),
-                    .rows = {place(tokens.starts_), place(tokens.positions_), tokens.longest_},
-                    .are_prompts = tokens.are_prompts()};
+                    .rows = {place(tokens.starts_), place(tokens.positions_), tokens.longest_}};
   backend_.copy(input_.head(used), input_on_host_.head(used));
   return input;
 }
 
-void CachedTransformer::attend(int64_t layer, const Attention& op, const Input& input) const {
-  backend_.decoding().append_to_cache({.cache = caches_[layer],
-                                       .qkv = op.qkv,
-                                       .heads = op.heads,
-                                       .slots = input.slots,
-                                       .positions = op.rows.positions,
-                                       .copies = input.copies});
-  if (input.are_prompts) return backend_.attention(op);
-  backend_.decoding().cached_attention({.out = op.out,
-                                        .qkv = op.qkv,
-                                        .heads = op.heads,
-                                        .cache = caches_[layer],
-                                        .slots = input.slots,
-                                        .positions = op.rows.positions,
-                                        .longest = op.rows.longest,
-                                        .scale = op.scale});
-}
-
-// Picking rows of a matrix is what an embedding does.
-Tensor CachedTransformer::last_tokens(const Tensor& normed, const Input& input) const {
-  if (!input.are_prompts) return normed;
-  const Tensor picked = trunk_.partial.head(input.last_tokens.rows);
-  backend_.embed({.out = picked, .ids = input.last_tokens, .table = normed});
-  return picked;
-}
-
-std::span<const int32_t> CachedTransformer::advance(const Tensor& weights, const Tokens& tokens,
+std::span<const int32_t> CachedTransformer::advance(const WeightView& weights, const Tokens& tokens,
                                                     const Sampling& sampling) {
   const Input input = upload(tokens);
-  const auto through_cache = [&](int64_t layer, const Attention& op) { attend(layer, op, input); };
-  const ForwardPass forward(trunk_,
-                            {.weights = weights, .ids = input.ids, .rows = input.rows, .attend = through_cache});
-  const Tensor logits = logits_.head(input.keys.rows);
-  forward.logits(logits, last_tokens(forward.run(/*keep=*/false), input));
+  const Tensor logits = model_.decode(weights, input.ids, input.rows, input.places, input.last_tokens);
   backend_.decoding().draw_tokens({.ids = drawn_.head(logits.rows),
                                    .logits = logits,
-                                   .vocab = trunk_.model.vocab,
+                                   .vocab = vocab_,
                                    .sampling = sampling,
                                    .places = input.last_positions,
                                    .row_keys = input.keys});

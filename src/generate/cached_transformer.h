@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "kernels/decoding.h"
-#include "model/trunk.h"
+#include "model/transformer.h"
 
 namespace trainer {
 
@@ -42,28 +42,25 @@ class CachedTransformer {
     int64_t longest_ = 0;
   };
 
-  CachedTransformer(const Architecture& model, const TransformerLayout& layout, const Capacity& capacity,
-                    Backend& backend, Memory& memory);
+  CachedTransformer(const TransformerLayers& layers, const Capacity& capacity, Backend& backend, Memory& memory);
 
-  void prepare() { trunk_.prepare(); }
+  void prepare() { model_.prepare(); }
 
   // In one pass. It is enough for any one prompt, and for a token of each row.
-  int64_t most_tokens() const { return trunk_.capacity.tokens; }
+  int64_t most_tokens() const { return most_tokens_; }
 
   // Reads the tokens into the cache, and waits for each sequence's next id. The result lasts until the next call.
-  std::span<const int32_t> advance(const Tensor& weights, const Tokens& tokens, const Sampling& sampling);
+  std::span<const int32_t> advance(const WeightView& weights, const Tokens& tokens, const Sampling& sampling);
 
  private:
   struct Input;
 
   Input upload(const Tokens& tokens);
-  void attend(int64_t layer, const Attention& op, const Input& input) const;
-  Tensor last_tokens(const Tensor& normed, const Input& input) const;
 
   Backend& backend_;
-  Trunk trunk_;
-  std::vector<KeyValueCache> caches_;  // by layer
-  Tensor logits_;
+  int64_t vocab_;
+  int64_t most_tokens_;
+  Transformer model_;
   Tensor input_, input_on_host_;
   Tensor drawn_, drawn_on_host_;
 };

@@ -29,9 +29,9 @@ std::vector<Tokens> cut_into_passes(std::span<const Generator::Prompt> prompts, 
 
 }  // namespace
 
-Generator::Generator(const Architecture& model, const TransformerLayout& layout, const Capacity& capacity,
-                     Backend& backend, Memory& memory)
-    : capacity_(capacity), vocab_(model.vocab), model_(model, layout, capacity, backend, memory) {
+Generator::Generator(const TransformerLayers& layers, const Capacity& capacity, Backend& backend, Memory& memory)
+    : capacity_(capacity), vocab_(layers.spec.vocab), model_(layers, capacity, backend, memory) {
+  const TransformerSpec& model = layers.spec;
   if (!model.rope && capacity.context > model.context) {
     throw InputError("{} positions are more than the model's context of {}", capacity.context, model.context);
   }
@@ -53,7 +53,7 @@ void Generator::check(std::span<const Prompt> prompts) const {
   }
 }
 
-std::vector<std::vector<int32_t>> Generator::generate(const Tensor& weights, std::span<const Prompt> prompts,
+std::vector<std::vector<int32_t>> Generator::generate(const WeightView& weights, std::span<const Prompt> prompts,
                                                       const Options& options, const OnToken& on_token) {
   check(prompts);
   std::vector<std::vector<int32_t>> completions(prompts.size());

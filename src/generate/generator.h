@@ -26,9 +26,8 @@ class Generator {
 
   using OnToken = std::function<void(size_t prompt, int32_t id)>;
 
-  // The layout must be that of one rank, and outlive the generator.
-  Generator(const Architecture& model, const TransformerLayout& layout, const Capacity& capacity, Backend& backend,
-            Memory& memory);
+  // The layers must be those of one rank, and outlive the generator.
+  Generator(const TransformerLayers& layers, const Capacity& capacity, Backend& backend, Memory& memory);
 
   // Uploads what never changes. Call it once, before the first `generate`.
   void prepare() { model_.prepare(); }
@@ -36,10 +35,10 @@ class Generator {
   // The new ids of each of at most `rows` prompts. They end with a stop token, at `max_new_tokens`, or when they and
   // the prompt are `context` + 1 ids: as in a row of training data, the last id is never read.
   //
-  // `weights` is a flat vector of the capacity's type. The same call gives the same bits on any rank and any number of
+  // The weights have the capacity's type. The same call gives the same bits on any rank and any number of
   // threads; among other prompts, a prompt's logits may be rounded differently. Equal prompts that are neighbours are
   // read only once.
-  std::vector<std::vector<int32_t>> generate(const Tensor& weights, std::span<const Prompt> prompts,
+  std::vector<std::vector<int32_t>> generate(const WeightView& weights, std::span<const Prompt> prompts,
                                              const Options& options, const OnToken& on_token = {});
 
  private:

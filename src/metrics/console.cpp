@@ -14,7 +14,7 @@ namespace trainer {
 namespace {
 
 bool has_room(int descriptor, int milliseconds) {
-  pollfd output{descriptor, POLLOUT};
+  pollfd output{descriptor, POLLOUT, 0};
   return ::poll(&output, 1, milliseconds) > 0;
 }
 

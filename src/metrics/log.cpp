@@ -14,8 +14,8 @@ namespace {
 
 Json number_or_null(std::optional<double> value) { return value && std::isfinite(*value) ? Json(*value) : Json(); }
 
-void add_figures(const Figures& figures, Json& record) {
-  for (const Figure& figure : figures) record[figure.name] = number_or_null(figure.value);
+void add_metrics(const Metrics& metrics, Json& record) {
+  for (const Metric& metric : metrics) record[metric.name] = number_or_null(metric.value);
 }
 
 Json end_record(int64_t step, std::string_view reason) {
@@ -79,7 +79,7 @@ void Log::step(const Clock& clock, const Totals& totals, const StepFacts& facts)
   if (!settings_.examples) fields["tokens"] = clock.counts.tokens;
   fields["targets"] = clock.counts.targets;
   fields["epoch"] = facts.epoch;
-  add_figures(facts.figures, fields);
+  add_metrics(facts.metrics, fields);
   if (!fields.contains("lr")) fields["lr"] = facts.lr;  // an optimizer may choose its own
   if (facts.has_gradient) fields["grad_norm"] = number_or_null(totals.gradient_norms().back());
   const double tokens_per_s = static_cast<double>(totals.counts().tokens) / facts.seconds;
@@ -95,7 +95,7 @@ void Log::step(const Clock& clock, const Totals& totals, const StepFacts& facts)
 void Log::eval(int64_t step, const Evaluation& evaluation) {
   Json fields = {{"event", "eval"}, {"step", step}};
   if (!evaluation.name.empty()) fields["name"] = evaluation.name;
-  add_figures(evaluation.figures, fields);
+  add_metrics(evaluation.metrics, fields);
   fields["samples"] = evaluation.counts.samples;
   fields["targets"] = evaluation.counts.targets;
   emit(fields);

@@ -5,7 +5,7 @@
 #include <exception>
 #include <mutex>
 
-#include "base/figures.h"
+#include "base/metric.h"
 #include "metrics/clock.h"
 #include "metrics/console.h"
 #include "metrics/history.h"
@@ -31,14 +31,14 @@ struct StepFacts {
   double lr = 0;
   double seconds = 0;
   bool has_gradient = false;  // whether its last update had any target
-  Figures figures;            // the objective's, from the totals, and then the optimizer's
+  Metrics metrics;            // the objective's, from the totals, and then the optimizer's
   RankTimings times;
 };
 
 struct Evaluation {
   std::string name;  // of the set; it may be empty
   Counts counts;
-  Figures figures;
+  Metrics metrics;
 };
 
 class Log {
@@ -48,8 +48,8 @@ class Log {
     bool json = false;
     bool polyak = false;
     bool hash = false;
-    bool examples = false;                    // as opposed to tokens
-    std::optional<double> peak_tokens_per_s;  // at the job's peak rate of arithmetic
+    bool examples = false;                         // as opposed to tokens
+    std::optional<double> peak_tokens_per_s = {};  // at the job's peak rate of arithmetic
   };
 
   explicit Log(const Settings& settings);

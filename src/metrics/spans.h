@@ -70,8 +70,12 @@ class Spans {
     return work();
   }
 
-  // The innermost span that the host has open; the device may be behind. Any thread may ask.
-  std::optional<Span> innermost() const { return innermost_; }
+  // The name of the span that the host is in, unless that may only be waiting for others. Any thread may ask.
+  std::optional<std::string_view> computation() const {
+    const Span span = innermost_.load().value_or(Span::kReduction);
+    if (span == Span::kReduction || span >= Span::kEvaluation) return std::nullopt;
+    return kSpanNames[static_cast<size_t>(span)];
+  }
 
   // The seconds since the last call. All spans must have ended, and the device must just have been waited for.
   SpanSeconds settle();

@@ -1,8 +1,8 @@
 // A statistic is a sum and a count. All of a step's travel in one collective, and only the result can be read.
 #pragma once
 
-#include <array>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "comm/communicator.h"
@@ -37,18 +37,15 @@ struct Votes {
   int64_t save = 0;        // a checkpoint is due by the clock, or the run's folder is gone
 };
 
-// The host adds to the first two, and operations on the device to the rest.
-enum class Statistic : uint8_t {
-  kReward,
-  kPolyakReward,
-  kLoss,
-  kPolyakLoss,
-  kScore,
-  kPolyakScore,
-  kDivergence,
-  kClipped
+// The exact sums that a run keeps, by what adds to them.
+struct StatisticNames {
+  std::vector<std::string> on_host = {};
+  std::vector<std::string> on_device = {};
+
+  int64_t count() const { return std::ssize(on_host) + std::ssize(on_device); }
+  // Those on the host come first.
+  int64_t index_of(std::string_view name) const;
 };
-inline constexpr size_t kStatistics = 8;
 
 // Sums over the whole job, the same on every rank.
 class Totals {
@@ -56,8 +53,8 @@ class Totals {
   const Counts& counts() const { return counts_; }
   const Votes& votes() const { return votes_; }
   // Its sum over `count`; absent if that is 0.
-  std::optional<double> mean(Statistic statistic, int64_t count) const;
-  std::optional<double> per_target(Statistic statistic) const { return mean(statistic, counts_.targets); }
+  std::optional<double> mean(std::string_view name, int64_t count) const;
+  std::optional<double> per_target(std::string_view name) const { return mean(name, counts_.targets); }
   // One for each of the step's updates.
   const std::vector<double>& gradient_norms() const { return gradient_norms_; }
   uint64_t weights_hash() const { return weights_hash_; }
@@ -70,9 +67,10 @@ class Totals {
 
   Totals() = default;
 
+  const StatisticNames* names_ = nullptr;
   Counts counts_;
   Votes votes_;
-  std::array<int64_t, kStatistics * exact_sum::kSlots> sums_{};
+  std::vector<int64_t> sums_;
   std::vector<double> gradient_norms_;
   uint64_t weights_hash_ = 0;
 };
@@ -80,12 +78,12 @@ class Totals {
 // This rank's share of the sums.
 class Statistics {
  public:
-  Statistics(int64_t most_updates, Communicator* world, Backend& backend, Memory& memory);
+  Statistics(StatisticNames names, int64_t most_updates, Communicator* world, Backend& backend, Memory& memory);
 
   void clear();
   // An exact sum on the device.
-  Tensor operator[](Statistic statistic) const;
-  void add(Statistic statistic, float value);
+  Tensor operator[](std::string_view name) const;
+  void add(std::string_view name, float value);
   Tensor weights_hash() const;
   // Whoever adds to this also reduces it, since the update needs it.
   Tensor squared_norm(int64_t update) const;
@@ -98,6 +96,10 @@ class Statistics {
   double wait_for_norm(int64_t update);
 
  private:
+  int64_t hash_place() const;
+  int64_t norm_place(int64_t update) const;
+
+  StatisticNames names_;
   Communicator* world_;
   Backend& backend_;
   Tensor device_;

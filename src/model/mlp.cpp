@@ -5,19 +5,42 @@
 #include "kernels/algebra.h"
 
 namespace trainer {
+namespace {
 
-Mlp::Mlp(const MlpShape& shape, Likelihood likelihood, const ParameterTable& table, int64_t most_examples,
-         Backend& backend, Memory& memory)
-    : likelihood_(likelihood), table_(table), backend_(backend) {
-  const auto take = [&](int64_t width) { return memory.take(Use::kActivations, DType::kF32, most_examples, width); };
+constexpr UnitId kMatrices = kVectorUnit + 1;
+
+}  // namespace
+
+std::vector<LinearLayer> Mlp::build_layers(const MlpSpec& spec, ModelParameters& parameters) {
+  std::vector<LinearLayer> layers;
+  for (int64_t layer = spec.layers() - 1; layer >= 0; --layer) {
+    layers.emplace_back(LinearSpec{.modules = {{"layers." + std::to_string(layer), spec.widths[layer + 1]}},
+                                   .inputs = spec.widths[layer],
+                                   .has_bias = true,
+                                   .deviation = 1 / std::sqrt(static_cast<float>(spec.widths[layer])),
+                                   .multiple = MlpSpec::kWidthMultiple,
+                                   .bias_role = Parameter::Role::kDenseBias},
+                        Scope{parameters, kMatrices, layer});
+  }
+  std::ranges::reverse(layers);
+  return layers;
+}
+
+Mlp::Mlp(const MlpSpec& spec, const std::vector<LinearLayer>& layers, int64_t most_examples, Backend& backend,
+         Memory& memory)
+    : backend_(backend) {
+  const auto take = [&](int64_t width) {
+    return memory.take(Use::kActivations, DType::kF32, most_examples, round_up(width, MlpSpec::kWidthMultiple));
+  };
   int64_t widest = 0;
-  for (const DenseLayer& slots : table.dense_layers()) {
-    Layer& layer = layers_.emplace_back(Layer{slots, shape.activation_of(slots.layer), take(slots.weight.rows)});
-    layer.activated = layer.activation ? take(slots.weight.rows) : layer.linear;
-    widest = std::max(widest, slots.weight.rows);
+  for (int64_t i = 0; i < spec.layers(); ++i) {
+    const int64_t width = spec.widths[i + 1];
+    const Tensor sums = take(width);
+    layers_.push_back({layers[i], width, spec.activation_of(i), sums, spec.activation_of(i) ? take(width) : sums});
+    widest = std::max(widest, round_up(width, MlpSpec::kWidthMultiple));
   }
   for (Tensor& spare : spare_) spare = take(widest);
-  for (Tensor& slopes : output_slopes_) slopes = take(layers_.back().slots.weight.rows);
+  for (Tensor& slopes : output_slopes_) slopes = take(spec.widths.back());
   // Heads only have to be valid: there is no attention.
   memory.reserve_scratch({.tokens = most_examples, .width = widest, .ffn_width = widest, .heads = {1, 1, 32}});
 }
@@ -27,84 +50,57 @@ Tensor Mlp::input_of(size_t layer, const MicroBatch& batch) const {
 }
 
 void Mlp::forward(const Pass& pass, const MicroBatch& batch) {
+  const UnitWeights weights(pass.weights, kMatrices);
   for (size_t i = 0; i < layers_.size(); ++i) {
-    const auto& [slots, activation, linear, activated] = layers_[i];
+    const auto& [linear, width, activation, sums, activated] = layers_[i];
     const Tensor out = input_of(i + 1, batch);
-    backend_.linear({.out = linear.head(out.rows),
-                     .x = input_of(i, batch),
-                     .weight = slots.weight.in(pass.weights),
-                     .bias = slots.bias.in(pass.weights)});
-    if (activation) backend_.activate({.kind = *activation, .out = out, .x = linear.head(out.rows)});
+    linear.forward(backend_, weights, sums.head(out.rows), input_of(i, batch));
+    if (activation) backend_.activate({.kind = *activation, .out = out, .x = sums.head(out.rows)});
     // The others keep a zero. Padding that held 1/2 would be trained as a second bias.
-    if (activation == Activation::kSigmoid && out.cols > slots.outputs) {
-      backend_.algebra().copy_block({.to = Block(out).columns(slots.outputs, out.cols - slots.outputs), .factor = 0});
+    if (activation == Activation::kSigmoid && out.cols > width) {
+      backend_.algebra().copy_block({.to = Block(out).columns(width, out.cols - width), .factor = 0});
     }
   }
-}
-
-void Mlp::take_loss(const Pass& pass, const MicroBatch& batch, float gradient_scale) {
-  backend_.objectives().example_loss({.kind = likelihood_,
-                                      .loss = pass.loss,
-                                      .score = pass.score,
-                                      .outputs = input_of(layers_.size(), batch),
-                                      .answers = batch.answers,
-                                      .smoothing = pass.smoothing,
-                                      .z_loss = pass.z_loss,
-                                      .gradient_scale = gradient_scale,
-                                      .places = pass.draw_key ? batch.places : Tensor{},
-                                      .key = pass.draw_key.value_or(0)});
 }
 
 void Mlp::evaluate(const Pass& pass, const MicroBatch& batch) {
   forward(pass, batch);
-  take_loss(pass, batch, 0);
+  pass.criterion({input_of(layers_.size(), batch), batch}, pass.loss);
 }
 
-void Mlp::backward(const Pass& pass, const MicroBatch& batch, const GradientSink& sink) {
-  take_loss(pass, batch, sink.scale);
+void Mlp::backward(const Pass& pass, const MicroBatch& batch, const Backward& backward) {
+  const UnitWeights weights(pass.weights, kMatrices);
+  const UnitGradients gradients(*pass.weights.parameters, backward, kMatrices);
   Tensor d_out = input_of(layers_.size(), batch);
-  for (int64_t i = std::ssize(layers_) - 1; i >= sink.frozen_layers; --i) {
-    const auto& [slots, activation, linear, activated] = layers_[i];
+  pass.criterion({d_out, batch, 0, backward.scale}, pass.loss);
+  for (int64_t i = std::ssize(layers_) - 1; i >= backward.frozen_layers; --i) {
+    const auto& [linear, width, activation, sums, activated] = layers_[i];
     if (activation) {
-      const Tensor d_linear = linear.head(d_out.rows);
-      backend_.activate_backward({.kind = *activation, .d_x = d_linear, .d_out = d_out, .x = d_linear});
-      d_out = d_linear;
+      const Tensor d_sums = sums.head(d_out.rows);
+      backend_.activate_backward({.kind = *activation, .d_x = d_sums, .d_out = d_out, .x = d_sums});
+      d_out = d_sums;
     }
     const Tensor x = input_of(i, batch);
-    const Tensor d_x = i > sink.frozen_layers ? spare_[i % 2].matrix(x.rows, x.cols) : Tensor{};
-    const Tensor gradients = sink.observe ? Tensor{} : sink.gradients;
-    if (sink.observe) sink.observe(slots.weight, x, d_out);
-    backend_.linear_backward({.d_x = d_x,
-                              .d_out = d_out,
-                              .x = x,
-                              .weight = slots.weight.in(pass.weights),
-                              .d_weight = slots.weight.in(gradients),
-                              .d_bias = slots.bias.in(gradients),
-                              .accumulate = sink.accumulate});
+    const Tensor d_x = i > backward.frozen_layers ? spare_[i % 2].matrix(x.rows, x.cols) : Tensor{};
+    linear.backward(backend_, weights, gradients, {.d_x = d_x, .d_out = d_out, .x = x, .with_bias = true});
     d_out = d_x;
   }
-  for (int bucket = 0; bucket < std::ssize(table_.buckets()); ++bucket) sink.finished(bucket);
+  backward.store.close(kVectorUnit);
 }
 
 void Mlp::push_forward(const Pass& pass, const MicroBatch& batch, const Tensor& direction, const Tensor& out) {
+  const UnitWeights weights(pass.weights, kMatrices);
+  ResidentWeights as_store(pass.weights.parameters->trained(), direction);
+  const UnitWeights change({pass.weights.parameters, &as_store}, kMatrices);
   Tensor below;
   for (size_t i = 0; i < layers_.size(); ++i) {
-    const auto& [slots, activation, linear, activated] = layers_[i];
-    const Tensor slope = i + 1 < layers_.size() ? spare_[i % 2].matrix(out.rows, linear.cols) : out;
-    backend_.linear({.out = slope,
-                     .x = input_of(i, batch),
-                     .weight = slots.weight.in(direction),
-                     .bias = slots.bias.in(direction)});
-    if (below) {
-      backend_.algebra().multiply({.out = slope,
-                                   .left = below,
-                                   .right = slots.weight.in(pass.weights),
-                                   .transpose_right = true,
-                                   .accumulate = true});
-    }
+    const auto& [linear, width, activation, sums, activated] = layers_[i];
+    const Tensor slope = i + 1 < layers_.size() ? spare_[i % 2].matrix(out.rows, sums.cols) : out;
+    linear.forward(backend_, change, slope, input_of(i, batch));
+    if (below) linear.add_product(backend_, weights, slope, below);
     // An activation's Jacobian is diagonal, so going forward through it is the same as going backward.
     if (activation) {
-      backend_.activate_backward({.kind = *activation, .d_x = slope, .d_out = slope, .x = linear.head(out.rows)});
+      backend_.activate_backward({.kind = *activation, .d_x = slope, .d_out = slope, .x = sums.head(out.rows)});
     }
     below = slope;
   }
@@ -120,10 +116,10 @@ void Mlp::add_curvatures(const Pass& pass, const MicroBatch& batch, const Tensor
   push_forward(pass, batch, v, along_v);
 
   const Tensor curved = spare_[0].matrix(outputs.rows, outputs.cols);
-  backend_.objectives().hessian_product({likelihood_, curved, outputs, along_u, batch.answers.cols});
+  backend_.objectives().hessian_product({pass.loss.likelihood, curved, outputs, along_u, batch.answers.cols});
   backend_.algebra().add_products(sums[0], along_u, curved);
   backend_.algebra().add_products(sums[1], along_v, curved);
-  backend_.objectives().hessian_product({likelihood_, curved, outputs, along_v, batch.answers.cols});
+  backend_.objectives().hessian_product({pass.loss.likelihood, curved, outputs, along_v, batch.answers.cols});
   backend_.algebra().add_products(sums[2], along_v, curved);
 }
 

@@ -1,70 +1,72 @@
 // What the loop and the optimizers need of any model.
 #pragma once
 
+#include <array>
 #include <functional>
 #include <optional>
 #include <vector>
 
-#include "kernels/operations.h"
-#include "model/parameters.h"
+#include "kernels/objectives.h"
+#include "model/stores/gradient_store.h"
 
 namespace trainer {
 
 // Views of one micro-batch on the device: of tokens, or else of examples.
 struct MicroBatch {
-  Tensor ids;  // this and the next two are int32
-  Tensor targets;
-  Tensor places;  // of each token or example in the whole step; with room for Replica::all_rows
-  Rows rows;
-  TokenGroups groups;
+  Tensor ids = {};  // this and the next two are int32
+  Tensor targets = {};
+  Tensor places = {};  // of each token or example in the whole step; with room for TensorParallel::all_rows
+  Rows rows = {};
+  TokenGroups groups = {};
   int64_t first_token = 0;  // in this replica's share of the step
 
-  Tensor features;  // padded to MlpShape::kWidthMultiple
-  Tensor answers;
+  Tensor features = {};  // padded to MlpSpec::kWidthMultiple
+  Tensor answers = {};
 
   int64_t tokens() const { return ids.rows; }
 };
 
 // The samples of one update. Its counts are over all replicas.
 struct MiniBatch {
-  int64_t tokens = 0;  // an example is one token, and one target
-  int64_t targets = 0;
+  int64_t tokens = 0;   // an example is one token, and one target
+  int64_t divisor = 0;  // of the summed loss: the targets, unless the objective says otherwise. At 0 nothing is learnt.
   int64_t micro_batches = 0;
-  std::vector<MicroBatch> mine;
+  std::vector<MicroBatch> mine = {};
 };
 
-// What a pass is run with. Weights and gradients are flat vectors in the table's order.
-struct Pass {
-  Tensor weights;
-  Tensor loss;   // the exact sum that each target's loss is added to
-  Tensor score;  // optional: another, for an MLP's accuracy or squared error
+// Some consecutive rows of a micro-batch's outputs: a chunk of this rank's logits, or all outputs of an MLP.
+struct Outputs {
+  Tensor values;
+  const MicroBatch& batch;
+  int64_t first = 0;         // the row of the micro-batch at which they begin
+  float gradient_scale = 0;  // above 0, the values must be overwritten by this multiple of the loss's gradient
+};
+
+// How a loss is taken in one pass, as far as the loop, algorithms and optimizers have a say in it.
+struct LossSettings {
+  Likelihood likelihood = Likelihood::kSoftmax;
+  Tensor sum = {};    // the exact sum that each target's loss is added to
+  Tensor score = {};  // optional: another, for an MLP's accuracy or squared error
   float smoothing = 0;
   float z_loss = 0;
+  std::optional<uint64_t> draw_key = {};  // with it, the targets are drawn from the model's own predictions
+};
+
+// The objective's part in a pass: it adds up the loss of some outputs, and turns them into their gradient.
+using Criterion = std::function<void(const Outputs& outputs, const LossSettings& settings)>;
+
+// What a pass is run with.
+struct Pass {
+  WeightView weights;
+  Criterion criterion = {};
+  LossSettings loss = {};
   float dropout = 0;
   uint64_t dropout_key = 0;
-  std::optional<uint64_t> draw_key;  // with it, the targets are drawn from the model's own predictions
-
-  // Takes the place of the cross-entropy. It gets a LogitTally, of the logits times `logit_scale`, for each of some
-  // tokens, numbered as MicroBatch::first_token is. It returns SplitCrossEntropy::token_weights.
-  std::function<Tensor(const Tensor& tallies, int64_t first_token)> judge;
-  float logit_scale = 1;
 };
 
-struct GradientSink {
-  Tensor gradients;
-  float scale = 0;  // of the loss
-  bool accumulate = false;
-  int64_t frozen_layers = 0;                 // the pass ends above them, and leaves their gradients alone
-  std::function<void(int bucket)> finished;  // called for each bucket in order, once its work is queued
-  // If set, it is shown each dense layer's inputs and its outputs' gradient, and `gradients` is only scratch.
-  std::function<void(const Slot& weight, const Tensor& x, const Tensor& d_out)> observe;
-};
-
+// The passes through a model, and the memory for their activations.
 class Model {
  public:
-  Model() = default;
-  Model(const Model&) = delete;
-  Model& operator=(const Model&) = delete;
   virtual ~Model() = default;
 
   // Uploads what never changes. Call it once, before the first pass.
@@ -75,7 +77,14 @@ class Model {
   // Keeps what `backward` needs.
   virtual void forward(const Pass& pass, const MicroBatch& batch) = 0;
   // Adds up the loss and takes its gradient.
-  virtual void backward(const Pass& pass, const MicroBatch& batch, const GradientSink& sink) = 0;
+  virtual void backward(const Pass& pass, const MicroBatch& batch, const Backward& backward) = 0;
+
+  // Adds u G u, u G v and v G v to three exact sums. G is the Gauss-Newton matrix of the summed loss, and the
+  // directions are flat vectors of the trained table. Only an MLP can, and the config is refused for any other model.
+  virtual void add_curvatures(const Pass& /*pass*/, const MicroBatch& /*batch*/, const Tensor& /*u*/,
+                              const Tensor& /*v*/, const std::array<Tensor, 3>& /*sums*/) {
+    throw std::logic_error("this model has no Gauss-Newton products");
+  }
 };
 
 }  // namespace trainer

@@ -2,19 +2,20 @@
 
 #include <nlohmann/json.hpp>
 
-#include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/pointer_file.h"
 #include "base/url.h"
-#include "model/hf_config.h"
+#include "model/families/families.h"
 
 namespace trainer {
 namespace {
 
 void read_shape(Section& model, ModelOptions& options) {
-  options.type = model.choice("type", "", {"gpt2", "llama", "qwen2", "qwen3", "mlp"}, "The family of a new model.");
-  if (options.type == "mlp") {
-    options.mlp = MlpShape::read(model);
+  std::vector<std::string> types = family_names();
+  types.emplace_back(MlpSpec::kType);
+  options.type = model.choice("type", "", types, "The family of a new model.");
+  if (MlpSpec::is_type(options.type)) {
+    options.mlp = MlpSpec::read(model);
     return;
   }
   options.layers = model.required<int64_t>("layers", "Blocks of a new model.", {.low = 1, .high = 4096});
@@ -28,7 +29,8 @@ void read_shape(Section& model, ModelOptions& options) {
   options.context = model.nullable<int64_t>("context", "The most positions; by default `data.seq_len`.", kSize);
   options.tie_embeddings =
       model.nullable<bool>("tie_embeddings", "Whether the head is the embedding table; by default only for GPT-2.");
-  if (options.type != "gpt2") {
+  // A missing type is reported later.
+  if (const auto family = find_family(options.type); !family || family->is_rotary) {
     options.rope_theta =
         model.get("rope_theta", 10000.0, "The base of the rotary frequencies. Not for GPT-2.", kPositive);
   }
@@ -36,54 +38,33 @@ void read_shape(Section& model, ModelOptions& options) {
 
 // A new model is described as transformers would describe it, so that new and loaded ones take the same path.
 Json new_hf_config(const ModelOptions& options, const DataShape& data) {
-  const bool gpt2 = options.type == "gpt2";
-  const int64_t kv_heads = options.kv_heads.value_or(options.heads);
   if (!options.vocab && !data.vocab) {
     throw InputError("model.vocab is missing. The data is token ids, so no tokenizer gives it.");
   }
   if (options.width % options.heads != 0) {
     throw InputError("model.heads: {} heads do not divide model.width, {}", options.heads, options.width);
   }
-  if (gpt2 ? kv_heads != options.heads : options.heads % kv_heads != 0) {
-    throw InputError("model.kv_heads: must {} model.heads, {}", gpt2 ? "for GPT-2 equal" : "divide", options.heads);
-  }
+  const Family family = *find_family(options.type);
   const Json end_token = data.end_token ? Json(*data.end_token) : Json();
-  const int64_t context = options.context.value_or(data.seq_len);
   Json config = {{"model_type", options.type},
                  {"vocab_size", options.vocab ? *options.vocab : *data.vocab},
-                 {"tie_word_embeddings", options.tie_embeddings.value_or(gpt2)},
+                 {"tie_word_embeddings", options.tie_embeddings.value_or(family.is_tied_by_default)},
                  {"bos_token_id", end_token},
-                 {"eos_token_id", end_token}};
-  if (gpt2) {
-    config.update({{"architectures", {"GPT2LMHeadModel"}},
-                   {"n_layer", options.layers},
-                   {"n_embd", options.width},
-                   {"n_head", options.heads},
-                   {"n_inner", options.ffn_width.value_or(4 * options.width)},
-                   {"n_positions", context},
-                   {"activation_function", "gelu_new"},
-                   {"layer_norm_epsilon", 1e-5},
-                   {"attn_pdrop", 0.0},
-                   {"embd_pdrop", options.dropout},
-                   {"resid_pdrop", options.dropout}});
-    return config;
-  }
-  const std::string name = options.type == "llama" ? "Llama" : options.type == "qwen2" ? "Qwen2" : "Qwen3";
-  config.update({{"architectures", {name + "ForCausalLM"}},
-                 {"num_hidden_layers", options.layers},
-                 {"hidden_size", options.width},
-                 {"num_attention_heads", options.heads},
-                 {"num_key_value_heads", kv_heads},
-                 {"head_dim", options.width / options.heads},
-                 {"intermediate_size", options.ffn_width.value_or(round_up(ceil_div(8 * options.width, 3), 64))},
-                 {"max_position_embeddings", context},
-                 {"hidden_act", "silu"},
-                 {"rms_norm_eps", 1e-6},
-                 {"rope_theta", options.rope_theta}});
+                 {"eos_token_id", end_token},
+                 {"architectures", {family.class_name}}};
+  family.write({.layers = options.layers,
+                .width = options.width,
+                .heads = options.heads,
+                .kv_heads = options.kv_heads.value_or(options.heads),
+                .ffn_width = options.ffn_width,
+                .context = options.context.value_or(data.seq_len),
+                .rope_theta = options.rope_theta,
+                .dropout = options.dropout},
+               config);
   return config;
 }
 
-Architecture load_architecture(const fs::path& folder) {
+TransformerSpec load_transformer(const fs::path& folder) {
   const fs::path path = folder / "config.json";
   if (!fs::exists(path)) {
     const bool is_run = fs::exists(folder / "latest");
@@ -109,7 +90,7 @@ ModelOptions read_model_options(Section model, const std::optional<fs::path>& ch
   } else if (model.has("type")) {
     model.refuse("type", "a model is either loaded with model.from or described by its type and sizes, not both");
   } else {
-    options.mlp = MlpShape::load(*options.from);
+    options.mlp = MlpSpec::load(*options.from);
   }
   if (options.mlp) return options;
   options.dropout = model.get(
@@ -122,9 +103,9 @@ ModelOptions read_model_options(Section model, const std::optional<fs::path>& ch
   return options;
 }
 
-Architecture choose_architecture(const ModelOptions& options, const DataShape& data) {
-  Architecture model =
-      options.from ? load_architecture(*options.from) : parse_hf_config(new_hf_config(options, data), "model");
+TransformerSpec describe_transformer(const ModelOptions& options, const DataShape& data) {
+  TransformerSpec model =
+      options.from ? load_transformer(*options.from) : parse_hf_config(new_hf_config(options, data), "model");
   if (data.seq_len > model.context && (!model.rope || !options.from)) {
     throw InputError("data.seq_len: {} is more than the model's context of {} positions", data.seq_len, model.context);
   }

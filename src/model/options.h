@@ -2,15 +2,16 @@
 #pragma once
 
 #include "base/options.h"
-#include "model/architecture.h"
-#include "model/mlp_shape.h"
+#include "model/families/mlp_spec.h"
+#include "model/layers/context.h"
+#include "model/transformer_spec.h"
 
 namespace trainer {
 
 struct ModelOptions {
   std::optional<fs::path> from;
   std::optional<fs::path> lost;  // what the config names, if that is gone and `from` is the run's own checkpoint
-  std::optional<MlpShape> mlp;   // new or loaded; the rest is for transformers
+  std::optional<MlpSpec> mlp;    // new or loaded; the rest is for transformers
   double dropout = 0;
   Recompute recompute = Recompute::kNone;
 
@@ -37,6 +38,6 @@ struct DataShape {
   std::optional<int32_t> end_token;
 };
 
-Architecture choose_architecture(const ModelOptions& options, const DataShape& data);
+TransformerSpec describe_transformer(const ModelOptions& options, const DataShape& data);
 
 }  // namespace trainer

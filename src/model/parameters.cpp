@@ -3,66 +3,92 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
+#include <utility>
 
 #include "base/arithmetic.h"
 #include "base/random.h"
 
 namespace trainer {
 
-std::vector<int64_t> Piece::saved_shape() const {
+std::vector<int64_t> Parameter::saved_shape() const {
   if (form == Form::kVector) return {rows};
   if (form == Form::kMatrix) return {rows, cols};
   return {cols, rows};
 }
 
-Window Piece::window(int64_t band, int rank) const {
-  const int64_t skipped_rows = split == Split::kRows ? rank * first_band.rows : 0;
-  const int64_t skipped_cols = split == Split::kColumns ? rank * first_band.cols : 0;
-  const int64_t own_rows = std::clamp<int64_t>(rows / bands - skipped_rows, 0, first_band.rows);
-  return {{first_band.offset + band * first_band.size(), own_rows, first_band.cols},
-          band * rows / bands + skipped_rows,
+LocalPart Parameter::local_part(int64_t section, int rank) const {
+  const int64_t skipped_rows = split == Split::kRows ? rank * first_section.rows : 0;
+  const int64_t skipped_cols = split == Split::kColumns ? rank * first_section.cols : 0;
+  const int64_t own_rows = std::clamp<int64_t>(rows / sections - skipped_rows, 0, first_section.rows);
+  return {{first_section.offset + section * first_section.size(), own_rows, first_section.cols},
+          section * rows / sections + skipped_rows,
           skipped_cols,
-          std::clamp<int64_t>(cols - skipped_cols, 0, first_band.cols)};
+          std::clamp<int64_t>(cols - skipped_cols, 0, first_section.cols)};
 }
 
-Slot ParameterTable::add(std::vector<Piece> pieces, int64_t multiple) {
+Slot ParameterTable::add(std::vector<Parameter> parameters, int64_t multiple) {
   pad_to(8);  // 16 bytes in bf16
   Slot whole{.offset = size_};
-  for (Piece& piece : pieces) {
+  for (Parameter& parameter : parameters) {
     const auto part_of = [&](int64_t size, Split along) {
-      if (piece.split == along) return round_up(ceil_div(size, ranks_), multiple);
-      const bool exists = along == Split::kRows || piece.form != Piece::Form::kVector;
-      return piece.split == Split::kNone && exists ? round_up(size, multiple) : size;
+      if (parameter.split == along) return round_up(ceil_div(size, ranks_), multiple);
+      const bool exists = along == Split::kRows || parameter.form != Parameter::Form::kVector;
+      return parameter.split == Split::kNone && exists ? round_up(size, multiple) : size;
     };
-    whole.cols = part_of(piece.cols, Split::kColumns);
-    piece.first_band = {whole.offset + whole.size(), part_of(piece.rows / piece.bands, Split::kRows), whole.cols};
-    whole.rows += piece.bands * piece.first_band.rows;
-    pieces_.push_back(std::move(piece));
+    whole.cols = part_of(parameter.cols, Split::kColumns);
+    parameter.first_section = {whole.offset + whole.size(), part_of(parameter.rows / parameter.sections, Split::kRows),
+                               whole.cols};
+    whole.rows += parameter.sections * parameter.first_section.rows;
+    parameters_.push_back(parameter);
+    top_layer_ = std::max(top_layer_, parameter.layer);
   }
+  add_to_dense_layer(parameters, whole);
   size_ += whole.size();
   return whole;
 }
 
-void ParameterTable::close_bucket(bool decays, Sharing sharing) {
-  pad_to(granule_);
-  const int64_t first = buckets_.empty() ? 0 : buckets_.back().first + buckets_.back().size;
-  if (size_ > first) buckets_.push_back({first, size_ - first, decays, sharing});
+void ParameterTable::add_to_dense_layer(const std::vector<Parameter>& stacked, const Slot& slot) {
+  const Parameter& first = stacked.front();
+  const std::string module = first.name.substr(0, first.name.rfind('.'));
+  if (first.role == Parameter::Role::kDenseWeight) {
+    dense_layers_.push_back({module, first.layer, 0, first.cols, slot});
+    for (const Parameter& each : stacked) dense_layers_.back().outputs += each.rows;
+  } else if (first.role == Parameter::Role::kDenseBias) {
+    std::ranges::find(dense_layers_, module, &DenseLayer::name)->bias = slot;
+  }
 }
 
-std::vector<Slot> ParameterTable::stretches_where(const PieceFilter& wanted) const {
+void ParameterTable::close_bucket(UnitId unit, Sharing sharing) {
+  pad_to(granule_);
+  const int64_t first = buckets_.empty() ? 0 : buckets_.back().first + buckets_.back().size;
+  if (size_ > first) buckets_.push_back({first, size_ - first, unit, sharing, std::exchange(top_layer_, 0)});
+}
+
+UnitExtent ParameterTable::extent_of(UnitId unit) const {
+  UnitExtent extent;
+  for (size_t i = 0; i < buckets_.size(); ++i) {
+    const Bucket& bucket = buckets_[i];
+    if (bucket.unit != unit) continue;
+    extent = {bucket.first - extent.size, extent.size + bucket.size, i + 1,
+              std::max(extent.top_layer, bucket.top_layer)};
+  }
+  return extent;
+}
+
+std::vector<Slot> ParameterTable::stretches_where(const ParameterFilter& wanted) const {
   std::vector<Slot> stretches;
-  for (auto first = std::ranges::find_if(pieces_, wanted); first != pieces_.end();) {
-    const auto end = std::find_if_not(first, pieces_.end(), wanted);
-    const int64_t offset = first->first_band.offset;
-    stretches.push_back({offset, (end == pieces_.end() ? size_ : end->first_band.offset) - offset});
-    first = std::find_if(end, pieces_.end(), wanted);
+  for (auto first = std::ranges::find_if(parameters_, wanted); first != parameters_.end();) {
+    const auto end = std::find_if_not(first, parameters_.end(), wanted);
+    const int64_t offset = first->first_section.offset;
+    stretches.push_back({offset, (end == parameters_.end() ? size_ : end->first_section.offset) - offset});
+    first = std::find_if(end, parameters_.end(), wanted);
   }
   return stretches;
 }
 
 int64_t ParameterTable::count_parameters() const {
   int64_t count = 0;
-  for (const Piece& piece : pieces_) count += piece.size();
+  for (const Parameter& parameter : parameters_) count += parameter.size();
   return count;
 }
 
@@ -72,29 +98,29 @@ void ParameterTable::pad_to(int64_t multiple) {
   size_ = padded;
 }
 
-void read_window(const PieceSource& source, const Piece& piece, const Window& window, int64_t first,
-                 std::span<float> values) {
-  const int64_t cols = window.slot.cols;
-  if (window.cols == cols && cols == piece.cols) return source(piece, window.first_row * cols + first, values);
+void read_local_part(const ParameterSource& source, const Parameter& parameter, const LocalPart& part, int64_t first,
+                     std::span<float> values) {
+  const int64_t cols = part.slot.cols;
+  if (part.cols == cols && cols == parameter.cols) return source(parameter, part.first_row * cols + first, values);
   const int64_t end = first + std::ssize(values);
   const int64_t top = first / cols;
-  std::vector<float> rows((ceil_div(end, cols) - top) * piece.cols);
-  source(piece, (window.first_row + top) * piece.cols, rows);
+  std::vector<float> rows((ceil_div(end, cols) - top) * parameter.cols);
+  source(parameter, (part.first_row + top) * parameter.cols, rows);
   std::ranges::fill(values, 0.0F);
   for (int64_t row = top; row * cols < end; ++row) {
-    for (int64_t at = std::max(first, row * cols); at < std::min(end, row * cols + window.cols); ++at) {
-      values[at - first] = rows[(row - top) * piece.cols + window.first_col + at - row * cols];
+    for (int64_t at = std::max(first, row * cols); at < std::min(end, row * cols + part.cols); ++at) {
+      values[at - first] = rows[(row - top) * parameter.cols + part.first_col + at - row * cols];
     }
   }
 }
 
-void draw_initial_values(uint64_t seed, const Piece& piece, int64_t first, std::span<float> values) {
-  if (piece.deviation == 0) {
-    std::ranges::fill(values, piece.mean);
+void draw_initial_values(uint64_t seed, const Parameter& parameter, int64_t first, std::span<float> values) {
+  if (parameter.deviation == 0) {
+    std::ranges::fill(values, parameter.mean);
     return;
   }
   uint64_t key = random_key(seed, Purpose::kInitialWeights);
-  for (const char letter : piece.name) key = random_bits(key, letter);
+  for (const char letter : parameter.name) key = random_bits(key, letter);
   const int64_t end = first + std::ssize(values);
 
   // Box and Muller's transform gives two values a draw. It is done in double precision so that the last-place
@@ -102,11 +128,12 @@ void draw_initial_values(uint64_t seed, const Piece& piece, int64_t first, std::
 #pragma omp parallel for schedule(static)
   for (int64_t pair = first / 2; pair < ceil_div(end, 2); ++pair) {
     const uint64_t bits = random_bits(key, pair);
-    const double radius = piece.deviation * std::sqrt(-2 * std::log(static_cast<double>((bits >> 32) + 1) * 0x1p-32));
+    const double radius =
+        parameter.deviation * std::sqrt(-2 * std::log(static_cast<double>((bits >> 32) + 1) * 0x1p-32));
     const double angle = 2 * std::numbers::pi * 0x1p-32 * static_cast<double>(bits & 0xffffffff);
     const double drawn[] = {radius * std::cos(angle), radius * std::sin(angle)};
     for (int64_t i = std::max(2 * pair, first); i < std::min(2 * pair + 2, end); ++i) {
-      values[i - first] = static_cast<float>(piece.mean + drawn[i % 2]);
+      values[i - first] = static_cast<float>(parameter.mean + drawn[i % 2]);
     }
   }
 }

@@ -1,8 +1,7 @@
-// The one table of a model's parameters. Allocation, initialisation, splitting, reduction, sharding and checkpoints
-// all read it.
+// A table of parameters. Allocation, initialisation, splitting, reduction, sharding and checkpoints all read it.
 //
-// A rank's weights, gradients and each kind of optimizer state are flat vectors with this table's layout, which is the
-// same on all ranks.
+// It gives each parameter a place in a flat vector. A rank's weights, gradients and each kind of optimizer state are
+// such vectors, and the places are the same on all ranks.
 #pragma once
 
 #include <functional>
@@ -14,7 +13,7 @@
 
 namespace trainer {
 
-// Where a parameter lies. A default-made slot stands for one that the model lacks.
+// Where a matrix lies in a flat vector. A default-made slot stands for one that the model lacks.
 struct Slot {
   int64_t offset = 0;
   int64_t rows = 0;
@@ -27,16 +26,16 @@ struct Slot {
 // How a tensor is cut into one part for each rank of a replica.
 enum class Split : uint8_t { kNone, kRows, kColumns };
 
-// Where in a flat vector one rank keeps some rows and columns of a tensor.
-struct Window {
+// The rows and columns of a parameter that one rank holds, and where they lie in its flat vectors.
+struct LocalPart {
   Slot slot;
   int64_t first_row = 0;
   int64_t first_col = 0;
   int64_t cols = 0;  // the rest of each of the slot's rows is padding
 };
 
-// One whole tensor as Hugging Face names it. A parameter may stack several, such as query, key and value.
-struct Piece {
+// One whole tensor as Hugging Face names it. A layer may stack several in one slot, such as query, key and value.
+struct Parameter {
   enum class Form : uint8_t { kVector, kMatrix, kTransposed };     // GPT-2's files hold [inputs, outputs]
   enum class Role : uint8_t { kOther, kDenseWeight, kDenseBias };  // of a DenseLayer
 
@@ -45,20 +44,22 @@ struct Piece {
   int64_t rows = 0;
   int64_t cols = 1;
   Split split = Split::kNone;
-  int64_t bands = 1;  // equal runs of rows that are each split on their own, as GPT-2's query, key and value are
-  float mean = 0;     // a new model draws it from this normal distribution
+  // A fused tensor, such as GPT-2's query, key and value, is this many equal runs of rows. Each is split on its own.
+  int64_t sections = 1;
+  float mean = 0;  // a new model draws it from this normal distribution
   float deviation = 0;
-  int64_t layer = 0;  // embeddings go with the first; what lies above the last block has a number of its own
   Role role = Role::kOther;
-  Slot first_band;  // a rank's part of it, with any padding. The other bands follow.
+  std::string tied_name = {};  // another name under which a file may hold the same values
+  int64_t layer = 0;           // embeddings go with the first; what lies above the last block has a number of its own
+  Slot first_section = {};     // a rank's part of it, with any padding. The other sections follow.
 
   int64_t size() const { return rows * cols; }
   std::vector<int64_t> saved_shape() const;
-  // Its rows are without the padding, which is all that some ranks may have.
-  Window window(int64_t band, int rank) const;
+  // A split is padded to equal parts, and the padding is left out of this. So the last ranks' parts may be empty.
+  LocalPart local_part(int64_t section, int rank) const;
 };
 
-using PieceFilter = std::function<bool(const Piece&)>;
+using ParameterFilter = std::function<bool(const Parameter&)>;
 
 // A layer for the optimizers that work on whole matrices: one in a transformer's block, or any of an MLP.
 struct DenseLayer {
@@ -67,25 +68,42 @@ struct DenseLayer {
   int64_t outputs = 0;  // both without padding
   int64_t inputs = 0;
   Slot weight;
-  Slot bias;  // only an MLP's
+  Slot bias = {};  // only an MLP's
 };
 
-// Supplies the values of a piece from its element `first` on.
-using PieceSource = std::function<void(const Piece& piece, int64_t first, std::span<float> values)>;
+// Supplies the values of a parameter from its element `first` on.
+using ParameterSource = std::function<void(const Parameter& parameter, int64_t first, std::span<float> values)>;
 
 // What the gradients of a replica's ranks are to each other.
 enum class Sharing : uint8_t {
-  kSplit,    // of different weights
-  kCopied,   // of the same weights, and equal
-  kPartial,  // of the same weights, and to be added up
+  kSplit,       // of different weights
+  kPartial,     // of the same weights, and to be added up
+  kCopied,      // of the same weights, and equal
+  kLikeStream,  // partial if the residual stream is split by tokens, and else copied. No bucket has this.
 };
 
-// A run of parameters whose gradients are finished at the same time, and so are reduced together.
+// A unit is the parameters that a pass needs together: a block's matrices, the embeddings, or the head.
+using UnitId = int64_t;
+// Norms and biases are so small that they form one unit, which is always at hand.
+inline constexpr UnitId kVectorUnit = 0;
+
+// A run of one unit's parameters whose gradients are reduced by one collective.
 struct Bucket {
   int64_t first = 0;
   int64_t size = 0;
-  bool decays = false;
+  UnitId unit = kVectorUnit;
   Sharing sharing = Sharing::kSplit;
+  int64_t top_layer = 0;
+
+  bool decays() const { return unit != kVectorUnit; }
+};
+
+// Where a unit lies in a table. All is zero if the table has none of its parameters.
+struct UnitExtent {
+  int64_t first = 0;
+  int64_t size = 0;
+  size_t end_bucket = 0;
+  int64_t top_layer = 0;
 };
 
 class ParameterTable {
@@ -93,42 +111,45 @@ class ParameterTable {
   // Each bucket's size is a multiple of `granule`. `ranks` is how many a replica has.
   ParameterTable(int64_t granule, int ranks) : granule_(granule), ranks_(ranks) {}
 
-  // Adds a parameter that stacks a rank's parts of `pieces`, each padded along its split to a multiple of so many.
-  // A piece that is not split is padded along all its dimensions.
-  Slot add(std::vector<Piece> pieces, int64_t multiple = 1);
-  void add_dense_layer(DenseLayer layer) { dense_layers_.push_back(std::move(layer)); }
+  // Adds a slot that stacks a rank's parts of `parameters`, each padded along its split to a multiple of so many.
+  // A parameter that is not split is padded along all its dimensions.
+  Slot add(std::vector<Parameter> parameters, int64_t multiple = 1);
   // Makes a bucket of all that was added since the last one, if anything was.
-  void close_bucket(bool decays, Sharing sharing = Sharing::kSplit);
+  void close_bucket(UnitId unit, Sharing sharing = Sharing::kSplit);
 
-  const std::vector<Piece>& pieces() const { return pieces_; }
+  const std::vector<Parameter>& parameters() const { return parameters_; }
   const std::vector<DenseLayer>& dense_layers() const { return dense_layers_; }
-  // The longest stretches that hold only such pieces, with the gaps after them.
-  std::vector<Slot> stretches_where(const PieceFilter& wanted) const;
+  // The longest stretches that hold only such parameters, with the gaps after them.
+  std::vector<Slot> stretches_where(const ParameterFilter& wanted) const;
   // Tied and padded weights do not count.
   int64_t count_parameters() const;
   // In the order in which a backward pass finishes them.
   const std::vector<Bucket>& buckets() const { return buckets_; }
+  UnitExtent extent_of(UnitId unit) const;
   // The stretches between parameters, which no operation writes.
   const std::vector<Slot>& gaps() const { return gaps_; }
   int64_t size() const { return size_; }
 
  private:
   void pad_to(int64_t multiple);
+  void add_to_dense_layer(const std::vector<Parameter>& stacked, const Slot& slot);
 
   int64_t granule_;
   int ranks_;
   int64_t size_ = 0;
-  std::vector<Piece> pieces_;
+  int64_t top_layer_ = 0;  // of the bucket that is open
+  std::vector<Parameter> parameters_;
   std::vector<DenseLayer> dense_layers_;
   std::vector<Bucket> buckets_;
   std::vector<Slot> gaps_;
 };
 
-// Elements `first` onwards of a window. It asks the source for no more than the rows that they lie in.
-void read_window(const PieceSource& source, const Piece& piece, const Window& window, int64_t first,
-                 std::span<float> values);
+// Elements `first` onwards of a part. It asks the source for no more than the rows that they lie in.
+void read_local_part(const ParameterSource& source, const Parameter& parameter, const LocalPart& part, int64_t first,
+                     std::span<float> values);
 
-// A new model's values for elements `first` onwards of a piece. They follow from the seed, its name and their place.
-void draw_initial_values(uint64_t seed, const Piece& piece, int64_t first, std::span<float> values);
+// A new model's values for elements `first` onwards of a parameter. They follow from the seed, its name and their
+// place.
+void draw_initial_values(uint64_t seed, const Parameter& parameter, int64_t first, std::span<float> values);
 
 }  // namespace trainer

@@ -1,60 +1,151 @@
 #include "model/transformer.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 
 namespace trainer {
 namespace {
 
-// The logits are done with before a block's backward pass begins, so its widest gradients take their place: first
-// those of `qkv`, and then the inner ones.
-int64_t inner_offset(const Trunk& trunk) {
-  return round_up(trunk.capacity.tokens * trunk.model.heads.qkv_width(), kAlignment);
-}
-int64_t inner_size(const Trunk& trunk) {
-  return trunk.capacity.tokens * std::max(trunk.model.ffn_width, trunk.model.heads.out_width());
+// Units are numbered as a backward pass meets them: the head, the blocks from last to first, and the embeddings.
+constexpr UnitId kHeadUnit = kVectorUnit + 1;
+UnitId unit_of_block(const TransformerSpec& spec, int64_t layer) { return kHeadUnit + spec.layers() - layer; }
+
+std::vector<TransformerBlock> build_blocks(const TransformerSpec& spec, ModelParameters& parameters) {
+  std::vector<TransformerBlock> blocks;
+  for (int64_t layer = spec.layers() - 1; layer >= 0; --layer) {
+    blocks.emplace_back(
+        spec, Scope{parameters, unit_of_block(spec, layer), layer, fmt::format("{}.{}.", spec.names.blocks, layer)});
+  }
+  std::ranges::reverse(blocks);
+  return blocks;
 }
 
 }  // namespace
 
-Transformer::Transformer(const Architecture& model, const TransformerLayout& layout, const Capacity& capacity,
-                         const ReplicaShape& replica, Backend& backend, Memory& memory)
-    : trunk_(model, layout,
-             {.dtype = capacity.dtype,
-              .tokens = capacity.rows * capacity.seq_len,
-              .positions = capacity.seq_len,
-              .backward = capacity.backward,
-              .recompute = capacity.recompute},
-             replica, backend, memory),
-      head_(trunk_, capacity.backward ? inner_offset(trunk_) + inner_size(trunk_) : 0, memory) {
-  if (capacity.backward) {
-    const int64_t tokens = trunk_.capacity.tokens;
-    const auto take_stream = [&] {
-      return memory.take(Use::kActivations, capacity.dtype, trunk_.replica.all_rows(tokens), model.width);
-    };
-    d_ = {.stream = take_stream(),
-          .branch = capacity.dropout ? take_stream() : Tensor{},
-          .qkv = head_.spare().matrix(tokens, trunk_.model.heads.qkv_width()),
-          .inner = head_.spare().elements(inner_offset(trunk_), inner_size(trunk_))};
-  }
-  memory.reserve_scratch(trunk_.workload());
+TransformerLayers::TransformerLayers(const TransformerSpec& spec, ModelParameters& parameters)
+    : spec(spec),
+      embedding(spec, {parameters, unit_of_block(spec, 0) + 1, 0}),
+      head(spec, embedding, {parameters, kHeadUnit, spec.layers()}),
+      blocks(build_blocks(spec, parameters)),
+      final_norm(spec, spec.names.final_norm, 2 * spec.layers(), {parameters, kVectorUnit, spec.layers()}) {}
+
+double TransformerLayers::flops_per_token(const TransformerSpec& spec, int64_t seq_len) {
+  const int64_t block =
+      AttentionLayer::multiply_adds_per_token(spec, seq_len) + FeedForward::multiply_adds_per_token(spec);
+  return 6.0 * static_cast<double>(spec.layers() * block + spec.width * spec.vocab);
 }
 
-ForwardPass Transformer::forward_pass(const Pass& pass, const MicroBatch& batch) const {
-  return {trunk_, {pass.weights, batch.ids, batch.rows, {pass.dropout, pass.dropout_key, batch.places}}};
+Transformer::Transformer(const TransformerLayers& layers, const Capacity& capacity,
+                         const TensorParallel::Options& parallel, Backend& backend, Memory& memory)
+    : layers_(layers),
+      capacity_(capacity),
+      backend_(backend),
+      parallel_(parallel, capacity.dtype, capacity.tokens, layers.spec.width, backend, memory) {
+  const ActivationMemory room{capacity, parallel_, memory};
+  const TransformerSpec& spec = layers.spec;
+  const TransformerBlock& first = layers.blocks.front();
+  const bool generates = capacity.cached_rows > 0;
+  if (spec.rope) angles_ = memory.take(Use::kInput, DType::kF32, capacity.positions, spec.heads.size);
+  last_ = layers.final_norm.take(room);
+  work_.partial = room.all_rows(spec.width);
+
+  blocks_.assign(spec.layers(), first.take(room, angles_, generates ? &last_ : nullptr));
+  for (size_t layer = 0; layer < blocks_.size(); ++layer) {
+    if (capacity.backward && layer > 0) blocks_[layer] = layers.blocks[layer].take_beside(room, blocks_.front());
+    if (generates) blocks_[layer].attention.cache = layers.blocks[layer].attention().take_cache(room);
+  }
+
+  // The logits are done with before the blocks' backward pass begins, so that pass works in their memory.
+  const int64_t scratch =
+      std::max(first.attention().backward_scratch(capacity.tokens), first.ffn().backward_scratch(capacity.tokens));
+  head_ = layers.head.take(room, capacity.backward ? scratch : 0);
+  if (!capacity.backward) return;
+  work_.scratch = head_.logits;
+  work_.d = {room.all_rows(spec.width), capacity.dropout ? room.all_rows(spec.width) : Tensor{}};
+}
+
+Workload Transformer::workload() const {
+  return {.dtype = capacity_.dtype,
+          .tokens = capacity_.tokens,
+          .width = layers_.spec.width,
+          .ffn_width = layers_.blocks.front().ffn().width(),
+          .vocab = layers_.embedding.rows(),
+          .heads = layers_.blocks.front().attention().heads()};
+}
+
+void Transformer::prepare() {
+  if (!angles_) return;
+  const std::vector<float> values = AttentionLayer::rotary_angles(layers_.spec, angles_.rows);
+  backend_.copy(angles_, host_tensor(values.data(), std::ssize(values)));
+  backend_.synchronize();
+}
+
+PassContext Transformer::context_of(const Pass& pass, const MicroBatch& batch) const {
+  return {backend_, parallel_, batch.ids, batch.rows, {pass.dropout, pass.dropout_key, batch.places}};
+}
+
+Tensor Transformer::run_blocks(const PassContext& pass, const WeightView& weights, bool keep) const {
+  const std::vector<TransformerBlock>& blocks = layers_.blocks;
+  weights.prefetch(blocks.front().unit());
+  layers_.embedding.forward(pass, {weights, layers_.embedding.unit()}, pass.used(work_.partial));
+  Tensor stream;
+  for (size_t layer = 0; layer < blocks.size(); ++layer) {
+    const TransformerBlock::Activations& a = blocks_[keep ? layer : 0];
+    weights.prefetch(layer + 1 < blocks.size() ? blocks[layer + 1].unit() : layers_.head.unit());
+    blocks[layer].forward(pass, {weights, blocks[layer].unit()}, a, stream, work_);
+    stream = a.before_ffn.sum;
+  }
+  layers_.final_norm.forward(pass, {weights, kVectorUnit}, last_, stream, work_.partial);
+  return pass.used(last_.normed);
 }
 
 void Transformer::evaluate(const Pass& pass, const MicroBatch& batch) {
-  const ForwardPass forward = forward_pass(pass, batch);
-  forward.run(/*keep=*/false);
-  head_.take_loss(forward, pass, batch, nullptr);
+  const Tensor normed = run_blocks(context_of(pass, batch), pass.weights, /*keep=*/false);
+  layers_.head.run(backend_, {pass.weights, layers_.head.unit()}, head_, pass, batch, normed);
 }
 
-void Transformer::forward(const Pass& pass, const MicroBatch& batch) { forward_pass(pass, batch).run(/*keep=*/true); }
+void Transformer::forward(const Pass& pass, const MicroBatch& batch) {
+  run_blocks(context_of(pass, batch), pass.weights, /*keep=*/true);
+}
 
-void Transformer::backward(const Pass& pass, const MicroBatch& batch, const GradientSink& sink) {
-  const ForwardPass forward = forward_pass(pass, batch);
-  head_.take_loss(forward, pass, batch, &sink);
-  BackwardPass(forward, d_, sink).descend(batch.groups);
+void Transformer::backward(const Pass& pass, const MicroBatch& batch, const Backward& backward) {
+  const PassContext context = context_of(pass, batch);
+  const std::vector<TransformerBlock>& blocks = layers_.blocks;
+  const auto open = [&](UnitId unit) { return UnitGradients(*pass.weights.parameters, backward, unit); };
+
+  const UnitGradients of_head = open(layers_.head.unit());
+  pass.weights.prefetch(blocks.back().unit());
+  layers_.head.run(backend_, {pass.weights, layers_.head.unit()}, head_, pass, batch, context.used(last_.normed),
+                   &of_head, work_.partial);
+  // A tied head's unit stays open until the embeddings have added their share.
+  if (!layers_.spec.tied) backward.store.close(layers_.head.unit());
+
+  Tensor d_branch = layers_.final_norm.backward(context, {pass.weights, kVectorUnit}, open(kVectorUnit), last_, work_.d,
+                                                work_.partial, blocks.back().ffn().out_bias());
+  for (int64_t layer = std::ssize(blocks) - 1; layer >= backward.frozen_layers; --layer) {
+    const TransformerBlock& block = blocks[layer];
+    const TransformerBlock* below = layer > backward.frozen_layers ? &blocks[layer - 1] : nullptr;
+    if (below != nullptr) pass.weights.prefetch(below->unit());
+    const UnitWeights weights(pass.weights, block.unit());
+    // No block has run after the last, so its activations are still there.
+    if (&block != &blocks.back()) block.recompute(context, weights, blocks_[layer], capacity_.recompute, work_);
+    d_branch = block.backward(context, weights, open(block.unit()), blocks_[layer], d_branch,
+                              below != nullptr ? below->ffn().out_bias() : ParameterId{}, work_);
+    backward.store.close(block.unit());
+  }
+  layers_.embedding.backward(context, open(layers_.embedding.unit()), d_branch, batch.groups);
+  backward.store.close(kVectorUnit);
+}
+
+Tensor Transformer::decode(const WeightView& weights, const Tensor& ids, const Rows& rows, const CachePlaces& places,
+                           const Tensor& picked) {
+  const PassContext pass{.backend = backend_, .parallel = parallel_, .ids = ids, .rows = rows, .cache = &places};
+  const Tensor normed = run_blocks(pass, weights, /*keep=*/true);
+  const Tensor x = picked ? work_.partial.head(picked.rows) : normed;
+  // Picking rows of a matrix is what an embedding does.
+  if (picked) backend_.embed({.out = x, .ids = picked, .table = normed});
+  return layers_.head.logits(backend_, {weights, layers_.head.unit()}, head_, x);
 }
 
 }  // namespace trainer

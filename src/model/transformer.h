@@ -1,37 +1,58 @@
-// A transformer of any family as the loop sees it: a trunk and a head, and the passes through them.
+// A transformer of any family: its layers, and the passes through them for training, evaluating and generating.
 #pragma once
 
-#include "model/backward_pass.h"
-#include "model/loss_head.h"
+#include "model/layers/block.h"
+#include "model/layers/head.h"
 
 namespace trainer {
 
+// They hold no memory, so several passes can share them. The spec must outlive them.
+struct TransformerLayers {
+  TransformerLayers(const TransformerSpec& spec, ModelParameters& parameters);
+
+  // Forward and backward.
+  static double flops_per_token(const TransformerSpec& spec, int64_t seq_len);
+
+  const TransformerSpec& spec;
+  Embedding embedding;
+  Head head;
+  std::vector<TransformerBlock> blocks;
+  Junction final_norm;
+};
+
+// Only this class asks the stores for a unit. A layer is handed its weights, gradients and activations.
 class Transformer final : public Model {
  public:
-  struct Capacity {
-    DType dtype = DType::kF32;
-    int64_t rows = 0;
-    int64_t seq_len = 0;
-    bool backward = false;
-    bool dropout = false;
-    Recompute recompute = Recompute::kNone;
-  };
+  Transformer(const TransformerLayers& layers, const Capacity& capacity, const TensorParallel::Options& parallel,
+              Backend& backend, Memory& memory);
 
-  Transformer(const Architecture& model, const TransformerLayout& layout, const Capacity& capacity,
-              const ReplicaShape& replica, Backend& backend, Memory& memory);
+  // For the back end's scratch memory, which the owner reserves.
+  Workload workload() const;
 
-  void prepare() override { trunk_.prepare(); }
+  void prepare() override;
   void evaluate(const Pass& pass, const MicroBatch& batch) override;
   // Up to the last norm. The head belongs to the backward pass, because its logits exist only a chunk at a time.
   void forward(const Pass& pass, const MicroBatch& batch) override;
-  void backward(const Pass& pass, const MicroBatch& batch, const GradientSink& sink) override;
+  void backward(const Pass& pass, const MicroBatch& batch, const Backward& backward) override;
+
+  // Reads tokens into the key-value cache, and returns the logits that follow those listed in `picked`, or else all.
+  Tensor decode(const WeightView& weights, const Tensor& ids, const Rows& rows, const CachePlaces& places,
+                const Tensor& picked);
 
  private:
-  ForwardPass forward_pass(const Pass& pass, const MicroBatch& batch) const;
+  PassContext context_of(const Pass& pass, const MicroBatch& batch) const;
+  // Returns the last norm's result. Without `keep`, all blocks use the first one's memory.
+  Tensor run_blocks(const PassContext& pass, const WeightView& weights, bool keep) const;
 
-  Trunk trunk_;
-  LossHead head_;
-  TrunkGradients d_;
+  const TransformerLayers& layers_;
+  Capacity capacity_;
+  Backend& backend_;
+  TensorParallel parallel_;
+  Tensor angles_;
+  std::vector<TransformerBlock::Activations> blocks_;
+  Junction::Activations last_;
+  Head::Activations head_;
+  Workspace work_;
 };
 
 }  // namespace trainer

@@ -47,24 +47,21 @@ bool is_constant(std::string_view name) {
   return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") || name.ends_with("rotary_emb.inv_freq");
 }
 
-bool is_embedding(const Piece& piece) {
-  return piece.name.ends_with(".wte.weight") || piece.name.ends_with(".embed_tokens.weight");
-}
-
 bool same_bytes(const SavedTensor& a, const SavedTensor& b) {
   return MappedFile(a.path).bytes().substr(a.offset, a.bytes) == MappedFile(b.path).bytes().substr(b.offset, b.bytes);
 }
 
-std::vector<float> transposed(std::span<const float> values, int64_t rows, int64_t cols) {
-  constexpr int64_t kBand = 16;  // a cache line of the result
-  std::vector<float> result(values.size());
-  for (int64_t band = 0; band < rows; band += kBand) {
+// Copies some rows of a matrix, from `first_row` on, into the columns of its transpose.
+void transpose_into(std::span<float> transposed, int64_t first_row, std::span<const float> values, int64_t cols) {
+  constexpr int64_t kTile = 16;  // a cache line of the result
+  const int64_t all_rows = std::ssize(transposed) / cols;
+  const int64_t rows = std::ssize(values) / cols;
+  for (int64_t tile = 0; tile < rows; tile += kTile) {
     for (int64_t col = 0; col < cols; ++col) {
-      for (int64_t row = band; row < std::min(band + kBand, rows); ++row)
-        result[col * rows + row] = values[row * cols + col];
+      for (int64_t row = tile; row < std::min(tile + kTile, rows); ++row)
+        transposed[col * all_rows + first_row + row] = values[row * cols + col];
     }
   }
-  return result;
 }
 
 }  // namespace
@@ -74,38 +71,37 @@ bool WeightReader::exists(const fs::path& folder, const std::string& stem) {
 }
 
 WeightReader::WeightReader(const fs::path& folder, const std::string& stem, const ParameterTable& table) {
-  constexpr const char* kHead = "lm_head.weight";
   std::map<std::string, SavedTensor> unclaimed = list_tensors(folder, stem);
-  const bool tied = std::ranges::count(table.pieces(), kHead, &Piece::name) == 0;
-
-  for (const Piece& piece : table.pieces()) {
-    auto found = unclaimed.extract(piece.name);
+  for (const Parameter& parameter : table.parameters()) {
+    auto found = unclaimed.extract(parameter.name);
     // A model saved without its head lacks the first part of each name.
-    if (!found) found = unclaimed.extract(piece.name.substr(piece.name.find('.') + 1));
-    if (tied && is_embedding(piece)) {
-      auto head = unclaimed.extract(kHead);
+    if (!found) found = unclaimed.extract(parameter.name.substr(parameter.name.find('.') + 1));
+    if (!parameter.tied_name.empty()) {
+      auto head = unclaimed.extract(parameter.tied_name);
       if (found && head && !same_bytes(found.mapped(), head.mapped())) {
-        throw InputError("{}: tie_word_embeddings is on, yet {} differs from {}", folder.string(), kHead, piece.name);
+        throw InputError("{}: tie_word_embeddings is on, yet {} differs from {}", folder.string(), parameter.tied_name,
+                         parameter.name);
       }
       if (!found) found = std::move(head);
     }
-    if (!found) throw InputError("{}: the tensor {} is missing", folder.string(), piece.name);
-    if (const std::string why = found.mapped().mismatch(piece.saved_shape()); !why.empty()) {
-      throw InputError("{}: {} {}", found.mapped().path.string(), piece.name, why);
+    if (!found) throw InputError("{}: the tensor {} is missing", folder.string(), parameter.name);
+    if (const std::string why = found.mapped().mismatch(parameter.saved_shape()); !why.empty()) {
+      throw InputError("{}: {} {}", found.mapped().path.string(), parameter.name, why);
     }
-    tensors_[piece.name] = std::move(found.mapped());
+    tensors_[parameter.name] = std::move(found.mapped());
   }
   for (const auto& [name, tensor] : unclaimed) {
     if (!is_constant(name)) throw InputError("{}: the model has no use for {}", tensor.path.string(), quote(name));
   }
 }
 
-void WeightReader::operator()(const Piece& piece, int64_t first, std::span<float> values) const {
-  const SavedTensor& saved = tensors_.at(piece.name);
-  if (piece.form != Piece::Form::kTransposed) return saved.read(first, values);
-  std::vector<float> whole(piece.size());
-  saved.read(0, whole);
-  whole = transposed(whole, piece.cols, piece.rows);
+void WeightReader::operator()(const Parameter& parameter, int64_t first, std::span<float> values) const {
+  const SavedTensor& saved = tensors_.at(parameter.name);
+  if (parameter.form != Parameter::Form::kTransposed) return saved.read(first, values);
+  std::vector<float> as_saved(parameter.size());
+  saved.read(0, as_saved);
+  std::vector<float> whole(parameter.size());
+  transpose_into(whole, 0, as_saved, parameter.rows);
   std::copy_n(whole.begin() + first, values.size(), values.begin());
 }
 
@@ -128,20 +124,20 @@ std::string fingerprint_of_model(const fs::path& folder) {
 
 int64_t WeightFile::elements() const {
   int64_t total = 0;
-  for (const Piece* piece : pieces) total += piece->size();
+  for (const Parameter* parameter : parameters) total += parameter->size();
   return total;
 }
 
 std::vector<WeightFile> plan_weight_files(const std::string& stem, const ParameterTable& table) {
   std::vector<WeightFile> files;
   int64_t room = 0;
-  for (const Piece& piece : table.pieces()) {
-    if (piece.size() > room) {
+  for (const Parameter& parameter : table.parameters()) {
+    if (parameter.size() > room) {
       files.emplace_back();
       room = kElementsPerFile;
     }
-    files.back().pieces.push_back(&piece);
-    room -= piece.size();
+    files.back().parameters.push_back(&parameter);
+    room -= parameter.size();
   }
   for (size_t i = 0; i < files.size(); ++i) {
     files[i].name = single_name(files.size() == 1 ? stem : fmt::format("{}-{:05}-of-{:05}", stem, i + 1, files.size()));
@@ -153,15 +149,14 @@ std::pair<std::string, std::string> weight_index(const std::string& stem, const 
   Json places = Json::object();
   int64_t elements = 0;
   for (const WeightFile& file : files) {
-    for (const Piece* piece : file.pieces) places[piece->name] = file.name;
+    for (const Parameter* parameter : file.parameters) places[parameter->name] = file.name;
     elements += file.elements();
   }
   const Json index = {{"metadata", {{"total_size", elements * sizeof(float)}}}, {"weight_map", places}};
   return {index_name(stem), to_text(index, 2) + "\n"};
 }
 
-std::string write_weight_file(const fs::path& folder, const WeightFile& file,
-                              const std::function<std::span<const float>(const Piece&)>& values_of) {
+std::string write_weight_file(const fs::path& folder, const WeightFile& file, const NextRows& next_rows) {
   File out = File::create(folder / file.name);
   Hasher checksum;
   const auto write = [&](auto values) {
@@ -170,15 +165,16 @@ std::string write_weight_file(const fs::path& folder, const WeightFile& file,
     out.write(bytes);
   };
   std::vector<std::pair<std::string, std::vector<int64_t>>> entries;
-  for (const Piece* piece : file.pieces) entries.emplace_back(piece->name, piece->saved_shape());
+  for (const Parameter* parameter : file.parameters) entries.emplace_back(parameter->name, parameter->saved_shape());
   write(std::span<const char>(safetensors_header(entries)));
-  for (const Piece* piece : file.pieces) {
-    const std::span<const float> values = values_of(*piece);
-    if (piece->form == Piece::Form::kTransposed) {
-      write(std::span<const float>(transposed(values, piece->rows, piece->cols)));
-    } else {
-      write(values);
+  for (const Parameter* parameter : file.parameters) {
+    std::vector<float> transposed(parameter->form == Parameter::Form::kTransposed ? parameter->size() : 0);
+    for (int64_t done = 0; done < parameter->size();) {
+      const std::span<const float> rows = next_rows(*parameter);
+      transposed.empty() ? write(rows) : transpose_into(transposed, done / parameter->cols, rows, parameter->cols);
+      done += std::ssize(rows);
     }
+    if (!transposed.empty()) write(std::span<const float>(transposed));
   }
   out.sync();
   return checksum.digest();

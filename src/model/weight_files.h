@@ -13,16 +13,16 @@ inline constexpr const char* kModelStem = "model";
 
 class WeightReader {
  public:
-  // Checks that the files hold each of the table's pieces in its shape, and nothing that the model would not use.
+  // Checks that the files hold each of the table's parameters in its shape, and nothing that the model would not use.
   WeightReader(const fs::path& folder, const std::string& stem, const ParameterTable& table);
 
   static bool exists(const fs::path& folder, const std::string& stem);
 
-  // Elements `first` onwards of a piece, as the table lays it out.
-  void operator()(const Piece& piece, int64_t first, std::span<float> values) const;
+  // Elements `first` onwards of a parameter, as the table lays it out.
+  void operator()(const Parameter& parameter, int64_t first, std::span<float> values) const;
 
  private:
-  std::map<std::string, SavedTensor> tensors_;  // by the pieces' names
+  std::map<std::string, SavedTensor> tensors_;  // by the parameters' names
 };
 
 // The files that hold a model's weights, in the order of their names.
@@ -31,10 +31,10 @@ std::set<fs::path> list_weight_files(const fs::path& folder);
 // Tells a model's folder from one with other settings or weights, without reading all of a large one.
 std::string fingerprint_of_model(const fs::path& folder);
 
-// One file of a set. How pieces are grouped follows from the model alone.
+// One file of a set. How parameters are grouped follows from the model alone.
 struct WeightFile {
   std::string name;
-  std::vector<const Piece*> pieces;
+  std::vector<const Parameter*> parameters;
 
   int64_t elements() const;
 };
@@ -43,8 +43,10 @@ std::vector<WeightFile> plan_weight_files(const std::string& stem, const Paramet
 // The name and text of the index, which a set of several files needs.
 std::pair<std::string, std::string> weight_index(const std::string& stem, const std::vector<WeightFile>& files);
 
-// Writes the file to disk and returns its checksum. `values_of` is asked for one piece after another.
-std::string write_weight_file(const fs::path& folder, const WeightFile& file,
-                              const std::function<std::span<const float>(const Piece&)>& values_of);
+// Supplies some whole rows of a parameter, at least one, going on from the last call.
+using NextRows = std::function<std::span<const float>(const Parameter&)>;
+
+// Writes the file to disk, one parameter after another, and returns its checksum.
+std::string write_weight_file(const fs::path& folder, const WeightFile& file, const NextRows& next_rows);
 
 }  // namespace trainer

@@ -1,14 +1,13 @@
 // K-FAC, step for step as kfac-jax takes it. An update is a * p + b * v: p is the preconditioned gradient, and v the
 // update before, which the first moment holds. All replicas work out a and b alike, from sums that they have reduced.
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cmath>
 
-#include "base/error.h"
 #include "kernels/algebra.h"
-#include "model/mlp.h"
 #include "optim/kronecker_factors.h"
 #include "optim/optimizer.h"
-#include "optim/power.h"
 
 namespace trainer {
 namespace {
@@ -108,47 +107,46 @@ class Kfac final : public MatrixMethod {
         backend_(parts.backend),
         factors_(parts),
         sums_(kMostSums, parts.backend, parts.memory),
-        preconditioned_(parts.memory.take(Use::kOptimizer, DType::kF32, parts.shards.table().size())) {
-    if (options.adaptive && dynamic_cast<Mlp*>(&model_) == nullptr)
-      throw InputError("optimizer.adaptive: it is only for MLPs");
-  }
+        preconditioned_(parts.memory.take(Use::kOptimizer, DType::kF32, parts.shards.table().size())) {}
 
-  bool takes(const Piece& piece) const override { return piece.role != Piece::Role::kOther; }
+  bool takes(const Parameter& parameter) const override { return parameter.role != Parameter::Role::kOther; }
   std::vector<KeptState> kept_states() override { return factors_.kept_states("kfac"); }
   void reset() override { factors_.reset(); }
-  Figures figures() const override { return figures_; }
+  Metrics metrics() const override { return metrics_; }
 
   bool observes() const override { return updates() % options_.curvature_every == 0; }
-  void observe(const Lesson& lesson) override { factors_.measure(lesson, options_.sampled); }
+  void observe(const UpdateContext& context) override {
+    factors_.measure(context, options_.sampled, /*scratch=*/preconditioned_);
+  }
 
-  void update(const Lesson& lesson, const std::vector<Slice>& slices, Optimizer& optimizer) override {
+  void update(const UpdateContext& context, const std::vector<Slice>& slices, Optimizer& optimizer) override {
     sums_.clear();
-    backend_.copy(sums_[0], lesson.squared_norm);
+    backend_.copy(sums_[0], context.squared_norm);
     if (!std::isfinite(read_first_sum())) return;
     const Tensor& velocity = optimizer.moments().front().values();
     const bool adapts_damping = options_.damping_every && (updates() + 1) % *options_.damping_every == 0;
-    if (options_.l2 > 0) combine(slices, lesson.gradient, 1, options_.l2, weights_.master().values());
+    if (options_.l2 > 0) combine(slices, context.gradient, 1, options_.l2, weights_.master().values());
     refresh_curvature();
-    factors_.precondition(preconditioned_, lesson.gradient, lesson.frozen_layers);
+    factors_.precondition(preconditioned_, context.gradient, context.frozen_layers);
 
-    const Plane plane = measure_plane(slices, lesson.gradient, velocity);
-    const Form curvature = options_.adaptive ? gauss_newton(lesson, velocity) : Form{};
+    const Plane plane = measure_plane(slices, context.gradient, velocity);
+    const Form curvature = options_.adaptive ? gauss_newton(context, velocity) : Form{};
     const Pair w = options_.adaptive ? curvature.plus(options_.l2 + damping(), plane.lengths).minimum(plane.slope)
-                                     : fixed_coefficients(lesson.lr, plane);
-    const double loss_before = adapts_damping ? loss_of(lesson) : 0;
+                                     : fixed_coefficients(context.lr, plane);
+    const double loss_before = adapts_damping ? loss_of(context) : 0;
     combine(slices, velocity, w.v, w.p, preconditioned_);
-    optimizer.descend(lesson, slices, velocity, -1, /*decays=*/false);
+    optimizer.descend(context, slices, velocity, -1, /*decays=*/false);
 
-    figures_ = {{"damping", damping()}};
-    if (options_.adaptive) figures_.insert(figures_.end(), {{"lr", -w.p}, {"momentum", w.v}});
+    metrics_ = {{"damping", damping()}};
+    if (options_.adaptive) metrics_.insert(metrics_.end(), {{"lr", -w.p}, {"momentum", w.v}});
     if (options_.adaptive || adapts_damping) {
       const double bend =
-          options_.adaptive ? curvature.at(w) : factors_.curvature_along(velocity, lesson.frozen_layers);
+          options_.adaptive ? curvature.at(w) : factors_.curvature_along(velocity, context.frozen_layers);
       const double predicted = plane.slope.dot(w) + (bend + options_.l2 * plane.lengths.at(w)) / 2;
-      figures_.push_back({"predicted_change", predicted});
+      metrics_.push_back({"predicted_change", predicted});
       const double l2_change = options_.l2 * (plane.weights.dot(w) + plane.lengths.at(w) / 2);
       // An update that moves nothing, as the first of a warm-up, says nothing about the damping.
-      if (adapts_damping && predicted != 0) adapt_damping((loss_of(lesson) - loss_before + l2_change) / predicted);
+      if (adapts_damping && predicted != 0) adapt_damping((loss_of(context) - loss_before + l2_change) / predicted);
     }
     ++notebook_["kfac.updates"];
   }
@@ -201,27 +199,26 @@ class Kfac final : public MatrixMethod {
     return {-lr * (squared_length > limit ? std::sqrt(limit / squared_length) : 1), options_.momentum};
   }
 
-  Form gauss_newton(const Lesson& lesson, const Tensor& velocity) {
-    const auto is_frozen = [&](const Piece& piece) { return piece.layer < lesson.frozen_layers; };
+  Form gauss_newton(const UpdateContext& context, const Tensor& velocity) {
+    const auto is_frozen = [&](const Parameter& parameter) { return parameter.layer < context.frozen_layers; };
     for (const Slice& frozen : shards_.owned_where(is_frozen)) backend_.zero(frozen.in(velocity));
     sums_.clear();
-    for (const MicroBatch& micro : lesson.mini.mine) {
-      dynamic_cast<Mlp&>(model_).add_curvatures(lesson.pass, micro, preconditioned_, velocity,
-                                                {sums_[0], sums_[1], sums_[2]});
+    for (const MicroBatch& micro : context.mini.mine) {
+      model_.add_curvatures(context.pass, micro, preconditioned_, velocity, {sums_[0], sums_[1], sums_[2]});
     }
-    sums_.add_up(shards_.mesh().replicas);
+    sums_.add_up(shards_.mesh().data_parallel);
     const std::vector<double> s = sums_.read();
-    return Form{}.plus(1 / static_cast<double>(lesson.mini.targets), {s[0], s[1], s[2]});
+    return Form{}.plus(1 / static_cast<double>(context.mini.divisor), {s[0], s[1], s[2]});
   }
 
-  double loss_of(const Lesson& lesson) {
-    Pass pass = lesson.pass;
-    pass.loss = sums_[0];
-    pass.score = {};
+  double loss_of(const UpdateContext& context) {
+    Pass pass = context.pass;
+    pass.loss.sum = sums_[0];
+    pass.loss.score = {};
     sums_.clear();
-    for (const MicroBatch& micro : lesson.mini.mine) model_.evaluate(pass, micro);
-    sums_.add_up(shards_.mesh().replicas);
-    return read_first_sum() / static_cast<double>(lesson.mini.targets);
+    for (const MicroBatch& micro : context.mini.mine) model_.evaluate(pass, micro);
+    sums_.add_up(shards_.mesh().data_parallel);
+    return read_first_sum() / static_cast<double>(context.mini.divisor);
   }
 
   // rho is the loss's real change over the predicted one.
@@ -229,7 +226,7 @@ class Kfac final : public MatrixMethod {
     const double factor = power(options_.damping_decay, *options_.damping_every);
     const double changed = rho > 0.75 ? damping() * factor : rho >= 0.25 ? damping() : damping() / factor;
     notebook_[damping_key()] = std::clamp(changed, options_.min_damping, options_.max_damping);
-    figures_.push_back({"rho", rho});
+    metrics_.push_back({"rho", rho});
   }
 
   KfacOptions options_;
@@ -241,16 +238,16 @@ class Kfac final : public MatrixMethod {
   KroneckerFactors factors_;
   DeviceSums sums_;
   Tensor preconditioned_;
-  Figures figures_;
+  Metrics metrics_;
 };
 
 }  // namespace
 
 Method read_kfac(Section& optimizer) {
   Method method = read_adamw_beside_matrices(optimizer, "kfac_velocity");
-  method.make_matrix_method = [options = KfacOptions(optimizer)](const OptimizerParts& parts) {
-    return std::make_unique<Kfac>(options, parts);
-  };
+  const KfacOptions options(optimizer);
+  method.make_matrix_method = [=](const OptimizerParts& parts) { return std::make_unique<Kfac>(options, parts); };
+  if (options.adaptive) method.mlp_only_key = "optimizer.adaptive";
   method.needs_whole_model = true;
   return method;
 }

@@ -5,8 +5,8 @@
 // are. Every replica has all of them; what costs most is shared out by layer.
 #pragma once
 
+#include "model/stores/resident_gradients.h"
 #include "optim/device_sums.h"
-#include "optim/gradients.h"
 #include "optim/matrix_method.h"
 
 namespace trainer {
@@ -20,7 +20,8 @@ class KroneckerFactors {
   std::vector<KeptState> kept_states(const std::string& owner);
 
   // Takes the factors of a mini-batch, in a pass of its own. With `sampled`, its targets are drawn from the model.
-  void measure(const Lesson& lesson, bool sampled);
+  // It overwrites `scratch`, a vector.
+  void measure(const UpdateContext& context, bool sampled, const Tensor& scratch);
   // The running averages go this share of the way to them.
   void fold_in(double share);
   void invert(double damping);
@@ -33,8 +34,8 @@ class KroneckerFactors {
  private:
   struct Layer {
     DenseLayer dense;
-    const Piece& inputs;
-    const Piece& outputs;
+    const Parameter& inputs;
+    const Parameter& outputs;
     int owner;
   };
 
@@ -50,7 +51,7 @@ class KroneckerFactors {
   Backend& backend_;
   ParameterTable table_;
   Shards shards_;
-  Gradients measuring_;
+  ResidentGradients measuring_;
   Tensor measured_;
   State averages_;
   State inverses_;

@@ -1,9 +1,9 @@
 // An optimizer that works on whole matrices. AdamW has the parameters that it does not take.
 #pragma once
 
-#include "base/figures.h"
+#include "base/metric.h"
 #include "model/model.h"
-#include "optim/state.h"
+#include "model/stores/state.h"
 
 namespace trainer {
 
@@ -24,14 +24,14 @@ struct OptimizerParts {
 };
 
 // What one update learns from.
-struct Lesson {
+struct UpdateContext {
   const MiniBatch& mini;
   const Pass& pass;
   int64_t frozen_layers = 0;
   uint64_t draw_key = 0;  // for noise, with the places of the step's tokens
   double lr = 0;
   Tensor squared_norm;  // an exact sum; it and the gradient are complete only for `update`
-  Tensor gradient;
+  Tensor gradient = {};
 };
 
 // `observe` and `update` are collective.
@@ -39,17 +39,17 @@ class MatrixMethod {
  public:
   virtual ~MatrixMethod() = default;
 
-  virtual bool takes(const Piece& piece) const = 0;
+  virtual bool takes(const Parameter& parameter) const = 0;
   virtual std::vector<KeptState> kept_states() { return {}; }
   virtual void reset() {}
 
-  // Whether it wants a look at the next mini-batch before the gradient is taken, whose memory it may use till then.
+  // Whether it wants a look at the next mini-batch before the gradient is taken.
   virtual bool observes() const { return false; }
-  virtual void observe(const Lesson& /*lesson*/) {}
+  virtual void observe(const UpdateContext& /*context*/) {}
   // Changes `slices`, which are the unfrozen ones that it takes and this replica owns. It may overwrite their gradient.
-  virtual void update(const Lesson& lesson, const std::vector<Slice>& slices, Optimizer& optimizer) = 0;
+  virtual void update(const UpdateContext& context, const std::vector<Slice>& slices, Optimizer& optimizer) = 0;
   // Of the last update, and from reduced sums alone.
-  virtual Figures figures() const { return {}; }
+  virtual Metrics metrics() const { return {}; }
 };
 
 }  // namespace trainer

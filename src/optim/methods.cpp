@@ -1,7 +1,5 @@
 #include "optim/methods.h"
 
-#include "optim/power.h"
-
 namespace trainer {
 namespace {
 

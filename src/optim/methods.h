@@ -17,10 +17,20 @@ struct Method {
   // Fills in the rule and its constants for the `count`-th change of the weights, from 1.
   std::function<void(Update& update, int64_t count)> configure;
 
-  std::function<std::unique_ptr<MatrixMethod>(const OptimizerParts&)> make_matrix_method;
-  std::optional<double> elementwise_lr;  // beside that, in place of `lr`
-  bool needs_whole_model = false;        // on every rank, with all of its state
+  std::function<std::unique_ptr<MatrixMethod>(const OptimizerParts&)> make_matrix_method = {};
+  std::optional<double> elementwise_lr = {};  // beside that, in place of `lr`
+  bool needs_whole_model = false;             // on every rank, with all of its state
+  std::string mlp_only_key = {};              // an option that is on, and that only an MLP can have
 };
+
+// By repeated squaring: the last bit of std::pow differs between machines, and would make their runs drift apart.
+constexpr double power(double base, int64_t exponent) {
+  double result = 1;
+  for (; exponent > 0; exponent /= 2, base *= base) {
+    if (exponent % 2 != 0) result *= base;
+  }
+  return result;
+}
 
 Method read_muon(Section& optimizer);
 Method read_kfac(Section& optimizer);

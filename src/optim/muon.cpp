@@ -22,17 +22,21 @@ struct MuonOptions {
 class Muon final : public MatrixMethod {
  public:
   Muon(const MuonOptions& options, const OptimizerParts& parts)
-      : options_(options), shards_(parts.shards), replica_(parts.shards.mesh().replica), backend_(parts.backend) {
-    Dealer dealer(shards_.mesh().replicas.count);
+      : options_(options),
+        shards_(parts.shards),
+        tensor_parallel_(parts.shards.mesh().tensor_parallel),
+        backend_(parts.backend) {
+    Dealer dealer(shards_.mesh().data_parallel.count);
     int64_t largest = 0;
     int64_t largest_gram = 0;
-    for (const Piece& piece : shards_.table().pieces()) {
-      if (!takes(piece)) continue;
-      const Slot part{piece.first_band.offset, piece.bands * piece.first_band.rows, piece.first_band.cols};
-      const int64_t size = part.size() * replica_.count;
-      const int64_t side = std::min(part.rows * (piece.split == Split::kRows ? replica_.count : 1),
-                                    part.cols * (piece.split == Split::kColumns ? replica_.count : 1));
-      matrices_.push_back({&piece, part, dealer.deal(static_cast<double>(size * side))});
+    for (const Parameter& parameter : shards_.table().parameters()) {
+      if (!takes(parameter)) continue;
+      const Slot part{parameter.first_section.offset, parameter.sections * parameter.first_section.rows,
+                      parameter.first_section.cols};
+      const int64_t size = part.size() * tensor_parallel_.count;
+      const int64_t side = std::min(part.rows * (parameter.split == Split::kRows ? tensor_parallel_.count : 1),
+                                    part.cols * (parameter.split == Split::kColumns ? tensor_parallel_.count : 1));
+      matrices_.push_back({&parameter, part, dealer.deal(static_cast<double>(size * side))});
       largest = std::max(largest, size);
       largest_gram = std::max(largest_gram, side * side);
     }
@@ -42,54 +46,54 @@ class Muon final : public MatrixMethod {
     for (Tensor& iterate : iterates_) iterate = parts.memory.take(Use::kOptimizer, parts.dtype, largest);
     for (Tensor& gram : grams_) gram = parts.memory.take(Use::kOptimizer, parts.dtype, largest_gram);
     squared_norm_ = parts.memory.take(Use::kOptimizer, DType::kI64, exact_sum::kSlots);
-    if (replica_.count > 1) gathered_ = parts.memory.take(Use::kOptimizer, DType::kF32, largest);
+    if (tensor_parallel_.count > 1) gathered_ = parts.memory.take(Use::kOptimizer, DType::kF32, largest);
   }
 
-  bool takes(const Piece& piece) const override { return piece.role == Piece::Role::kDenseWeight; }
+  bool takes(const Parameter& parameter) const override { return parameter.role == Parameter::Role::kDenseWeight; }
 
-  void update(const Lesson& lesson, const std::vector<Slice>& slices, Optimizer& optimizer) override {
-    const Tensor& direction = lesson.gradient;
-    optimizer.fold_into_momentum(lesson, slices, options_.momentum, options_.nesterov);
+  void update(const UpdateContext& context, const std::vector<Slice>& slices, Optimizer& optimizer) override {
+    const Tensor& direction = context.gradient;
+    optimizer.fold_into_momentum(context, slices, options_.momentum, options_.nesterov);
     shards_.gather(direction, buckets_);
-    const Group& replicas = shards_.mesh().replicas;
-    for (const auto& [piece, part, owner] : matrices_) {
-      if (piece->layer < lesson.frozen_layers) continue;
-      owner == replicas.index ? orthogonalise(*piece, part.in(direction)) : backend_.zero(part.in(direction));
+    const Group& replicas = shards_.mesh().data_parallel;
+    for (const auto& [parameter, part, owner] : matrices_) {
+      if (parameter->layer < context.frozen_layers) continue;
+      owner == replicas.index ? orthogonalise(*parameter, part.in(direction)) : backend_.zero(part.in(direction));
     }
-    for (const Bucket& bucket : buckets_) shards_.start_sum(direction.elements(bucket.first, bucket.size));
-    replicas.communicator->join();
-    optimizer.descend(lesson, slices, direction, lesson.lr, /*decays=*/true);
+    Ticket last;
+    for (const Bucket& bucket : buckets_) last = shards_.start_sum(direction.elements(bucket.first, bucket.size));
+    last.wait();
+    optimizer.descend(context, slices, direction, context.lr, /*decays=*/true);
   }
 
  private:
   struct Matrix {
-    const Piece* piece;
+    const Parameter* parameter;
     Slot part;  // this rank's
     int owner;
   };
 
   // The ranks of a replica stack their parts along the split. The order of the rows makes no difference, nor does
   // transposing.
-  void orthogonalise(const Piece& piece, const Tensor& part) {
+  void orthogonalise(const Parameter& parameter, const Tensor& part) {
     MatrixAlgebra& algebra = backend_.algebra();
-    const bool transposes = replica_.count > 1 && piece.split == Split::kColumns;
+    const bool transposes = tensor_parallel_.count > 1 && parameter.split == Split::kColumns;
     const Block own = transposes ? Block(part).transposed() : Block(part);
     const auto own_rows_of = [&](const Tensor& whole) {
-      return Block(whole.slice(replica_.index * own.rows, own.rows));
+      return Block(whole.slice(tensor_parallel_.index * own.rows, own.rows));
     };
     Tensor whole = part;
-    if (replica_.count > 1) {
-      whole = gathered_.matrix(replica_.count * own.rows, own.cols);
+    if (tensor_parallel_.count > 1) {
+      whole = gathered_.matrix(tensor_parallel_.count * own.rows, own.cols);
       algebra.copy_block({.to = own_rows_of(whole), .from = own});
-      replica_.communicator->all_gather(whole);
-      replica_.communicator->join();
+      tensor_parallel_.communicator->all_gather(whole).wait();
     }
     const Tensor x = iterates_[0].matrix(whole.rows, whole.cols);
     backend_.zero(squared_norm_);
     algebra.add_products(squared_norm_, whole, whole);
     algebra.copy_block({.to = Block(x), .from = Block(whole), .squared_norm = squared_norm_});
     for (int64_t i = 0; i < options_.iterations; ++i) newton_schulz(x);
-    const float like_adamw = 0.2F * std::sqrt(static_cast<float>(std::max(piece.rows, piece.cols)));
+    const float like_adamw = 0.2F * std::sqrt(static_cast<float>(std::max(parameter.rows, parameter.cols)));
     algebra.copy_block({.to = own, .from = own_rows_of(x), .factor = like_adamw});
   }
 
@@ -111,7 +115,7 @@ class Muon final : public MatrixMethod {
 
   MuonOptions options_;
   const Shards& shards_;
-  Group replica_;
+  Group tensor_parallel_;
   Backend& backend_;
   std::vector<Matrix> matrices_;
   std::vector<Bucket> buckets_;  // which hold them, and nothing else

@@ -18,41 +18,41 @@ void Optimizer::reset() {
   if (matrix_method_) matrix_method_->reset();
 }
 
-void Optimizer::update(const Lesson& lesson) {
-  const auto frozen = [&](const Piece& piece) { return piece.layer < lesson.frozen_layers; };
+void Optimizer::update(const UpdateContext& context) {
+  const auto frozen = [&](const Parameter& parameter) { return parameter.layer < context.frozen_layers; };
   const auto learning = [&](bool as_matrix) {
-    return shards_.owned_where([&](const Piece& piece) {
-      return !frozen(piece) && as_matrix == (matrix_method_ && matrix_method_->takes(piece));
+    return shards_.owned_where([&](const Parameter& parameter) {
+      return !frozen(parameter) && as_matrix == (matrix_method_ && matrix_method_->takes(parameter));
     });
   };
   advance_average();
-  if (matrix_method_) matrix_method_->update(lesson, learning(/*as_matrix=*/true), *this);
+  if (matrix_method_) matrix_method_->update(context, learning(/*as_matrix=*/true), *this);
 
   const std::optional<double>& own_lr = options_.method.elementwise_lr;
-  Update update = settings_for(lesson, own_lr ? lesson.lr * *own_lr / options_.lr : lesson.lr);
+  Update update = settings_for(context, own_lr ? context.lr * *own_lr / options_.lr : context.lr);
   options_.method.configure(update, ++counters_.changes);
-  apply(update, lesson.gradient, learning(/*as_matrix=*/false), /*with_moments=*/true);
-  if (average_) apply({.rule = UpdateRule::kNone}, {}, shards_.owned_where(frozen), /*with_moments=*/false);
+  apply(update, context.gradient, learning(/*as_matrix=*/false), /*with_moments=*/true);
+  if (average_) apply(Update{}, {}, shards_.owned_where(frozen), /*with_moments=*/false);
   shards_.gather(weights_.flat());
 }
 
 void Optimizer::pass() {
   advance_average();
-  if (average_) apply({.rule = UpdateRule::kNone}, {}, shards_.owned(), /*with_moments=*/false);
+  if (average_) apply(Update{}, {}, shards_.owned(), /*with_moments=*/false);
 }
 
-void Optimizer::fold_into_momentum(const Lesson& lesson, const std::vector<Slice>& slices, double momentum,
+void Optimizer::fold_into_momentum(const UpdateContext& context, const std::vector<Slice>& slices, double momentum,
                                    bool nesterov) {
-  Update update = settings_for(lesson, 0);
+  Update update = settings_for(context, 0);
   update.rule = UpdateRule::kMomentum;
   update.beta1 = static_cast<float>(momentum);
   update.nesterov = nesterov;
-  apply(update, lesson.gradient, slices, /*with_moments=*/true);
+  apply(update, context.gradient, slices, /*with_moments=*/true);
 }
 
-void Optimizer::descend(const Lesson& lesson, const std::vector<Slice>& slices, const Tensor& direction, double lr,
-                        bool decays) {
-  Update update = settings_for(lesson, lr);
+void Optimizer::descend(const UpdateContext& context, const std::vector<Slice>& slices, const Tensor& direction,
+                        double lr, bool decays) {
+  Update update = settings_for(context, lr);
   update.rule = UpdateRule::kSgd;
   update.clip_norm = 0;
   if (!decays) update.weight_decay = 0;
@@ -63,8 +63,9 @@ void Optimizer::advance_average() {
   if (polyak_) counters_.average_weight = polyak_->decay * counters_.average_weight + 1;
 }
 
-Update Optimizer::settings_for(const Lesson& lesson, double lr) const {
-  return {.squared_norm = lesson.squared_norm,
+Update Optimizer::settings_for(const UpdateContext& context, double lr) const {
+  return {.weights = {},  // `apply` sets the tensors of each slice
+          .squared_norm = context.squared_norm,
           .clip_norm = static_cast<float>(options_.clip_norm.value_or(0)),
           .lr = static_cast<float>(lr),
           .weight_decay = static_cast<float>(options_.weight_decay)};

@@ -19,7 +19,7 @@ class Optimizer {
   void reset();
 
   // Changes nothing on the device if the norm is not finite. Collective.
-  void update(const Lesson& lesson);
+  void update(const UpdateContext& context);
   // An update without targets: only the average moves.
   void pass();
 
@@ -31,13 +31,15 @@ class Optimizer {
   MatrixMethod* matrix_method() { return matrix_method_.get(); }
 
   // For a matrix method: folds the clipped gradient into the first moment, as UpdateRule::kMomentum says.
-  void fold_into_momentum(const Lesson& lesson, const std::vector<Slice>& slices, double momentum, bool nesterov);
+  void fold_into_momentum(const UpdateContext& context, const std::vector<Slice>& slices, double momentum,
+                          bool nesterov);
   // Likewise: weights -= lr * direction, with or without their decay. The average follows.
-  void descend(const Lesson& lesson, const std::vector<Slice>& slices, const Tensor& direction, double lr, bool decays);
+  void descend(const UpdateContext& context, const std::vector<Slice>& slices, const Tensor& direction, double lr,
+               bool decays);
 
  private:
   void advance_average();
-  Update settings_for(const Lesson& lesson, double lr) const;
+  Update settings_for(const UpdateContext& context, double lr) const;
   void apply(Update update, const Tensor& gradient, const std::vector<Slice>& slices, bool with_moments);
 
   const OptimizerOptions& options_;

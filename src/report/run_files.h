@@ -9,7 +9,7 @@ namespace trainer {
 
 struct RunFile {
   fs::path history;
-  std::string name;  // as much of the end of its path as tells it from the other runs
+  std::string name = {};  // as much of the end of its path as tells it from the other runs
 };
 
 // Each path is a run's folder or its file of records. A run that is given twice counts once.

@@ -29,12 +29,12 @@ struct RunSummary {
   };
 
   std::string name;
-  std::vector<Launch> launches;
+  std::vector<Launch> launches = {};
   int64_t last_step = 0;
-  std::string end_reason;  // empty if the last launch is still going, or was killed
-  SeriesByField training;
-  std::map<std::string, SeriesByField> evaluation;  // by the set's name, which may be empty
-  std::map<std::string, SpanTimes> spans;           // "other" is the part of step_s that is in no span
+  std::string end_reason = {};  // empty if the last launch is still going, or was killed
+  SeriesByField training = {};
+  std::map<std::string, SeriesByField> evaluation = {};  // by the set's name, which may be empty
+  std::map<std::string, SpanTimes> spans = {};           // "other" is the part of step_s that is in no span
 };
 
 // Reads a metrics.jsonl, which a run may be writing meanwhile. Errors name the file and line.

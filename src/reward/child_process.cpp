@@ -136,7 +136,7 @@ ChildProcess::~ChildProcess() {
 
 bool ChildProcess::exchange(std::string_view& input, std::string& output, std::chrono::milliseconds patience) {
   std::array<pollfd, 2> pipes{
-      {{output_.reading_end.number(), POLLIN}, {input.empty() ? -1 : input_.writing_end.number(), POLLOUT}}};
+      {{output_.reading_end.number(), POLLIN, 0}, {input.empty() ? -1 : input_.writing_end.number(), POLLOUT, 0}}};
   if (moved(::poll(pipes.data(), pipes.size(), static_cast<int>(patience.count()))) == 0) return true;
   if (pipes[1].revents != 0) input.remove_prefix(moved(::write(pipes[1].fd, input.data(), input.size())));
   if (pipes[0].revents == 0) return true;

@@ -11,7 +11,7 @@ namespace trainer {
 namespace {
 
 struct flock byte_at(int64_t number, short type) {
-  return {.l_type = type, .l_whence = SEEK_SET, .l_start = number, .l_len = 1};
+  return {.l_type = type, .l_whence = SEEK_SET, .l_start = number, .l_len = 1, .l_pid = 0};
 }
 
 }  // namespace

@@ -5,8 +5,8 @@
 #include <memory>
 #include <span>
 
-#include "base/figures.h"
-#include "base/options.h"
+#include "base/metric.h"
+#include "config/config.h"
 
 namespace trainer {
 
@@ -75,9 +75,6 @@ class Algorithm {
   virtual void after_checkpoint(const Moment& /*now*/) const {}
   virtual void fit_end(const Moment& /*now*/) const {}
 };
-
-// A run's memory is planned by building it, so each algorithm is made several times from its options.
-using AlgorithmMaker = std::function<std::unique_ptr<Algorithm>()>;
 
 // Each algorithm's file instantiates this for its class; see algorithms/plug_in.h.
 template <class T>

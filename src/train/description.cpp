@@ -11,12 +11,12 @@ namespace {
 std::string describe_model(const Recipe& recipe) {
   const auto& from = recipe.config.model.from;
   const std::string origin = from ? " from " + from->string() : "";
-  const std::string size = counted(recipe.parameters().count_parameters(), "parameter");
+  const std::string size = counted(recipe.model.parameters().count_parameters(), "parameter");
   if (const auto& mlp = recipe.config.model.mlp)
     return fmt::format("mlp{}: widths {}; {}", origin, fmt::join(mlp->widths, "-"), size);
-  const Architecture& model = *recipe.transformer;
+  const TransformerSpec& model = *recipe.model.transformer;
   return fmt::format("{}{}: {}, width {}, {}{}, vocabulary {}; {}", model.family, origin,
-                     counted(model.layers, "layer"), model.width, counted(model.heads.query, "head"),
+                     counted(model.layers(), "layer"), model.width, counted(model.heads.query, "head"),
                      model.heads.key_value == model.heads.query ? "" : fmt::format(" on {}", model.heads.key_value),
                      with_commas(model.vocab), size);
 }
@@ -27,7 +27,7 @@ std::string describe_data(const Recipe& recipe) {
   std::vector<std::string> parts;
   if (recipe.task == Task::kTrain) parts.push_back(counted(recipe.corpus.train.size(), "sample") + " to train on");
   if (eval_samples > 0) parts.push_back(counted(eval_samples, "sample") + " to evaluate on");
-  if (!recipe.transformer) return joined(parts);
+  if (!recipe.model.transformer) return joined(parts);
   return fmt::format("{}; up to {} each{}", joined(parts), counted(recipe.config.data.seq_len, "token"),
                      recipe.tokenizer.name().empty() ? "" : "; tokenizer " + recipe.tokenizer.name());
 }
@@ -42,8 +42,8 @@ std::string describe_steps(const Recipe& recipe, const Layout& layout) {
 }
 
 std::string describe_split(const Mesh& mesh) {
-  if (mesh.replica.count == 1) return "";
-  return fmt::format("; {} of {} ranks", counted(mesh.replicas.count, "replica"), mesh.replica.count);
+  if (mesh.tensor_parallel.count == 1) return "";
+  return fmt::format("; {} of {} ranks", counted(mesh.data_parallel.count, "replica"), mesh.tensor_parallel.count);
 }
 
 }  // namespace

@@ -2,23 +2,45 @@
 
 #include <exception>
 
+#include "comm/watchdog.h"
+#include "generate/generator.h"
 #include "metrics/log.h"
-#include "train/engine.h"
+#include "objectives/objective.h"
 #include "train/stopping.h"
-#include "train/watchdog.h"
 
 namespace trainer {
 
 struct Evaluations {
-  std::vector<Evaluation> sets;
-  std::optional<std::string> preview;  // on the first rank
+  std::vector<Evaluation> sets = {};
+  std::optional<std::string> preview = {};  // on the first rank
   std::optional<Ending> cut_short;
 
   bool is_finite() const;
   void report(int64_t step, const Config& config, Log& log) const;
 };
 
-// Evaluates the weights, and their average, on each set. If this rank cannot read, `unreadable` says why. Collective.
-Evaluations evaluate(Engine& engine, Watchdog& watchdog, std::exception_ptr& unreadable);
+class Evaluator {
+ public:
+  Evaluator(Objective& objective, const ObjectiveParts& parts);
+
+  // Once, in a run that is more than a plan.
+  void prepare();
+  bool has_work() const { return !recipe_.corpus.eval.empty() || previewer_; }
+  // Evaluates the weights, and their average if there is one, on each set. If this rank cannot read, `unreadable` says
+  // why. Collective.
+  Evaluations evaluate(const State* average, Watchdog& watchdog, std::exception_ptr& unreadable);
+
+ private:
+  Totals evaluate_set(const Mixture& samples, const WeightView* average, Watchdog& watchdog,
+                      std::exception_ptr& unreadable);
+  std::string preview();
+
+  const Recipe& recipe_;
+  int rank_;
+  ModelInstance& model_;
+  Objective& objective_;
+  Statistics& statistics_;
+  std::optional<Generator> previewer_;
+};
 
 }  // namespace trainer

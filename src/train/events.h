@@ -3,29 +3,32 @@
 
 #include <algorithm>
 
-#include "train/engine.h"
+#include "config/recipe.h"
+#include "train/algorithms.h"
 
 namespace trainer {
 
 class Events {
  public:
-  explicit Events(Engine& engine) : engine_(engine) {}
+  Events(const Recipe& recipe, const KeepState& keep) : recipe_(recipe) {
+    for (const AlgorithmMaker& make : recipe.config.algorithms) algorithms_.emplace_back(make())->set_up(recipe, keep);
+  }
 
   template <class Event, class... Arguments>
   void fire(int64_t steps_done, Event event, Arguments&&... arguments) const {
-    for (const auto& algorithm : engine_.algorithms) (*algorithm.*event)(moment(steps_done), arguments...);
+    for (const auto& algorithm : algorithms_) (*algorithm.*event)(moment(steps_done), arguments...);
   }
 
-  bool end_the_run(int64_t steps_done) const {
-    return std::ranges::any_of(engine_.algorithms, [&](const auto& algorithm) {
-      return algorithm->ends_run(moment(steps_done), engine_.notebook);
-    });
+  bool end_the_run(int64_t steps_done, const Notebook& notebook) const {
+    return std::ranges::any_of(
+        algorithms_, [&](const auto& algorithm) { return algorithm->ends_run(moment(steps_done), notebook); });
   }
 
  private:
-  Moment moment(int64_t steps_done) const { return {*engine_.recipe.timeline, engine_.recipe.config.seed, steps_done}; }
+  Moment moment(int64_t steps_done) const { return {*recipe_.timeline, recipe_.config.seed, steps_done}; }
 
-  Engine& engine_;
+  const Recipe& recipe_;
+  std::vector<std::unique_ptr<Algorithm>> algorithms_;
 };
 
 }  // namespace trainer

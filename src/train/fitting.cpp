@@ -5,7 +5,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "kernels/devices.h"
-#include "model/misfit.h"
+#include "train/engine.h"
 
 namespace trainer {
 namespace {
@@ -23,7 +23,8 @@ int64_t most_useful_tokens(const Device& device) { return device.info().kind == 
 // That of the first rank, which holds no memory.
 Engine counting_engine(const Recipe& recipe, const Layout& layout, const Device& device) {
   static const std::unique_ptr<Backend> never_called = open_cpu(1);
-  const Layout first{Mesh::of(0, layout.mesh.world.count, layout.mesh.replica.count), layout.dtype, layout.micro};
+  const Layout first{Mesh::of(0, layout.mesh.world.count, layout.mesh.tensor_parallel.count), layout.dtype,
+                     layout.micro};
   return {recipe, first, *never_called, Memory::counting(device)};
 }
 
@@ -44,9 +45,9 @@ int64_t largest_that_fits(const Recipe& recipe, Layout layout, const Device& dev
 }  // namespace
 
 DType choose_precision(const Recipe& recipe, const DeviceInfo& device) {
-  if (!recipe.transformer) return DType::kF32;
-  if (const auto misfit = find_misfit(*recipe.transformer, device)) {
-    throw InputError("{}: {}", recipe.config.model.from ? "model.from" : misfit->key, misfit->why);
+  if (!recipe.model.transformer) return DType::kF32;
+  if (const auto unsupported = find_unsupported_shape(*recipe.model.transformer, device)) {
+    throw InputError("{}: {}", recipe.config.model.from ? "model.from" : unsupported->key, unsupported->why);
   }
   if (device.kind == DeviceKind::kCuda) return recipe.config.precision == "fp32" ? DType::kF32 : DType::kBf16;
   if (recipe.config.precision == "bf16") throw InputError("precision: \"bf16\" needs a GPU; the CPU computes in fp32");
@@ -54,8 +55,8 @@ DType choose_precision(const Recipe& recipe, const DeviceInfo& device) {
 }
 
 Mesh choose_mesh(const Recipe& recipe, int rank, int ranks) {
-  if (!recipe.transformer) return Mesh::of(rank, ranks, 1);
-  const Architecture& model = *recipe.transformer;
+  if (!recipe.model.transformer) return Mesh::of(rank, ranks, 1);
+  const TransformerSpec& model = *recipe.model.transformer;
   const int asked = recipe.config.tensor_ranks;
   if (model.heads.key_value % asked != 0) {
     std::vector<std::string> sizes;
@@ -77,24 +78,24 @@ MemoryPlan plan_memory(const Recipe& recipe, const Layout& layout, const Device&
 }
 
 int64_t checkpoint_bytes(const Recipe& recipe, const Layout& layout, const Device& device) {
-  return bytes_of(counting_engine(recipe, layout, device).saved_states);
+  return bytes_of(counting_engine(recipe, layout, device).collector->states());
 }
 
 int64_t choose_micro_batch(const Recipe& recipe, Layout layout, const Device& device, int64_t free_bytes) {
   const BatchOptions& batch = recipe.config.batch;
   if (batch.micro) return std::min(*batch.micro, batch.mini);
-  const int replicas = layout.mesh.replicas.count;
+  const int replicas = layout.mesh.data_parallel.count;
   const int64_t even_share = ceil_div(batch.mini, replicas);
-  const int64_t tokens_in_sample = recipe.config.data.seq_len * recipe.config.objective.rows_per_sample();
+  const int64_t tokens_in_sample = recipe.config.data.seq_len * recipe.config.objective.rows_per_sample;
   const int64_t limit = std::clamp<int64_t>(most_useful_tokens(device) / tokens_in_sample, 1, even_share);
   const int64_t largest = std::max<int64_t>(1, largest_that_fits(recipe, layout, device, free_bytes, limit));
   // Start from equal micro-batches, and go down until all replicas have work and the busiest has little extra.
-  Cut cut{batch.global, batch.mini, ceil_div(even_share, ceil_div(even_share, largest))};
-  while (cut.micro > 1 && (cut.share(batch.mini, replicas - 1, replicas) == 0 ||
-                           cut.share(batch.mini, 0, replicas) > even_share + even_share / 20)) {
-    --cut.micro;
+  BatchSizes sizes{batch.global, batch.mini, ceil_div(even_share, ceil_div(even_share, largest))};
+  while (sizes.micro > 1 && (sizes.share(batch.mini, replicas - 1, replicas) == 0 ||
+                             sizes.share(batch.mini, 0, replicas) > even_share + even_share / 20)) {
+    --sizes.micro;
   }
-  return cut.micro;
+  return sizes.micro;
 }
 
 void require_fit(const Recipe& recipe, const Layout& layout, const Device& device, int64_t free_bytes) {

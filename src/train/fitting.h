@@ -1,7 +1,8 @@
 // Fits a recipe to the machine: precision, split and micro-batch size.
 #pragma once
 
-#include "train/engine.h"
+#include "config/layout.h"
+#include "config/recipe.h"
 
 namespace trainer {
 

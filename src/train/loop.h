@@ -3,12 +3,13 @@
 
 #include <exception>
 
-#include "train/checkpoint/best_evaluation.h"
-#include "train/checkpoint/checkpoint_writer.h"
-#include "train/checkpoint/failure_record.h"
+#include "checkpoint/best_evaluation.h"
+#include "checkpoint/checkpoint_writer.h"
+#include "checkpoint/failure_record.h"
+#include "comm/watchdog.h"
+#include "train/evaluation.h"
 #include "train/stepper.h"
 #include "train/stopping.h"
-#include "train/watchdog.h"
 
 namespace trainer {
 
@@ -19,8 +20,20 @@ class Loop {
     bool evaluation_logged = false;  // the history has the records of the evaluation that is owed
     std::optional<int64_t> stop_after;
   };
-  Loop(Engine& engine, const Launch& launch, CheckpointWriter& checkpoints, FailureRecord& failure, Watchdog& watchdog,
-       Spans& spans, Log& log, Job& job);
+  struct Parts {
+    Stepper& stepper;
+    Evaluator& evaluator;
+    TrainingState& state;
+    const Events& events;
+    Statistics& statistics;
+    Backend& backend;
+    CheckpointWriter& checkpoints;
+    FailureRecord& failure;
+    Watchdog& watchdog;
+    Spans& spans;
+    Log& log;
+  };
+  Loop(const Recipe& recipe, const Launch& launch, const Parts& parts, Job& job);
 
   // Trains until the end or an agreed stop, saves, and returns the exit status. Collective.
   int run();
@@ -44,21 +57,15 @@ class Loop {
   void fail_unless_trained();
   int end(const Ending& ending);
   void settle_spans();
+  bool stops_early() const { return parts_.events.end_the_run(clock_.step, parts_.state.notebook); }
   bool is_due(const std::optional<Length>& every) const;
 
-  Engine& engine_;
   const Config& config_;
   const Timeline& timeline_;
   std::optional<int64_t> stop_after_;
-  CheckpointWriter& checkpoints_;
-  FailureRecord& failure_;
-  Spans& spans_;
-  Log& log_;
+  Parts parts_;
   Job& job_;
-  Events events_;
-  Stepper stepper_;
   BestEvaluation best_;
-  Watchdog& watchdog_;
 
   Clock clock_;
   int64_t saved_step_;

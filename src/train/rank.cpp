@@ -9,8 +9,8 @@
 #include "base/error.h"
 #include "base/process/build_id.h"
 #include "base/text.h"
+#include "config/run_identity.h"
 #include "kernels/devices.h"
-#include "train/checkpoint/run_identity.h"
 #include "train/description.h"
 #include "train/fitting.h"
 
@@ -37,11 +37,11 @@ Rank::Rank(Config config, Task task, bool json, Job& job)
 
   Log::Settings settings{.silent = job.rank() != 0,
                          .json = json,
-                         .polyak = recipe_.config.polyak && !recipe_.config.objective.grpo,
+                         .polyak = recipe_.config.polyak && !recipe_.config.objective.generates,
                          .hash = recipe_.config.exact,
-                         .examples = !recipe_.transformer};
+                         .examples = !recipe_.model.transformer};
   if (const auto peak = layout_.dtype == DType::kF32 ? device().peak_fp32_flops : device().peak_bf16_flops) {
-    settings.peak_tokens_per_s = *peak * job.size() / recipe_.flops_per_token();
+    settings.peak_tokens_per_s = *peak * job.size() / recipe_.model.flops_per_token(recipe_.config.data.seq_len);
   }
   log_.emplace(settings);
   job.on_failure([this] { log_->fail(); });
@@ -79,27 +79,31 @@ Engine& Rank::build_engine() {
                              : communicators_.emplace_back(job_.communicator(*backend_, {group.count, stride})).get();
   };
   connect(mesh.world, 1);
-  connect(mesh.replica, 1);
-  connect(mesh.replicas, mesh.replica.count);
-  engine_.emplace(recipe_, layout_, *backend_, Memory::on(*backend_)).prepare();
+  connect(mesh.tensor_parallel, 1);
+  connect(mesh.data_parallel, mesh.tensor_parallel.count);
+  engine_.emplace(recipe_, layout_, *backend_, Memory::on(*backend_));
+  engine_->objective->prepare();
+  engine_->evaluator.prepare();
   return *engine_;
 }
 
 void Rank::start_afresh() {
+  ParameterSource source = std::bind_front(draw_initial_values, recipe_.config.seed);
   if (const auto& folder = recipe_.config.model.from) {
     at_place("model.from", [&] { verify_weights(*folder, job_.rank(), job_.size()); });
     job_.barrier();
+    source = WeightReader(*folder, kModelStem, recipe_.model.parameters());
   }
-  engine_->start_afresh();
+  engine_->state ? engine_->state->start_from(source) : engine_->model.load(source);
 }
 
 void Rank::announce(int64_t step) {
   log_->introduce(describe_run(recipe_, layout_, device(), job_.launcher(), job_.threads()) + "\n");
   log_->start({.world_size = job_.size(),
-               .replicas = layout_.mesh.replicas.count,
+               .replicas = layout_.mesh.data_parallel.count,
                .device = device_name(device()),
                .precision = layout_.precision(),
-               .parameters = recipe_.parameters().count_parameters(),
+               .parameters = recipe_.model.parameters().count_parameters(),
                .total_steps = recipe_.timeline ? std::optional(recipe_.timeline->total_steps()) : std::nullopt,
                .step = step});
 }

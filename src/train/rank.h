@@ -22,6 +22,7 @@ class Rank {
 
   const Recipe& recipe() const { return recipe_; }
   const Layout& layout() const { return layout_; }
+  Backend& backend() { return *backend_; }
   const DeviceInfo& device() const { return backend_->info(); }
   Log& log() { return *log_; }
 

@@ -3,15 +3,18 @@
 
 #include <exception>
 
+#include "checkpoint/training_state.h"
 #include "data/sampling/loader.h"
 #include "metrics/log.h"
+#include "objectives/objective.h"
 #include "train/events.h"
 
 namespace trainer {
 
 class Stepper {
  public:
-  Stepper(Engine& engine, Spans& spans, Job& job);
+  Stepper(const Recipe& recipe, TrainingState& state, Objective& objective, Statistics& statistics,
+          const Events& events, Spans& spans, Job& job);
 
   // Reads the samples of the step that follows `steps_done` others, and sends them on their way. Returns why it could
   // not, if so. It may be called before the last step is waited for, so that a device never waits for its input.
@@ -20,21 +23,26 @@ class Stepper {
   struct Queued {
     Counts counts;  // of this replica's share
     int64_t updates = 0;
-    StepFacts facts;  // its rate, and the optimizer's figures
+    StepFacts facts;  // its rate, and the optimizer's metrics
   };
   // Queues all the work of the step that was fetched. Collective. Throws StepAbandoned.
   Queued queue(int64_t steps_done);
+  // The objective's, once that step's statistics are reduced.
+  Metrics metrics(const Totals& totals) const { return objective_.step_metrics(totals); }
 
  private:
-  void mini_batch(Lesson lesson, int64_t index);
-  void update(Lesson& lesson, int64_t index);
+  void mini_batch(UpdateContext context, int64_t index);
+  void update(UpdateContext& context, int64_t index);
 
-  Engine& engine_;
+  const Recipe& recipe_;
   const Config& config_;
   const Timeline& timeline_;
+  TrainingState& state_;
+  Objective& objective_;
+  Statistics& statistics_;
+  const Events& events_;
   Spans& spans_;
   Job& job_;
-  Events events_;
   Loader loader_;
 
   int64_t steps_done_ = 0;

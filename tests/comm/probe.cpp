@@ -76,7 +76,8 @@ class Probe {
         {"collectives", [&] { collectives(number); }},
         {"gpus", [&] { require_gpus(number); }},
         {"connect", [&] { connect(); }},
-        {"queue", [&] { communicator_->all_reduce(busywork_.tensor()); }},
+        {"queue", [&] { std::ignore = communicator_->all_reduce(busywork_.tensor()); }},
+        {"tickets", [&] { tickets(); }},
         {"train", [&] { train(); }},
         {"report", [&] { report(job_, "report"); }},
         {"nccl", [&] { act_as_nccl(job_); }},
@@ -112,14 +113,13 @@ class Probe {
 
   // The host waits only at the very end, so a collective that is not ordered against the copies gives wrong values.
   template <class T, class Value>
-  std::vector<T> through(void (Communicator::*collective)(const Tensor&), int64_t count, Value value) {
+  std::vector<T> through(Ticket (Communicator::*collective)(const Tensor&), int64_t count, Value value) {
     const Buffer host = backend_->allocate_host(dtype_of<T>(), count, 1);
     const Buffer device = backend_->allocate(dtype_of<T>(), count, 1);
     T* values = host.tensor().data<T>();
     for (int64_t i = 0; i < count; ++i) values[i] = static_cast<T>(value(i));
     backend_->copy(device.tensor(), host.tensor());
-    std::invoke(collective, *communicator_, device.tensor());
-    communicator_->join();
+    std::invoke(collective, *communicator_, device.tensor()).wait();
     backend_->copy(host.tensor(), device.tensor());
     backend_->synchronize();
     return {values, values + count};
@@ -153,12 +153,26 @@ class Probe {
     expect(bits[job_.rank()] == bits[0], "the rounding of an all-reduce", 0);
   }
 
+  // The other ranks start the second collective only once rank 0 is past the first, so a ticket that waited for both
+  // would hang.
+  void tickets() {
+    connect();
+    const Tensor half = busywork_.tensor().head(2048), other_half = busywork_.tensor().slice(2048, 2048);
+    const Ticket first = communicator_->all_reduce(half);
+    Ticket second = job_.rank() == 0 ? communicator_->all_reduce(other_half) : Ticket{};
+    first.wait();
+    backend_->synchronize();
+    job_.barrier();
+    if (job_.rank() != 0) second = communicator_->all_reduce(other_half);
+    second.wait();
+    backend_->synchronize();
+  }
+
   // Runs collectives until some rank has had a signal.
   void train() {
     connect();
     for (int step = 0; stop_signal_ == 0; ++step) {
-      communicator_->all_reduce(busywork_.tensor());
-      communicator_->join();
+      communicator_->all_reduce(busywork_.tensor()).wait();
       backend_->synchronize();
       for (const std::string& signal : job_.all_gather(std::to_string(received_signal))) {
         stop_signal_ = std::max(stop_signal_, std::stoi(signal));

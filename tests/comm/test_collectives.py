@@ -14,6 +14,10 @@ def test_collectives_on_fewer_elements_than_ranks_and_on_many_pieces(job: Job, s
     job.nproc(size, "collectives=1", "collectives=7", "collectives=262144", "collectives=1400001").succeed(size)
 
 
+def test_a_ticket_does_not_wait_for_later_collectives(job: Job) -> None:
+    job.nproc(3, "tickets").succeed(3)
+
+
 def test_the_host_gathers_any_bytes(job: Job) -> None:
     job.nproc(3, "gather=0", "gather=1", "gather=15000000", "gather=3").succeed(3)
 

@@ -18,6 +18,11 @@ def test_collectives(new_job: NewJob, size: int) -> None:
     new_job().nproc(size, "--gpu", "collectives=1", "collectives=70001").succeed(size)
 
 
+def test_a_ticket_does_not_wait_for_later_collectives(new_job: NewJob) -> None:
+    require_gpus(new_job(), 2)
+    new_job().nproc(2, "--gpu", "tickets").succeed(2)
+
+
 def test_an_environment_that_asks_nccl_not_to_block_changes_nothing(new_job: NewJob) -> None:
     require_gpus(new_job(), 2)
     new_job().nproc(2, "--gpu", "collectives=9", NCCL_COMM_BLOCKING=0).succeed(2)

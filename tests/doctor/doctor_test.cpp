@@ -13,10 +13,10 @@ namespace {
 // Rank 0 of two, whose peer never delivers.
 class DeafCommunicator final : public Communicator {
  public:
-  void all_reduce(const Tensor& /*tensor*/) override {}
-  void reduce_scatter(const Tensor& /*tensor*/) override {}
-  void all_gather(const Tensor& /*tensor*/) override {}
-  void join() override {}
+  Ticket all_reduce(const Tensor& /*tensor*/) override { return {}; }
+  Ticket reduce_scatter(const Tensor& /*tensor*/) override { return {}; }
+  Ticket all_gather(const Tensor& /*tensor*/) override { return {}; }
+  void wait_for(uint64_t /*number*/) override {}
 };
 
 double difference_of(const std::vector<float>& actual, const std::vector<float>& expected) {

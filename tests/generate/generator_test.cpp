@@ -7,9 +7,9 @@
 #include <set>
 
 #include "base/error.h"
-#include "generate/flat_weights.h"
 #include "kernels/devices.h"
-#include "model/hf_config.h"
+#include "model/families/families.h"
+#include "model/model_instance.h"
 #include "tests/support/catch.h"
 
 namespace trainer {
@@ -25,7 +25,7 @@ std::unique_ptr<Backend> open_test_device(int threads) {
   return device != nullptr && std::string_view(device) == "cuda" ? open_gpu(0) : open_cpu(threads);
 }
 
-Architecture tiny(const std::string& family) {
+TransformerSpec tiny(const std::string& family) {
   Json config = Json::parse(family == "gpt2" ? R"({"n_layer": 2, "n_embd": 32, "n_head": 1, "n_positions": 12})"
                                              : R"({"num_hidden_layers": 2, "hidden_size": 16, "intermediate_size": 24,
                                                    "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32,
@@ -37,13 +37,13 @@ Architecture tiny(const std::string& family) {
 class TinyGenerator {
  public:
   TinyGenerator(const std::string& family, int64_t rows, int threads = 1)
-      : model_(tiny(family)),
+      : spec_{tiny(family)},
         backend_(open_test_device(threads)),
-        generator_(model_, layout_, {.rows = rows, .context = kContext}, *backend_, memory_) {
+        generator_(model_.transformer_layers(), {.rows = rows, .context = kContext}, *backend_, memory_) {
     // Large enough that every earlier token matters.
-    weights_.load([](Piece piece, int64_t first, std::span<float> values) {
-      piece.deviation = 0.3F;
-      draw_initial_values(1, piece, first, values);
+    model_.load([](Parameter parameter, int64_t first, std::span<float> values) {
+      parameter.deviation = 0.3F;
+      draw_initial_values(1, parameter, first, values);
     });
     generator_.prepare();
   }
@@ -54,17 +54,16 @@ class TinyGenerator {
     std::vector<Generator::Prompt> keyed;
     keyed.reserve(prompts.size());
     for (const Ids& ids : prompts) keyed.push_back({ids, key++});
-    return generator_.generate(weights_.flat(), keyed, options, on_token);
+    return generator_.generate(model_.weights(), keyed, options, on_token);
   }
 
   const MemoryPlan& plan() const { return memory_.plan(); }
 
  private:
-  Architecture model_;
-  TransformerLayout layout_{model_};
+  ModelSpec spec_;
   std::unique_ptr<Backend> backend_;
   Memory memory_ = Memory::on(*backend_);
-  FlatWeights weights_{layout_.table, DType::kF32, *backend_, memory_};
+  ModelInstance model_{spec_, {}, *backend_, memory_};
   Generator generator_;
 };
 
@@ -132,7 +131,7 @@ TEST_CASE("prompts that cannot be read are refused", "[generate]") {
 }
 
 TEST_CASE("a generator's memory can be counted without taking it", "[generate]") {
-  const Architecture model = tiny("qwen3");
+  const TransformerSpec model = tiny("qwen3");
   const TransformerLayout layout(model);
   const std::unique_ptr<Backend> backend = open_test_device(1);
   Memory counted = Memory::counting(*backend);

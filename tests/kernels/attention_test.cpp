@@ -48,18 +48,17 @@ TEST_CASE("rotary embedding", "[rotary]") {
     const WeightGradient d_q = normed ? rig.weight_gradient(heads.size, 1, c.accumulate) : WeightGradient();
     const WeightGradient d_k = normed ? rig.weight_gradient(heads.size, 1, c.accumulate) : WeightGradient();
 
-    const Rotate op{.qkv = rig.in_out(qkv),
-                    .heads = heads,
-                    .rows = rig.rows(c.lengths),
-                    .angles = rig.input(rotary.angles, DType::kF32),
-                    .q_weight = rig.input(q_weight),
-                    .k_weight = rig.input(k_weight),
-                    .eps = rotary.eps,
-                    .unnormed = normed ? rig.output(qkv.rows, heads.rotated_width()) : Tensor()};
-    rig->rotate(op);
+    const Rope op{.qkv = rig.in_out(qkv),
+                  .heads = heads,
+                  .rows = rig.rows(c.lengths),
+                  .angles = rig.input(rotary.angles, DType::kF32),
+                  .q_weight = rig.input(q_weight),
+                  .k_weight = rig.input(k_weight),
+                  .eps = rotary.eps,
+                  .unnormed = normed ? rig.output(qkv.rows, heads.rotated_width()) : Tensor()};
+    rig->rope(op);
     const Tensor d_qkv = rig.in_out(d_out);
-    rig->rotate_backward({d_qkv, heads, op.rows, op.angles, op.q_weight, op.k_weight, op.eps, op.unnormed, d_q.tensor,
-                          d_k.tensor, c.accumulate});
+    rig->rope_backward({op, d_qkv, d_q.tensor, d_k.tensor, c.accumulate});
     if (!rig.first_run()) return;
 
     rig.expect("qkv", op.qkv, rotary.forward(qkv, q_weight, k_weight));
@@ -88,7 +87,7 @@ Attended attend(Rig& rig, const Indices& lengths, Heads heads, float scale, cons
                      .scale = scale};
   rig->attention(op);
   const Tensor d_qkv = rig.output(qkv.rows, qkv.cols);
-  rig->attention_backward({d_qkv, rig.input(d_out), op.out, op.log_sum_exp, op.qkv, heads, op.rows, scale});
+  rig->attention_backward({op, d_qkv, rig.input(d_out)});
   return {op.out, d_qkv};
 }
 

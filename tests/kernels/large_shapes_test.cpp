@@ -115,9 +115,14 @@ TEST_CASE("the gradients of query and key norms over very many tokens", "[rotary
     const Matrix weight = rig.random(heads.size, 1, 0.5, 1);
     const WeightGradient d_q = rig.weight_gradient(heads.size, 1, false);
     const WeightGradient d_k = rig.weight_gradient(heads.size, 1, false);
-    rig->rotate_backward({rig.in_out(d_out), heads, rig.rows(lengths), rig.input(angles, DType::kF32),
-                          rig.input(weight), rig.input(weight), rotary.eps,
-                          rig.input(tabulate(qkv.rows, heads.rotated_width(), qkv)), d_q.tensor, d_k.tensor, false});
+    const Rope forward{.heads = heads,
+                       .rows = rig.rows(lengths),
+                       .angles = rig.input(angles, DType::kF32),
+                       .q_weight = rig.input(weight),
+                       .k_weight = rig.input(weight),
+                       .eps = rotary.eps,
+                       .unnormed = rig.input(tabulate(qkv.rows, heads.rotated_width(), qkv))};
+    rig->rope_backward({forward, rig.in_out(d_out), d_q.tensor, d_k.tensor, false});
     if (!rig.first_run()) return;
 
     const reference::Rotary::Gradients expected = rotary.backward(d_out, qkv, weight, weight);
@@ -138,19 +143,18 @@ TEST_CASE("attention over a long row among many short ones", "[attention][large]
     const reference::CausalAttention attention{workload.heads, positions_in(lengths), 0.25F, rig.dtype()};
     const Matrix qkv = rig.random(workload.tokens, workload.heads.qkv_width());
     const Matrix d_out = rig.random(workload.tokens, workload.heads.out_width());
-    const AttentionBackward op{.d_qkv = rig.output(qkv.rows, qkv.cols),
-                               .d_out = rig.input(d_out),
-                               .out = rig.output(d_out.rows, d_out.cols),
-                               .log_sum_exp = rig.output(qkv.rows, workload.heads.query, DType::kF32),
-                               .qkv = rig.input(qkv),
-                               .heads = workload.heads,
-                               .rows = rig.rows(lengths),
-                               .scale = attention.scale};
-    rig->attention({op.out, op.log_sum_exp, op.qkv, op.heads, op.rows, op.scale});
+    const Attention forward{.out = rig.output(d_out.rows, d_out.cols),
+                            .log_sum_exp = rig.output(qkv.rows, workload.heads.query, DType::kF32),
+                            .qkv = rig.input(qkv),
+                            .heads = workload.heads,
+                            .rows = rig.rows(lengths),
+                            .scale = attention.scale};
+    const AttentionBackward op{forward, rig.output(qkv.rows, qkv.cols), rig.input(d_out)};
+    rig->attention(forward);
     rig->attention_backward(op);
     if (!rig.first_run()) return;
 
-    rig.expect("out", op.out, attention.forward(qkv));
+    rig.expect("out", forward.out, attention.forward(qkv));
     rig.expect("d_qkv", op.d_qkv, attention.backward(d_out, qkv));
   });
 }

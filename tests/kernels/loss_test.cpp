@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "kernels/exact_sum.h"
+#include "kernels/objectives.h"
 #include "tests/kernels/rig.h"
 #include "tests/support/catch.h"
 
@@ -86,7 +87,7 @@ TEST_CASE("cross-entropy of a vocabulary in parts", "[loss]") {
                       [&](int64_t row, int64_t column) { return whole[row * whole.cols + index * columns + column]; });
     };
     const Tensor loss = rig.exact_sum({kEarlierLoss});
-    const Tensor tallies = rig.output(kParts, 4 * kTokens, DType::kF32);
+    const Tensor stats = rig.output(kParts, 4 * kTokens, DType::kF32);
     std::vector<SplitCrossEntropy> parts;
     for (int64_t index = 0; index < kParts; ++index) {
       const CrossEntropy op{index == 0 ? loss : Tensor{},
@@ -96,10 +97,19 @@ TEST_CASE("cross-entropy of a vocabulary in parts", "[loss]") {
                             smoothing,
                             classifier.z_loss,
                             0.375F};
-      rig->tally_logits(parts.emplace_back(SplitCrossEntropy{op, index, tallies}));
+      rig->softmax_stats(parts.emplace_back(SplitCrossEntropy{op, index, stats}));
     }
+    const Tensor log_probabilities = rig.output(kTokens, 1, DType::kF32);
+    rig->objectives().log_probabilities({log_probabilities, stats});
     for (const SplitCrossEntropy& op : parts) rig->split_cross_entropy(op);
     if (!rig.first_run()) return;
+
+    const Matrix plain = reference::Classifier{classifier.targets, vocab, 0}.losses(logits);
+    const Matrix actual = rig.read(log_probabilities);
+    for (int64_t token = 0; token < kTokens; ++token) {
+      if (classifier.targets[token] != kNoTarget)
+        CHECK(std::abs(actual[token].value + plain[token].value) <= plain[token].error);
+    }
 
     expect_loss(rig, loss, classifier.losses(logits));
     const Matrix gradient = classifier.gradient(logits, 0.375F);

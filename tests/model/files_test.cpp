@@ -1,8 +1,8 @@
 #include <nlohmann/json.hpp>
 
 #include "base/random.h"
-#include "model/hf_config.h"
-#include "model/layout.h"
+#include "model/families/families.h"
+#include "model/model_spec.h"
 #include "model/weight_files.h"
 #include "tests/support/catch.h"
 #include "tests/support/folder.h"
@@ -12,7 +12,7 @@ namespace {
 
 using test::refusal_of;
 
-Architecture parse(const char* base, const char* changes = "{}") {
+TransformerSpec parse(const char* base, const char* changes = "{}") {
   Json config = Json::parse(base);
   config.update(Json::parse(changes));
   return parse_hf_config(config, "config.json");
@@ -26,8 +26,8 @@ constexpr const char* kLlama = R"({"model_type": "llama", "vocab_size": 128256, 
 }  // namespace
 
 TEST_CASE("published models have their published sizes") {
-  CHECK(TransformerLayout(parse(kGpt2)).table.count_parameters() == 124'439'808);
-  CHECK(TransformerLayout(parse(kLlama)).table.count_parameters() == 8'030'261'248);
+  CHECK(ModelSpec{parse(kGpt2)}.parameters().count_parameters() == 124'439'808);
+  CHECK(ModelSpec{parse(kLlama)}.parameters().count_parameters() == 8'030'261'248);
 }
 
 TEST_CASE("a setting that would change the result is refused by name") {
@@ -35,7 +35,8 @@ TEST_CASE("a setting that would change the result is refused by name") {
   CHECK_THAT(refusal(kGpt2, R"({"activation_function": "relu"})"), ContainsSubstring("activation_function"));
   CHECK_THAT(refusal(kGpt2, R"({"add_cross_attention": true})"), ContainsSubstring("add_cross_attention"));
   CHECK_THAT(refusal(kGpt2, R"({"n_head": 7})"), ContainsSubstring("7 heads"));
-  CHECK_THAT(refusal(kLlama, R"({"model_type": "mistral"})"), ContainsSubstring("model_type"));
+  CHECK_THAT(refusal(kLlama, R"({"model_type": "mamba"})"), ContainsSubstring("model_type"));
+             ContainsSubstring("sliding_window"));
   CHECK_THAT(refusal(kLlama, R"({"rope_scaling": {"type": "yarn", "factor": 4}})"), ContainsSubstring("yarn"));
   CHECK_THAT(refusal(kLlama, R"({"rope_parameters": {"partial_rotary_factor": 0.5}})"), ContainsSubstring("partial"));
   CHECK_THAT(refusal(kLlama, R"({"quantization_config": {"bits": 4}})"), ContainsSubstring("quantization_config"));
@@ -52,8 +53,8 @@ TEST_CASE("sizes that could not be counted are refused") {
 }
 
 TEST_CASE("a large model is saved in shards whose index names every tensor") {
-  const TransformerLayout layout(parse(kLlama));
-  const std::vector<WeightFile> files = plan_weight_files(kModelStem, layout.table);
+  const ParameterTable table = ModelSpec{parse(kLlama)}.parameters();
+  const std::vector<WeightFile> files = plan_weight_files(kModelStem, table);
   const Json index = Json::parse(weight_index(kModelStem, files).second);
   CHECK(files.front().name == fmt::format("model-00001-of-{:05}.safetensors", files.size()));
   CHECK(index["weight_map"].size() == 291);
@@ -61,10 +62,10 @@ TEST_CASE("a large model is saved in shards whose index names every tensor") {
 }
 
 TEST_CASE("initial values are the same however a tensor is cut") {
-  const Piece piece{.name = "w", .rows = 100001, .deviation = 0.5};
+  const Parameter parameter{.name = "w", .rows = 100001, .deviation = 0.5};
   std::vector<float> whole(100001), part(4);
-  draw_initial_values(3, piece, 0, whole);
-  draw_initial_values(3, piece, 7, part);
+  draw_initial_values(3, parameter, 0, whole);
+  draw_initial_values(3, parameter, 7, part);
   CHECK(part == std::vector(whole.begin() + 7, whole.begin() + 11));
   double squares = 0;
   for (const float value : whole) squares += value * value;
@@ -74,12 +75,12 @@ TEST_CASE("initial values are the same however a tensor is cut") {
 TEST_CASE("a damaged weight file is read or refused, and nothing worse") {
   const test::Folder folder;
   ParameterTable table(1, 1);
-  table.add({{"a.weight", Piece::Form::kTransposed, 2, 3}});
+  table.add({{"a.weight", Parameter::Form::kTransposed, 2, 3}});
   const std::vector<float> values = {1, 2, 3, 4, 5, 6};
   write_weight_file(folder.path(), plan_weight_files(kModelStem, table)[0],
-                    [&](const Piece&) { return std::span(values); });
+                    [&](const Parameter&) { return std::span(values); });
   std::vector<float> read(6);
-  const auto load = [&] { WeightReader(folder.path(), kModelStem, table)(table.pieces()[0], 0, read); };
+  const auto load = [&] { WeightReader(folder.path(), kModelStem, table)(table.parameters()[0], 0, read); };
   load();
   CHECK(read == values);
 

@@ -1,12 +1,13 @@
-#include "train/config.h"
+#include "config/config.h"
 
 #include <nlohmann/json.hpp>
 #include <set>
 
 #include "base/text.h"
+#include "objectives/feed.h"
 #include "tests/support/catch.h"
 #include "tests/support/folder.h"
-#include "train/feed.h"
+#include "train/plug_ins.h"
 
 namespace trainer {
 namespace {
@@ -21,7 +22,7 @@ Json with(const std::vector<std::string>& overrides) {
 std::string refusal(const std::string& assignment) {
   return test::refusal_of([&] {
     ConfigReader reader(with({assignment}));
-    read_config(reader, "NAME");
+    read_config(reader, kPlugIns, "NAME");
   });
 }
 
@@ -64,7 +65,7 @@ TEST_CASE("a wrong key, type or value is named, with a suggestion") {
 
 TEST_CASE("the reference page lists exactly the declared options") {
   std::set<std::string> keys, declared, documented;
-  for (const Declaration& option : survey_config().declarations()) {
+  for (const Declaration& option : survey_config(kPlugIns).declarations()) {
     if (option.meaning.empty() || !keys.insert(option.key + option.meaning).second) continue;
     declared.insert(fmt::format("| `{}` | {} | {} |", option.key,
                                 option.fallback.empty() ? "required" : "`" + option.fallback + "`", option.meaning));
@@ -83,7 +84,7 @@ TEST_CASE("the reference page lists exactly the declared options") {
 TEST_CASE("the optimizer's defaults follow the job") {
   const auto optimizer = [](const std::vector<std::string>& overrides) {
     ConfigReader reader(with(overrides));
-    const Json resolved = read_config(reader, "NAME").resolved->at("optimizer");
+    const Json resolved = read_config(reader, kPlugIns, "NAME").resolved->at("optimizer");
     return std::pair<double, double>{resolved["lr"], resolved["weight_decay"]};
   };
   CHECK(optimizer({}) == std::pair{3e-4, 0.1});
@@ -94,7 +95,7 @@ TEST_CASE("the optimizer's defaults follow the job") {
 
 TEST_CASE("the replicas' shares add up to the mini-batch") {
   for (int64_t samples = 1; samples < 20; ++samples) {
-    const Cut cut{.micro = 3};
+    const BatchSizes cut{.micro = 3};
     CHECK(cut.share(samples, 0, 3) + cut.share(samples, 1, 3) + cut.share(samples, 2, 3) == samples);
     CHECK(cut.share(samples, 0, 3) - cut.share(samples, 2, 3) <= 3);
   }

@@ -1,10 +1,10 @@
 // The example of docs/extending.md, which the build takes from that page.
 #include <nlohmann/json.hpp>
 
+#include "config/timeline.h"
 #include "data/batch.h"
 #include "tests/support/catch.h"
 #include "train/algorithms.h"
-#include "train/timeline.h"
 
 namespace trainer {
 

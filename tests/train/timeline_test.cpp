@@ -1,4 +1,4 @@
-#include "train/timeline.h"
+#include "config/timeline.h"
 
 #include "base/random.h"
 #include "data/sampling/token_counter.h"

@@ -11,10 +11,10 @@ namespace {
 template <int kSize, int kGroups, int kBlocks>
 struct GroupTiling : Tiling<Bf16, kSize, kGroups * kGroupWarps, kWarpRows, kPanel, kPanel, Swizzled<kSize>> {
   static constexpr int kLeastBlocks = kBlocks;
-  static constexpr int kPerCrew = kGroupWarps * kWarpRows;
+  static constexpr int kPerMmaGroup = kGroupWarps * kWarpRows;
   static constexpr int kMostSharedBytes = 228 * 1024 / kBlocks - 1024;
 
-  static DEVICE int crew_offset() { return GroupTiling::warp_offset() & -kPerCrew; }
+  static DEVICE int mma_group_offset() { return GroupTiling::warp_offset() & -kPerMmaGroup; }
 
   static DEVICE void publish() {
     await_own_copies();
@@ -22,8 +22,8 @@ struct GroupTiling : Tiling<Bf16, kSize, kGroups * kGroupWarps, kWarpRows, kPane
     __syncthreads();
   }
 
-  template <int kLater = 0, class... Patches>
-  static DEVICE void await(Patches&... results) {
+  template <int kLater = 0, class... Accumulators>
+  static DEVICE void await(Accumulators&... results) {
     await_products<kLater>(results...);
   }
 };
@@ -40,7 +40,7 @@ void attention(Stream& stream, const Attention& op) {
 }
 
 void attention_backward(Stream& stream, const AttentionBackward& op, const BackwardScratch& scratch) {
-  if (op.heads.size == 64) {
+  if (op.forward.heads.size == 64) {
     launch_query_gradient<GroupTiling<64, 1, 4>>(stream, op, scratch);
     launch_key_gradient<GroupTiling<64, 1, 3>>(stream, op, scratch);
   } else {

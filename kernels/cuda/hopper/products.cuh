@@ -1,5 +1,6 @@
 // Attention's two matrix products by `wgmma`. A warpgroup, four warps, multiplies 64 rows at once, of which each warp
-// holds 16 as a Patch. The tensor cores read the right factor straight from shared memory, and work in the background.
+// holds 16 as an Accumulator. The tensor cores read the right factor straight from shared memory, and work in the
+// background.
 #pragma once
 
 #include "kernels/cuda/attention_products.cuh"
@@ -48,8 +49,8 @@ DEVICE uint64_t describe(SwizzledTile<kSize> tile, int row, int column) {
 // The compiler does not know that products work in the background. This stops it from moving any use of their
 // registers across the instruction that begins or awaits them.
 template <int kColumns>
-DEVICE void pin(Patch<kWarpRows, kColumns>& patch) {
-  patch.for_each([](float& value, int, int) { asm volatile("" : "+f"(value)); });
+DEVICE void pin(Accumulator<kWarpRows, kColumns>& accumulator) {
+  accumulator.for_each([](float& value, int, int) { asm volatile("" : "+f"(value)); });
 }
 
 DEVICE void pin(Fragment& fragment) {
@@ -59,8 +60,8 @@ DEVICE void pin(Fragment& fragment) {
 DEVICE void begin_product() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void end_product() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-template <int kLater, class... Patches>
-DEVICE void await_products(Patches&... results) {
+template <int kLater, class... Accumulators>
+DEVICE void await_products(Accumulators&... results) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kLater) : "memory");
   (pin(results), ...);
 }
@@ -77,7 +78,7 @@ DEVICE void show_writes_to_products() { asm volatile("fence.proxy.async.shared::
 
 // sum = a b^T, or with kAdds sum += a b^T.
 template <bool kAdds>
-DEVICE void multiply_tiles(Patch<kWarpRows, kPanel>& sum, uint64_t a, uint64_t b) {
+DEVICE void multiply_tiles(Accumulator<kWarpRows, kPanel>& sum, uint64_t a, uint64_t b) {
   float* top = sum.values[0];
   float* bottom = sum.values[1];
   asm volatile(WGMMA "%32, %33, %34, 1, 1, 0, 0;" : PANEL : "l"(a), "l"(b), "n"(int{kAdds}));
@@ -85,7 +86,7 @@ DEVICE void multiply_tiles(Patch<kWarpRows, kPanel>& sum, uint64_t a, uint64_t b
 
 // The panel of `sum` from `column` on += a b.
 template <int kColumns>
-DEVICE void multiply_fragment(Patch<kWarpRows, kColumns>& sum, int column, const Fragment& a, uint64_t b) {
+DEVICE void multiply_fragment(Accumulator<kWarpRows, kColumns>& sum, int column, const Fragment& a, uint64_t b) {
   float* top = &sum.values[0][column / kQuad];
   float* bottom = &sum.values[1][column / kQuad];
   asm volatile(WGMMA "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;"
@@ -100,8 +101,8 @@ DEVICE void multiply_fragment(Patch<kWarpRows, kColumns>& sum, int column, const
 // `left` is the whole warpgroup's tile. Do not keep it in registers instead: that is no faster, and ptxas 13.0 reuses
 // a factor's registers within a loop although the next turn needs them.
 template <int kRows, int kColumns, int kSize>
-DEVICE Patch<kRows, kColumns> dot_products(SwizzledTile<kSize> left, SwizzledTile<kSize> right) {
-  Patch<kRows, kColumns> result;
+DEVICE Accumulator<kRows, kColumns> dot_products(SwizzledTile<kSize> left, SwizzledTile<kSize> right) {
+  Accumulator<kRows, kColumns> result;
   begin_product();
   multiply_tiles<false>(result, describe(left, 0, 0), describe(right, 0, 0));
   UNROLL for (int k = kDepthAtOnce; k < kSize; k += kDepthAtOnce) {
@@ -112,7 +113,7 @@ DEVICE Patch<kRows, kColumns> dot_products(SwizzledTile<kSize> left, SwizzledTil
 }
 
 template <int kDepth, int kSize>
-DEVICE void add_weighted(Patch<kWarpRows, kSize>& sum, const Patch<kWarpRows, kDepth>& weights,
+DEVICE void add_weighted(Accumulator<kWarpRows, kSize>& sum, const Accumulator<kWarpRows, kDepth>& weights,
                          SwizzledTile<kSize> tile) {
   Fragment left[kDepth / kDepthAtOnce];
   UNROLL for (int k = 0; k < kDepth; k += kDepthAtOnce) pin(left[k / kDepthAtOnce] = round_to_fragment(weights, 0, k));

@@ -106,7 +106,7 @@ void Channel::watch(const std::stop_token& stop) {
 }
 
 TurnResult Channel::next_turn() {
-  interests_.assign(1, {wakeup_.number(), POLLIN});
+  interests_.assign(1, {wakeup_.number(), POLLIN, 0});
   role_->add_interests(interests_);
   wait_for_any(interests_, deadline_in(kTick));
 

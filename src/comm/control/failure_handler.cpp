@@ -25,7 +25,7 @@ constexpr std::chrono::milliseconds kClaimTime{500};
 // True for just one of the living processes on this host that ask with the same text. The claim is an abstract socket
 // name, which receives nothing and which the kernel frees on exit.
 bool claim(const std::string& text) {
-  sockaddr_un name{.sun_family = AF_UNIX};
+  sockaddr_un name{.sun_family = AF_UNIX, .sun_path = {}};
   fmt::format_to(name.sun_path + 1, "trainer-{}", Hasher().add(text).digest());
   const int held_until_exit = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
   return bind(held_until_exit, reinterpret_cast<const sockaddr*>(&name), sizeof name) == 0 || errno != EADDRINUSE;

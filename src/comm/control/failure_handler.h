@@ -9,7 +9,7 @@ namespace trainer {
 
 struct ExitDecision {
   int status = 0;
-  std::string message;          // empty if another rank prints it
+  std::string message = {};     // empty if another rank prints it
   bool is_only_printer = true;  // false if other ranks, with nobody left to choose one, may be about to print the same
 };
 

@@ -24,7 +24,7 @@ class Hub final : public ChannelRole {
         listener_(std::move(listener)) {}
 
   void add_interests(std::vector<pollfd>& interests) const override {
-    if (listener_) interests.push_back({listener_.number(), POLLIN});
+    if (listener_) interests.push_back({listener_.number(), POLLIN, 0});
     for (const Link& stranger : strangers_) interests.push_back(stranger.interest());
     for (const auto& [rank, link] : spokes_) interests.push_back(link.interest());
   }

@@ -18,7 +18,7 @@ constexpr Seconds kHangUpTime{2};
 Frame frame_of(const Packet& message) { return std::make_shared<std::string>(pack(message.topic, message.body)); }
 
 pollfd Link::interest() const {
-  return {socket_.number(), static_cast<short>(outbox_.empty() ? POLLIN : POLLIN | POLLOUT)};
+  return {socket_.number(), static_cast<short>(outbox_.empty() ? POLLIN : POLLIN | POLLOUT), 0};
 }
 
 void Link::send(Frame frame) {

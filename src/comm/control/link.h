@@ -28,7 +28,7 @@ enum class Topic : uint64_t {
 
 struct Packet {
   Topic topic;
-  std::string body;
+  std::string body = {};
 };
 
 // A message as it is sent, which many links can share.

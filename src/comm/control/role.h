@@ -38,8 +38,8 @@ struct FailureReport {
 
 // What a role has come to in one turn.
 struct TurnResult {
-  std::optional<Packet> gathered;
-  std::optional<ExitDecision> decision;
+  std::optional<Packet> gathered = {};
+  std::optional<ExitDecision> decision = {};
 };
 
 // One rank's part in the protocol. Only `hang_up` waits.

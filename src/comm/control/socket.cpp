@@ -25,7 +25,9 @@ constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
 using AddressList = std::unique_ptr<addrinfo, void (*)(addrinfo*)>;
 
 AddressList look_up(const std::string& host, int port, int flags) {
-  const addrinfo hints{.ai_flags = flags | AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
+  addrinfo hints{};
+  hints.ai_flags = flags | AI_NUMERICSERV;
+  hints.ai_socktype = SOCK_STREAM;
   addrinfo* list = nullptr;
   const bool found = getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &list) == 0;
   return {found ? list : nullptr, freeaddrinfo};
@@ -139,7 +141,7 @@ Descriptor connect_to(const Endpoint& endpoint, Deadline deadline) {
   Descriptor socket = address ? open_socket(*address) : Descriptor();
   if (!socket) return Descriptor();
   if (connect(socket.number(), address->ai_addr, address->ai_addrlen) != 0 && errno != EINPROGRESS) return Descriptor();
-  if (!wait_for({socket.number(), POLLOUT}, deadline)) return Descriptor();
+  if (!wait_for({socket.number(), POLLOUT, 0}, deadline)) return Descriptor();
   int error = 0;
   socklen_t size = sizeof error;
   if (getsockopt(socket.number(), SOL_SOCKET, SO_ERROR, &error, &size) != 0 || error != 0) return Descriptor();

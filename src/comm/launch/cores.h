@@ -13,7 +13,7 @@ namespace trainer {
 // The host and the cores on which a rank runs.
 struct RankAffinity {
   std::string host;
-  std::vector<int> cores;  // that it may run on
+  std::vector<int> cores = {};  // that it may run on
 
   static RankAffinity of_this_process();
   std::string packed() const;

@@ -19,10 +19,10 @@ enum class LauncherStoreKind : uint8_t { kNone, kTorchStore, kPmix };
 
 struct MeetingPoint {
   LauncherStoreKind store = LauncherStoreKind::kNone;
-  std::string host;   // of rank 0, or of torchrun's store; may be empty under PMIx
-  int port = 0;       // likewise
-  std::string job;    // tells this job from others, as far as the launcher does
-  int listener = -1;  // under --nproc, the listening socket that rank 0 inherits
+  std::string host = {};  // of rank 0, or of torchrun's store; may be empty under PMIx
+  int port = 0;           // likewise
+  std::string job;        // tells this job from others, as far as the launcher does
+  int listener = -1;      // under --nproc, the listening socket that rank 0 inherits
 };
 
 struct Placement {
@@ -31,7 +31,7 @@ struct Placement {
   int local_rank = 0;             // -1 if the launcher does not say
   int local_size = 1;             // 0 if the launcher does not say
   std::string launcher = "none";  // for people: "none", "--nproc", "torchrun", "environment", "mpirun" or "srun"
-  MeetingPoint meeting;
+  MeetingPoint meeting = {};
   Seconds timeout = kDefaultTimeout;  // how long a rank may stay absent or silent
   bool in_pod = false;                // of Kubernetes
 

@@ -45,7 +45,7 @@ class Pmix final : public LauncherStore {
 
   void publish(const std::string& text) override {
     if (std::exchange(published_, true)) return;
-    pmix_value_t value{.type = PMIX_STRING};
+    pmix_value_t value{.type = PMIX_STRING, .data = {}};
     value.data.string = const_cast<char*>(text.c_str());
     check(PMIX_FUNCTION(PMIx_Put)(PMIX_GLOBAL, kKey, &value));
     check(PMIX_FUNCTION(PMIx_Commit)());
@@ -56,7 +56,7 @@ class Pmix final : public LauncherStore {
     pmix_proc_t first = self_;
     first.rank = 0;
     for (; Clock::now() < deadline; std::this_thread::sleep_for(kRetryInterval)) {
-      pmix_info_t limit{.key = PMIX_TIMEOUT, .value = {.type = PMIX_INT}};
+      pmix_info_t limit{.key = PMIX_TIMEOUT, .flags = 0, .value = {.type = PMIX_INT, .data = {}}};
       limit.value.data.integer =
           std::max<int>(1, std::chrono::ceil<std::chrono::seconds>(deadline - Clock::now()).count());
       pmix_value_t* value = nullptr;

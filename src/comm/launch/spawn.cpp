@@ -68,7 +68,7 @@ class Ranks {
   }
 
   int wait(const sigset_t& signals) {
-    constexpr timespec kTick{.tv_nsec = 200'000'000};
+    constexpr timespec kTick{.tv_sec = 0, .tv_nsec = 200'000'000};
     while (!running_.empty()) {
       const int signal = sigtimedwait(&signals, nullptr, &kTick);
       if (signal > 0 && signal != SIGCHLD) signal_all(signal);

@@ -33,7 +33,7 @@ class TorchStore final : public LauncherStore {
   std::optional<std::string> look_up(Deadline deadline) override {
     const std::string key = key_of(add_to_counter(1));
     send(pack(Request::kWait, uint64_t{1}, key));
-    if (!wait_for({socket_.number(), POLLIN}, deadline)) return std::nullopt;
+    if (!wait_for({socket_.number(), POLLIN, 0}, deadline)) return std::nullopt;
     receive_number<uint8_t>();
     send(pack(Request::kGet, key));
     const auto size = receive_number<uint64_t>();
@@ -54,7 +54,8 @@ class TorchStore final : public LauncherStore {
   void transfer(size_t size, short readiness, Move move) {
     const Deadline deadline = deadline_in(timeout_);
     for (size_t done = 0; done < size;) {
-      const std::optional<size_t> count = wait_for({socket_.number(), readiness}, deadline) ? move(done) : std::nullopt;
+      const std::optional<size_t> count =
+          wait_for({socket_.number(), readiness, 0}, deadline) ? move(done) : std::nullopt;
       if (!count) throw no_answer();
       done += *count;
     }

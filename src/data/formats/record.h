@@ -24,12 +24,12 @@ struct Record {
   // Checks the ids against the vocabulary, and leaves out what the attention mask hides.
   Row row(int64_t vocab) const;
 
-  std::optional<std::string> text;
+  std::optional<std::string> text = {};
   std::optional<std::vector<int64_t>> input_ids;
   std::optional<std::vector<int64_t>> labels;
   std::optional<std::vector<int64_t>> attention_mask;
   std::optional<std::vector<int64_t>> target_mask;  // TRL's "completion_mask" or "assistant_masks"
-  std::optional<Conversation> conversation;
+  std::optional<Conversation> conversation = {};
 };
 
 // The conversation up to the completion, of a record that has a "prompt".

@@ -21,7 +21,7 @@ struct PreparedSet {
 
 // The rows of one entry of `data.train` or `data.eval`.
 struct EntryRows {
-  Dataset rows;
+  Dataset rows = {};
   // Whether a fraction is best taken from the end: neighbours in a stream share their context, and a choice from all
   // shards would have to fetch them all.
   bool holds_out_end = false;

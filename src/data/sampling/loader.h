@@ -32,7 +32,7 @@ class Loader {
     PassOrder order;
     bool has_shards;
     int64_t window = -1;
-    std::vector<int64_t> prefetched;  // the shards of that window and the next
+    std::vector<int64_t> prefetched = {};  // the shards of that window and the next
   };
 
   void start_reading(const SampleRange& range);

@@ -9,7 +9,7 @@ namespace trainer {
 
 struct DataColumn {
   size_t index = 0;
-  std::string name;  // may be empty
+  std::string name = {};  // may be empty
 
   // column 3 ("width")
   std::string describe() const;

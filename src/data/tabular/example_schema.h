@@ -23,9 +23,9 @@ struct ExampleSchema {
   // How another differs from this one, each with the key of the config that decides it.
   std::vector<std::pair<std::string, std::string>> differences(const ExampleSchema& other) const;
 
-  ColumnRoles columns;  // none for arrays
+  ColumnRoles columns = {};  // none for arrays
   std::vector<std::string> classes;
-  std::optional<double> divide_by;
+  std::optional<double> divide_by = {};
   InputType input_type = InputType::kFractions;
   float largest_input = 0;  // in magnitude, once it is divided
 };

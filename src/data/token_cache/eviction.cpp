@@ -74,7 +74,7 @@ bool remove_unless_claimed(const fs::path& path) {
 
 std::shared_ptr<const void> claim_token_file(const fs::path& path) {
   // Reading does not set the time of access on every mount. Failing to set it only spoils the order of eviction.
-  const timespec times[] = {{.tv_nsec = UTIME_NOW}, {.tv_nsec = UTIME_OMIT}};
+  const timespec times[] = {{.tv_sec = 0, .tv_nsec = UTIME_NOW}, {.tv_sec = 0, .tv_nsec = UTIME_OMIT}};
   ::utimensat(AT_FDCWD, path.c_str(), times, 0);
   try {
     std::shared_ptr<LockFile> claims = claims_in(path.parent_path());

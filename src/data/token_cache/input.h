@@ -21,8 +21,8 @@ struct Input {
   std::string name;
   Form form = Form::kDocument;
   Content content = Content::kText;
-  std::string encoding;
-  std::shared_ptr<const MdsReader> mds;
+  std::string encoding = {};
+  std::shared_ptr<const MdsReader> mds = {};
 };
 
 using TokenTask = std::function<Tokens()>;

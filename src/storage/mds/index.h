@@ -27,8 +27,8 @@ struct MdsColumns {
 struct MdsFile {
   std::string name;  // inside the data set's folder
   int64_t bytes = 0;
-  std::string algorithm;  // the quickest that the index gives a digest for; empty if there is none
-  std::string digest;
+  std::string algorithm = {};  // the quickest that the index gives a digest for; empty if there is none
+  std::string digest = {};
 };
 
 struct MdsShardEntry {
@@ -36,7 +36,7 @@ struct MdsShardEntry {
   std::shared_ptr<const MdsColumns> columns;
   Compression compression = Compression::kNone;
   MdsFile raw;
-  MdsFile zip;  // only with compression
+  MdsFile zip = {};  // only with compression
 
   bool is_compressed() const { return compression != Compression::kNone; }
   const MdsFile& stored() const { return is_compressed() ? zip : raw; }

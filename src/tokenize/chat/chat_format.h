@@ -18,11 +18,11 @@ struct Message {
 // A conversation is `opening` and then, for each turn: `turn_start`, the role, `after_role`, the content, `turn_end`
 // and `after_turn`.
 struct ChatMarkup {
-  std::string_view opening;
+  std::string_view opening = {};
   std::string_view turn_start;
   std::string_view after_role;
   std::string_view turn_end;
-  std::string_view after_turn;
+  std::string_view after_turn = {};
   bool trims_content = false;
 
   std::string header(std::string_view role) const;
@@ -53,13 +53,13 @@ struct RenderedChat {
   };
 
   std::string text;
-  std::vector<Reply> replies;
+  std::vector<Reply> replies = {};
 };
 
 struct ChatFormat {
   ChatMarkup markup;
   ChatDialect dialect = ChatDialect::kPlain;
-  std::optional<std::string> default_system;
+  std::optional<std::string> default_system = {};
 
   // Refuses an empty conversation, and roles other than system, user and assistant.
   RenderedChat render(std::span<const Message> messages) const;

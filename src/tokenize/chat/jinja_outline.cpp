@@ -18,7 +18,7 @@ struct Lexeme {
   enum class Kind : uint8_t { kText = 1, kCode = 2, kString = 3, kDefaultTurn = 4, kDefaultPrompt = 5 };
 
   Kind kind;
-  std::string text;
+  std::string text = {};
 };
 
 bool is_in_name(unsigned char byte) { return std::isalnum(byte) != 0 || byte == '_'; }

@@ -9,7 +9,7 @@ namespace trainer {
 
 struct NormalForm {
   bool composed;
-  bool compatible;
+  bool compatible = {};
 
   std::string apply(std::string_view text) const;
   // What a character becomes, if it stays one character and nothing that precedes it can combine with it.

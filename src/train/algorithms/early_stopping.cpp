@@ -1,11 +1,11 @@
-// Ends the run once a figure of the evaluation has not improved for a while.
+// Ends the run once a metric of the evaluation has not improved for a while.
 #include <algorithm>
 #include <cmath>
 
 #include "base/text.h"
+#include "checkpoint/best_evaluation.h"
 #include "metrics/log.h"
 #include "train/algorithms/plug_in.h"
-#include "train/checkpoint/best_evaluation.h"
 
 namespace trainer {
 
@@ -42,8 +42,8 @@ class EarlyStopping final : public Algorithm {
   }
 
   void after_evaluation(const Moment& now, std::span<const Evaluation> sets, Notebook& notebook) const override {
-    const Figures& figures = std::ranges::find(sets, set_, &Evaluation::name)->figures;
-    const double value = std::ranges::find(figures, metric_, &Figure::name)->value.value_or(NAN);
+    const Metrics& metrics = std::ranges::find(sets, set_, &Evaluation::name)->metrics;
+    const double value = std::ranges::find(metrics, metric_, &Metric::name)->value.value_or(NAN);
     const double better = better_direction(metric_);
     const auto best = notebook.find(key("best"));
     notebook[key("last_step")] = static_cast<double>(now.steps_done);

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "base/error.h"
+#include "config/recipe.h"
 #include "train/algorithms.h"
-#include "train/recipe.h"
 
 namespace trainer {
 

@@ -1,5 +1,5 @@
 // Stochastic weight averaging: the plain mean of snapshots from late in the run replaces the weights.
-#include "optim/state.h"
+#include "model/stores/state.h"
 #include "train/algorithms/plug_in.h"
 
 namespace trainer {

@@ -1,0 +1,250 @@
+#include "checkpoint/checkpoint_writer.h"
+
+#include <algorithm>
+#include <cmath>
+#include <nlohmann/json.hpp>
+#include <thread>
+
+#include "base/error.h"
+#include "base/hash.h"
+#include "base/process/wait.h"
+#include "checkpoint/retention.h"
+#include "kernels/devices.h"
+
+namespace trainer {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Ends the message of the one failure that no second try can mend.
+constexpr std::string_view kOverflowAdvice = "a lower optimizer.lr may help";
+
+// Counting, unlike leaving at the first, is vectorised.
+bool are_finite(std::span<const float> values) {
+  return std::ranges::count_if(values, [](float value) { return !std::isfinite(value); }) == 0;
+}
+
+}  // namespace
+
+CheckpointWriter::CheckpointWriter(const Recipe& recipe, Collector& collector, Backend& backend, RunIdentity& identity,
+                                   OutputFolder& output, Watchdog& watchdog, Job& job, Log& log)
+    : recipe_(recipe),
+      collector_(collector),
+      backend_(backend),
+      options_(recipe.config.checkpoint),
+      identity_(identity),
+      output_(output),
+      watchdog_(watchdog),
+      job_(job),
+      log_(log) {}
+
+bool CheckpointWriter::is_due() const {
+  const std::chrono::duration<double, std::ratio<60>> since = std::chrono::steady_clock::now() - last_save_;
+  return (options_.minutes && !pending_ && since.count() >= *options_.minutes) || output_.is_lost();
+}
+
+template <class Work>
+void CheckpointWriter::attempt(const Work& work) {
+  try {
+    if (failure_.empty()) work();
+  } catch (const std::runtime_error& error) {
+    failure_ = error.what();
+  }
+}
+
+// It is taken only now, and only if it leaves as much again, so that it never keeps a run from fitting.
+bool CheckpointWriter::has_snapshot() {
+  if (snapshot_) return true;
+  const int64_t elements = std::max<int64_t>(1, collector_.own_elements());
+  const bool has_room = 2 * elements * size_of(DType::kF32) <= open_cpu(1)->info().free_bytes / job_.local_size();
+  if (std::ranges::count(job_.all_gather(has_room ? "room" : ""), "") > 0) return false;
+  const SlowWork pinning;
+  snapshot_ = backend_.allocate_host(DType::kF32, elements, 1);
+  return true;
+}
+
+void CheckpointWriter::start(const Progress& progress) {
+  if (!finish() || output_.replace_if_lost() || !has_snapshot()) {
+    save_and_wait(progress);
+    return log(progress.clock.step);
+  }
+  float* const snapshot = snapshot_->tensor().data<float>();
+  {
+    const Watchdog::Watch watch(watchdog_, Watchdog::Kind::kExchange, "a save");
+    collector_.finish(snapshot);
+  }
+  pending_ = progress;
+  background_ = std::async(std::launch::async, [this, next = snapshot, step = progress.clock.step]() mutable {
+    const SlowWork others_wait;
+    write(step, [&](const Parameter& parameter) {
+      return std::span(std::exchange(next, next + parameter.size()), parameter.size());
+    });
+    write_descriptions(step);
+  });
+}
+
+bool CheckpointWriter::writing() const {
+  return background_.valid() && background_.wait_for(std::chrono::seconds(0)) != std::future_status::ready;
+}
+
+bool CheckpointWriter::finish() {
+  if (!pending_) return true;
+  background_.get();
+  const Progress progress = *std::exchange(pending_, std::nullopt);
+  const std::string failure = publish(progress);
+  if (failure.empty()) {
+    log(progress.clock.step);
+  } else if (job_.rank() == 0) {
+    note(fmt::format("step {} could not be saved: {}", progress.clock.step, failure));
+  }
+  return failure.empty();
+}
+
+void CheckpointWriter::log(int64_t step) { log_.checkpoint(step, checkpoint_path(output_.path(), step)); }
+
+void CheckpointWriter::write_directly(int64_t step) {
+  {
+    const Watchdog::Watch watch(watchdog_, Watchdog::Kind::kExchange, "a save");
+    // The disk may take any time, but a round of the collector may be stuck.
+    std::optional<SlowWork> on_disk(std::in_place);
+    write(step, [&](const Parameter& /*parameter*/) {
+      on_disk.reset();
+      const std::span<const float> rows = collector_.next();
+      on_disk.emplace();
+      return rows;
+    });
+    on_disk.reset();
+    collector_.finish();  // also after a failure, since the other ranks wait for this one's share
+  }
+  write_descriptions(step);
+}
+
+void CheckpointWriter::save_and_wait(const Progress& progress) {
+  finish();
+  const int64_t step = progress.clock.step;
+  const Seconds patience = std::min<Seconds>(job_.timeout(), 30s);
+  const auto began = std::chrono::steady_clock::now();
+  for (bool is_first = true;; is_first = false) {
+    const bool is_rescue = output_.replace_if_lost();
+    write_directly(step);
+    const std::string failure = publish(progress);
+    if (const SlowWork others_wait; removal_.valid()) removal_.get();
+    if (failure.empty() && !is_rescue) return;
+    if (failure.empty()) {
+      throw Error("output: {} was removed or moved while the job ran. Step {} is saved in {}, from which it can go on",
+                  recipe_.config.output.string(), step, output_.path().string());
+    }
+    if (failure.ends_with(kOverflowAdvice)) throw Overflow("{}", failure);
+    const bool is_over = std::chrono::steady_clock::now() - began >= patience;
+    if (std::ranges::count(job_.all_gather(is_over ? "over" : ""), "over") > 0)
+      throw Error("saving failed, and earlier checkpoints are untouched: {}", failure);
+    if (is_first && job_.rank() == 0)
+      note(fmt::format("step {} could not be saved: {}. Trying again for {:g} s", step, failure, patience.count()));
+    std::this_thread::sleep_for(patience / 10);
+  }
+}
+
+void CheckpointWriter::amend(const Progress& progress) {
+  const fs::path checkpoint = checkpoint_path(output_.path(), progress.clock.step);
+  const bool is_gone = job_.rank() == 0 && (output_.is_lost() || !fs::exists(checkpoint));
+  if (!job_.all_gather(is_gone ? "gone" : "").front().empty()) return save_and_wait(progress);
+  std::optional<Manifest> manifest = job_.rank() == 0 ? Manifest::read(checkpoint) : std::nullopt;
+  if (!manifest || manifest->format_version != Manifest::kFormatVersion) return;
+  manifest->progress = progress;
+  const fs::path partial = output_.partial(progress.clock.step);
+  write_file(partial, manifest->to_text());
+  log_.sync(output_.path());
+  fs::rename(partial, checkpoint / Manifest::kFileName);
+  settle(progress);
+  removal_.get();
+}
+
+void CheckpointWriter::write(int64_t step, const NextRows& next_rows) {
+  for (const SavedState& saved : collector_.states()) {
+    const fs::path folder = output_.partial(step) / saved.folder;
+    const auto checked_rows = [&](const Parameter& parameter) {
+      const std::span<const float> values = next_rows(parameter);
+      // An update may overflow although its gradient was finite, and after the last no loss would show that.
+      if (saved.stem == kModelStem && !are_finite(values))
+        throw Error("{} is not finite after step {}; {}", parameter.name, step, kOverflowAdvice);
+      return values;
+    };
+    for (size_t i = 0; i < saved.files.size(); ++i) {
+      if (saved.writers[i] != job_.rank()) continue;
+      attempt([&] {
+        fs::create_directories(folder);
+        checksums_[saved.folder / saved.files[i].name] = write_weight_file(folder, saved.files[i], checked_rows);
+      });
+    }
+  }
+}
+
+// The small files: indexes, and what makes a folder of weights a Hugging Face model.
+void CheckpointWriter::write_descriptions(int64_t step) {
+  if (job_.rank() != 0) return;
+  const SlowWork others_wait;
+  const fs::path partial = output_.partial(step);
+  for (const SavedState& saved : collector_.states()) {
+    std::map<std::string, std::string> texts;
+    if (saved.stem == kModelStem) {
+      texts = recipe_.tokenizer.files();
+      texts["config.json"] = recipe_.config_json();
+    }
+    if (saved.files.size() > 1) texts.insert(weight_index(saved.stem, saved.files));
+    attempt([&] {
+      fs::create_directories(partial / saved.folder);
+      for (const auto& [name, text] : texts) {
+        write_file(partial / saved.folder / name, text);
+        checksums_[saved.folder / name] = Hasher().add(text).digest();
+      }
+    });
+  }
+}
+
+// Returns the failure of any rank, on all of them, or else nothing.
+std::string CheckpointWriter::publish(const Progress& progress) {
+  const auto agree = [&] { return std::ranges::max(job_.all_gather(std::exchange(failure_, {}))); };
+  const std::vector<std::string> reports = job_.gather(to_text(std::exchange(checksums_, {})));
+  Manifest manifest = identity_.manifest(progress);
+  manifest.keep = options_.keep;
+  last_save_ = std::chrono::steady_clock::now();
+  failure_ = agree();
+  if (job_.rank() != 0) return agree();
+
+  const fs::path partial = output_.partial(progress.clock.step);
+  attempt([&] {
+    const SlowWork others_wait;
+    if (output_.is_lost()) throw Error("{} was removed or moved", output_.path().string());
+    for (const std::string& report : reports) manifest.checksums.merge(Json::parse(report).get<Checksums>());
+    for (const auto& [name, checksum] : manifest.checksums) {
+      if (!fs::exists(partial / name))
+        throw Error("rank 0 cannot see {}; all ranks must share the output folder", name);
+    }
+    write_file(partial / Manifest::kFileName, manifest.to_text());
+    for (const SavedState& saved : collector_.states()) File::open(partial / saved.folder).sync();
+    log_.sync(output_.path());  // the history must reach as far as the checkpoint
+    fs::rename(partial, checkpoint_path(output_.path(), progress.clock.step));
+  });
+  if (failure_.empty()) {
+    settle(progress);
+  } else if (std::error_code ignored; !output_.is_lost()) {
+    fs::remove_all(partial, ignored);  // a full disk should at least get back the space of the save that filled it
+  }
+  return agree();
+}
+
+// Moves the links, and prunes. Renaming is instant and atomic; the slow removal that follows holds nobody up.
+void CheckpointWriter::settle(const Progress& progress) {
+  const SlowWork others_wait;
+  link_checkpoints(output_.path(), progress);
+  if (removal_.valid()) removal_.get();
+  std::vector<fs::path> retired;
+  for (const int64_t step : prunable_checkpoints(output_.path(), options_.keep, progress.notebook))
+    fs::rename(checkpoint_path(output_.path(), step), retired.emplace_back(output_.partial(step)));
+  removal_ = std::async(std::launch::async, [retired] {
+    std::error_code left_for_the_next_launch;
+    for (const fs::path& path : retired) fs::remove_all(path, left_for_the_next_launch);
+  });
+}
+
+}  // namespace trainer

@@ -1,0 +1,91 @@
+#include "checkpoint/retention.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/text.h"
+#include "base/watched_file.h"
+#include "checkpoint/best_evaluation.h"
+#include "config/manifest.h"
+
+namespace trainer {
+namespace {
+
+// A file that somebody has added, or a small one that they have edited.
+bool has_foreign_file(const fs::path& checkpoint, const Manifest& manifest) {
+  return std::ranges::any_of(fs::recursive_directory_iterator(checkpoint), [&](const fs::directory_entry& entry) {
+    const std::string name = entry.path().lexically_relative(checkpoint);
+    if (fs::is_directory(entry.symlink_status()) || name == Manifest::kFileName) return false;
+    const auto written = manifest.checksums.find(name);
+    return written == manifest.checksums.end() ||
+           (!name.ends_with(".safetensors") && digest_of_file(entry.path()) != written->second);
+  });
+}
+
+// One that was written under a larger `keep`, or an unknown one, was meant to stay.
+bool may_go(const fs::path& checkpoint, int64_t keep) {
+  try {
+    const std::optional<Manifest> manifest = Manifest::read(checkpoint);
+    return manifest && manifest->keep > 0 && manifest->keep <= keep && !manifest->progress.is_final &&
+           !has_foreign_file(checkpoint, *manifest);
+  } catch (const std::runtime_error&) {
+    return false;  // somebody is moving it, or has closed it to us
+  }
+}
+
+std::optional<int64_t> free_bytes_at(const fs::path& output) {
+  std::error_code error;
+  fs::path folder = fs::absolute(output);
+  while (!fs::exists(folder, error) && folder.has_relative_path()) folder = folder.parent_path();
+  const fs::space_info space = fs::space(folder, error);
+  // Some mounts of object stores give no size.
+  if (error || space.capacity == 0) return std::nullopt;
+  return std::min<uintmax_t>(space.available, INT64_MAX);
+}
+
+}  // namespace
+
+std::vector<int64_t> prunable_checkpoints(const fs::path& output, int64_t keep, const Notebook& notebook) {
+  std::vector<int64_t> steps = list_checkpoints(output);
+  steps.erase(steps.begin(), steps.begin() + std::min(keep, std::ssize(steps)));
+  std::erase_if(steps, [&](int64_t step) {
+    return BestEvaluation::is_a_best(step, notebook) || !may_go(checkpoint_path(output, step), keep);
+  });
+  return steps;
+}
+
+DiskPlan plan_disk(const Recipe& recipe, int64_t checkpoint_bytes) {
+  const Config& config = recipe.config;
+  const CheckpointOptions& options = config.checkpoint;
+  const std::vector<int64_t> present =
+      fs::is_directory(config.output) ? list_checkpoints(config.output) : std::vector<int64_t>{};
+  const int64_t steps_left =
+      std::max<int64_t>(0, recipe.timeline->total_steps() - (present.empty() ? 0 : present.front()));
+  const int64_t period = options.every ? std::max<int64_t>(1, recipe.timeline->steps_spanned(*options.every))
+                                       : std::max<int64_t>(1, steps_left);
+  const bool keeps_best = BestEvaluation(recipe).is_kept();
+
+  // A new one is whole before an old one goes.
+  const int64_t room = std::max<int64_t>(0, options.keep - std::ssize(present));
+  const int64_t saves = ceil_div(steps_left, period);
+  const int64_t certain = room < saves ? room + 1 : saves;
+  // How many saves by the clock are kept in all is not known beforehand.
+  const bool may_save_more = (options.minutes || keeps_best) && options.keep != CheckpointOptions::kAll;
+  const int64_t most = may_save_more ? std::min(steps_left, room + (keeps_best ? 2 : 1)) : certain;
+  return {checkpoint_bytes, certain, most, free_bytes_at(config.output)};
+}
+
+void DiskPlan::require_room(const fs::path& output) const {
+  const auto describe = [&](int64_t count) {
+    return fmt::format("{} for {}, and the disk of {} has {} free", format_bytes(count * checkpoint_bytes),
+                       counted(count, "checkpoint"), output.string(), format_bytes(*free_bytes));
+  };
+  if (!free_bytes || most_checkpoints <= *free_bytes / checkpoint_bytes) return;
+  if (certain_checkpoints > *free_bytes / checkpoint_bytes) {
+    throw InputError("output: the run needs {}. Make room, {}or choose another output", describe(certain_checkpoints),
+                     certain_checkpoints > 2 ? "lower checkpoint.keep, " : "");
+  }
+  note("a long run may need " + describe(most_checkpoints));
+}
+
+}  // namespace trainer

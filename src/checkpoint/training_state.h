@@ -1,0 +1,48 @@
+// All that training changes, and that a checkpoint therefore holds.
+#pragma once
+
+#include <deque>
+
+#include "config/layout.h"
+#include "config/manifest.h"
+#include "config/recipe.h"
+#include "model/model_instance.h"
+
+namespace trainer {
+
+// One value for each parameter, as a set of files. Each file has one writer.
+struct SavedState {
+  const State* state = nullptr;
+  fs::path folder;  // within the checkpoint
+  std::string stem;
+  std::vector<WeightFile> files = {};
+  std::vector<int> writers = {};
+};
+
+class TrainingState {
+ public:
+  TrainingState(const Recipe& recipe, const Layout& layout, ModelInstance& model, Backend& backend, Memory& memory);
+
+  // While the run is being built: a further state, which starts at zero.
+  State& keep(const std::string& name, Backend& backend, Memory& memory);
+  // Starts from these weights, with no other state. Collective.
+  void start_from(const ParameterSource& source);
+
+  // Null unless the run keeps one.
+  const State* average() { return optimizer.average() ? &*optimizer.average() : nullptr; }
+  std::vector<SavedState> plan_files();
+  // Whether there are kept states that a step may change although its update is refused.
+  bool has_changing_states() const { return kept.size() > (model.reference() != nullptr ? 1 : 0); }
+
+  ModelInstance& model;
+  Notebook notebook;
+  Optimizer optimizer;
+  std::vector<KeptState> kept;
+
+ private:
+  std::deque<State> of_algorithms_;
+};
+
+int64_t bytes_of(const std::vector<SavedState>& states);
+
+}  // namespace trainer

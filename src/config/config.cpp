@@ -1,0 +1,185 @@
+#include "config/config.h"
+
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "base/url.h"
+#include "config/manifest.h"
+
+namespace trainer {
+namespace {
+
+BatchOptions read_batch_options(Section batch) {
+  BatchOptions options;
+  options.global = batch.required<int64_t>("global", "Samples in a step, over all ranks.", kSize);
+  options.mini = batch.nullable<int64_t>("mini", "Samples in an update; by default the whole step.", kSize)
+                     .value_or(options.global);
+  const Json micro = batch.any(
+      "micro", R"("auto")", R"({"anyOf": [{"const": "auto"}, {"type": "integer", "minimum": 1, "maximum": 16777216}]})",
+      "The most samples in one forward and backward pass. `auto` fits memory and leaves no "
+      "replica idle.");
+  if (micro == "auto") return options;
+  if (!micro.is_number() || micro != micro.get<int64_t>() || !kSize.contains(micro.get<double>())) {
+    batch.refuse("micro",
+                 fmt::format("must be \"auto\" or a whole number, {}, not {}", kSize.describe(), quote(micro)));
+  }
+  options.micro = micro.get<int64_t>();
+  return options;
+}
+
+void read_parallel_options(Section parallel, Config& config) {
+  config.tensor_ranks = static_cast<int>(
+      parallel.get<int64_t>("tensor", 1, "The ranks of a replica, which split each layer between them.", kSize));
+  config.sequence_parallel =
+      parallel.get("sequence", false, "Whether those ranks also split the residual stream by tokens.");
+  config.shard_optimizer =
+      parallel.choice("shard", "optimizer", {"none", "optimizer"},
+                      "`optimizer` shares master weights, moments and the average out over the replicas.") ==
+      "optimizer";
+}
+
+CheckpointOptions read_checkpoint_options(Section checkpoint, const std::optional<fs::path>& newest) {
+  CheckpointOptions options;
+  options.every = checkpoint.nullable<Length>("every", "A length. The last step is always saved.", kPositive);
+  const Json minutes = checkpoint.any("minutes", "15", R"({"type": ["number", "null"], "exclusiveMinimum": 0})",
+                                      "A save is due after this long without one; `null` for never.");
+  if (!minutes.is_null() && !(minutes.is_number() && minutes > 0))
+    checkpoint.refuse("minutes", fmt::format("must be a number above 0, or null, not {}", quote(minutes)));
+  if (!minutes.is_null()) options.minutes = minutes.get<double>();
+
+  const Json keep = checkpoint.any(
+      "keep", "null", R"({"anyOf": [{"enum": ["all", null]}, {"type": "integer", "minimum": 1}]})",
+      "How many of the newest checkpoints stay, or `all`. By default as in the last launch, and at first 2.");
+  if (keep.is_null()) {
+    const std::optional<Manifest> last = newest ? Manifest::read(*newest) : std::nullopt;
+    options.keep = last && last->keep > 0 ? last->keep : 2;
+    checkpoint.show_as("keep", options.keep == CheckpointOptions::kAll ? Json("all") : Json(options.keep));
+  } else if (keep == "all" || (keep.is_number() && keep >= 1 && keep < 1e18 && keep == keep.get<int64_t>())) {
+    options.keep = keep == "all" ? CheckpointOptions::kAll : keep.get<int64_t>();
+  } else {
+    checkpoint.refuse("keep", fmt::format("must be \"all\" or a whole number above 0, not {}", quote(keep)));
+  }
+  options.best = checkpoint.get(
+      "best", false,
+      "Whether `best` in the run's folder is the checkpoint of the best evaluation. `early_stopping` implies it.");
+  return options;
+}
+
+void read_reporting_options(Section& root, const std::optional<fs::path>& newest, Config& config) {
+  Section eval = root.section("eval");
+  config.eval_every = eval.nullable<Length>("every", "A length. The last step is always evaluated.", kPositive);
+  config.eval_samples =
+      eval.nullable<int64_t>("samples", "Evaluates only this many from the start of each set.", kPositive);
+  config.eval_at_start = eval.nullable<bool>("at_start", "Whether step 0 is evaluated; by default only under GRPO.")
+                             .value_or(config.objective.generates);
+  if (const auto prompt =
+          eval.nullable<std::string>("prompt", "Each evaluation also prints a sample that goes on from this text.")) {
+    config.preview = {*prompt, eval.get<int64_t>("max_new_tokens", 200, "The most tokens in that sample.", kSize),
+                      eval.get("temperature", 0.8, "Its temperature; 0 is greedy.", {.low = 0, .high = 100})};
+  }
+  config.checkpoint = read_checkpoint_options(root.section("checkpoint"), newest);
+  Section log = root.section("log");
+  config.log_every =
+      log.get("every", Length{1}, "The length between `step` records. The last step always has one.", kPositive);
+  config.trace = log.get("trace", false, "Whether to write `trace.json`.");
+  config.tensorboard = log.get("tensorboard", false, "Whether to write event files to `tensorboard/`.");
+  if (config.objective.generates)
+    config.log_rollouts = log.get("rollouts", false, "GRPO: whether to write each step's completions to `rollouts/`.");
+}
+
+// Every feature works on any layout and with any other, but for these.
+void refuse_combinations(const Config& config) {
+  const auto refuse = [](bool condition, std::string_view key, std::string_view other) {
+    if (condition) throw InputError("{}: it does not go with {}", key, other);
+  };
+  const bool kfac = config.optimizer.method.needs_whole_model;
+  const std::string objective = "objective.type " + config.objective.type;
+  const bool split = config.tensor_ranks > 1;
+  refuse(split && config.model.mlp, "parallel.tensor", "an MLP");
+  refuse(split && kfac, "parallel.tensor", "optimizer.type " + config.optimizer.type);
+  refuse(split && config.objective.generates, "parallel.tensor", objective + ", which generates text");
+  refuse(split && config.preview, "parallel.tensor", "eval.prompt, which generates text");
+  refuse(config.model.mlp && config.preview, "eval.prompt", "an MLP");
+  refuse(config.model.mlp && config.precision == "bf16", "precision", "an MLP, which computes in fp32");
+  refuse(kfac && config.objective.generates, "optimizer.type", objective);
+  if (const std::string& key = config.optimizer.method.mlp_only_key; !key.empty() && !config.model.mlp)
+    throw InputError("{}: it is only for MLPs", key);
+}
+
+void check_across_sections(const Config& config) {
+  if (config.batch.mini > config.batch.global) {
+    throw InputError("batch.mini: {} is more than batch.global, {}", config.batch.mini, config.batch.global);
+  }
+  const int64_t rows = config.batch.global * config.objective.rows_per_sample;
+  if (rows > INT32_MAX / config.data.seq_len) {
+    throw InputError("batch.global: with data.seq_len, a step would have 2^31 tokens or more");
+  }
+  if (config.checkpoint.best && config.data.eval.empty() && config.data.held_out == 0)
+    throw InputError("checkpoint.best: it needs data.eval");
+  if (config.exact && !config.batch.micro) {
+    throw InputError("batch.micro: must be a number when exact is on, since \"auto\" follows the machine");
+  }
+}
+
+}  // namespace
+
+Config read_config(ConfigReader& reader, const PlugIns& plug_ins, const std::string& name, bool may_resume) {
+  Section root = reader.root();
+  Config config;
+  root.nullable<std::string>("$schema", "Where an editor finds the schema. It means nothing to the run.");
+  config.output =
+      local_path("output", root.get("output", "runs/" + name, "The run's folder. `NAME` is the config file's stem."));
+  const std::optional<fs::path> newest = may_resume ? newest_checkpoint(config.output) : std::nullopt;
+  config.duration = root.get("duration", Length{1, Length::Unit::kEpochs}, "The length of the run.", kPositive);
+  config.seed = root.get<int64_t>("seed", 0, "For initial weights, sample order and dropout.", kNotNegative);
+  config.device = root.choice("device", "auto", {"auto", "cpu", "cuda"},
+                              "`auto` takes GPUs if there are any, and refuses a driver that cannot be used.");
+  config.precision = root.choice("precision", "auto", {"auto", "fp32", "bf16"},
+                                 "`fp32` uses no TF32. `bf16` needs a GPU, where it is the default, and keeps master "
+                                 "weights and gradients in fp32.");
+  config.exact = root.get("exact", false, "The same bits for any number of ranks or threads.");
+  config.model = read_model_options(root.section("model"), newest);
+  config.objective = plug_ins.read_objective(root.section("objective"), config.model.mlp.has_value());
+  config.data = read_data_options(root.section("data"), config.sample_kind());
+  config.data.seed = config.seed;
+  config.batch = read_batch_options(root.section("batch"));
+  config.optimizer = read_optimizer_options(root.section("optimizer"), config.model.from && !config.model.mlp);
+  config.schedule = read_schedule_options(root.section("schedule"), config.optimizer.lr);
+  if (auto polyak = root.nullable_section("polyak", "An object turns the running average of the weights on.")) {
+    config.polyak = read_polyak_options(*polyak);
+  }
+  read_parallel_options(root.section("parallel"), config);
+  config.algorithms = plug_ins.read_algorithms(root.list("algorithms", "Objects with a `type`, applied in order."));
+  read_reporting_options(root, newest, config);
+  Json resolved = reader.finish();
+  resolved.erase("$schema");
+  config.resolved = std::make_shared<Json>(std::move(resolved));
+  config.declarations = reader.declarations();
+  config.token_lengths = reader.token_lengths();
+  check_across_sections(config);
+  refuse_combinations(config);
+  return config;
+}
+
+Config load_config(const fs::path& path, const std::vector<std::string>& overrides, const PlugIns& plug_ins,
+                   bool may_resume) {
+  if (fs::is_directory(path))
+    throw InputError("{} is a folder; this command takes a config, which is a JSON file", path.string());
+  const std::string text = read_file(path);
+  if (text.find('{') == std::string::npos) {
+    throw InputError("{} is no config, which is one JSON object, {{...}}; data goes in its data.train", path.string());
+  }
+  Json given = parse_json(text, path.string());
+  if (!given.is_object()) throw InputError("{}: a config is one JSON object, {{...}}", path.string());
+  for (const std::string& assignment : overrides) apply_override(given, assignment);
+  ConfigReader reader(std::move(given));
+  return read_config(reader, plug_ins, path.stem().string(), may_resume);
+}
+
+OptionSurvey survey_config(const PlugIns& plug_ins) {
+  // Only keys that depend on something other than a `type` need a start of their own. No model lies in /dev/null.
+  return {[=](ConfigReader& reader) { read_config(reader, plug_ins, "NAME"); },
+          {"{}", R"({"model": {"from": "/dev/null"}})", R"({"eval": {"prompt": "Once"}})"}};
+}
+
+}  // namespace trainer

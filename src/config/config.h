@@ -1,0 +1,91 @@
+// A whole config: each part's own options, and those of the loop.
+#pragma once
+
+#include "base/schema.h"
+#include "config/objective_options.h"
+#include "data/options.h"
+#include "model/options.h"
+#include "optim/methods.h"
+#include "optim/schedule.h"
+
+namespace trainer {
+
+class Algorithm;
+
+// A run's memory is planned by building it, so each algorithm is made several times from its options.
+using AlgorithmMaker = std::function<std::unique_ptr<Algorithm>()>;
+
+struct BatchOptions {
+  int64_t global = 0;
+  int64_t mini = 0;
+  std::optional<int64_t> micro;  // absent for "auto"
+};
+
+// A text that is generated at each evaluation, for people to look at.
+struct PreviewOptions {
+  std::string prompt;
+  int64_t max_new_tokens = 0;
+  double temperature = 0;
+};
+
+struct CheckpointOptions {
+  static constexpr int64_t kAll = INT64_MAX;
+
+  std::optional<Length> every;
+  std::optional<double> minutes;
+  int64_t keep = 0;
+  bool best = false;
+};
+
+struct Config {
+  SampleKind sample_kind() const { return objective.sample_kind; }
+
+  fs::path output;
+  Length duration;
+  uint64_t seed = 0;
+  std::string device;
+  std::string precision;
+  bool exact = false;
+  ModelOptions model;
+  DataOptions data;
+  BatchOptions batch;
+  OptimizerOptions optimizer;
+  ScheduleOptions schedule;
+  std::optional<PolyakOptions> polyak;
+  int tensor_ranks = 1;
+  bool sequence_parallel = false;
+  bool shard_optimizer = false;
+  std::vector<AlgorithmMaker> algorithms;
+  ObjectiveOptions objective;
+  std::optional<Length> eval_every;
+  std::optional<int64_t> eval_samples;
+  bool eval_at_start = false;
+  std::optional<PreviewOptions> preview;
+  CheckpointOptions checkpoint;
+  Length log_every;
+  bool trace = false;
+  bool tensorboard = false;
+  bool log_rollouts = false;
+
+  std::shared_ptr<const Json> resolved;  // as given, with every default filled in
+  std::vector<Declaration> declarations;
+  std::vector<std::string> token_lengths;  // the keys whose value is a length in tokens
+};
+
+// The tables of objectives and of algorithms lie in higher folders, so their readers are handed in. See
+// train/plug_ins.h.
+struct PlugIns {
+  ObjectiveOptions (*read_objective)(Section objective, bool for_mlp);
+  std::vector<AlgorithmMaker> (*read_algorithms)(std::vector<Section> entries);
+};
+
+// `name` is the run's, for the default output folder. With `may_resume`, the newest checkpoint in that folder supplies
+// `checkpoint.keep` where it is left out, and the model where `model.from` is gone.
+Config read_config(ConfigReader& reader, const PlugIns& plug_ins, const std::string& name, bool may_resume = false);
+// `overrides` are the values of --set.
+Config load_config(const fs::path& path, const std::vector<std::string>& overrides, const PlugIns& plug_ins,
+                   bool may_resume = false);
+// Every key that a config may have.
+OptionSurvey survey_config(const PlugIns& plug_ins);
+
+}  // namespace trainer

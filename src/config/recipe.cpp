@@ -1,0 +1,251 @@
+#include "config/recipe.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "base/text.h"
+#include "base/url.h"
+#include "config/manifest.h"
+#include "data/formats/foreign_ids.h"
+#include "data/own_files.h"
+#include "data/prompts.h"
+#include "data/sampling/token_counter.h"
+#include "data/tabular/examples.h"
+#include "tokenize/tokenizer_files.h"
+
+namespace trainer {
+namespace {
+
+// A run's folder is left out of the data. One that holds data already would so take it away at the first restart.
+void refuse_output_in_data(const fs::path& output, std::string_view key,
+                           const std::vector<DataOptions::Entry>& entries) {
+  // ".." leads out of a folder, and any other name with a dot in front is hidden.
+  const auto is_hidden = [](const fs::path& path) { return path.filename().native().starts_with('.'); };
+  std::error_code absent;
+  for (const DataOptions::Entry& entry : entries) {
+    if (!fs::is_directory(entry.path, absent) || !fs::is_directory(output, absent)) continue;
+    const fs::path within = fs::canonical(output).lexically_relative(fs::canonical(entry.path));
+    if (within == "." || (std::ranges::none_of(within, is_hidden) && !is_run_folder(output) &&
+                          !std::all_of(fs::directory_iterator(output), {}, is_hidden))) {
+      throw InputError("output: {} lies in {}, {}, and holds other files; choose a new folder", output.string(), key,
+                       entry.path);
+    }
+  }
+}
+
+// The tokenizer.json of a model's folder, if it has one.
+std::optional<std::string> own_definition(const std::optional<fs::path>& model) {
+  if (!model || !fs::exists(*model / kDefinitionFile)) return std::nullopt;
+  return read_file(*model / kDefinitionFile);
+}
+
+// A trained model reads any ids as those that it was trained on. `prepared` is the data that brings a tokenizer.
+void refuse_foreign_tokenizer(const Recipe& recipe, const std::vector<PreparedSet>& prepared) {
+  const Config& config = recipe.config;
+  const Tokenizer& tokenizer = recipe.tokenizer;
+  const int64_t vocab = recipe.model.transformer->vocab;
+  if (const auto own = own_definition(config.model.from)) {
+    const auto chosen = tokenizer.files().find(kDefinitionFile);
+    const auto why = chosen == tokenizer.files().end() ? std::nullopt
+                                                       : find_misreading(*own, chosen->second, VocabularyGrowth::kAny);
+    if (!why) return;
+    throw InputError("data.tokenizer: the model in {} has another tokenizer than {}: {}. Leave the key out",
+                     config.model.from->string(), tokenizer.name(), *why);
+  }
+  if (!config.model.from || config.data.tokenizer.source != "auto") return;
+  if (tokenizer.name() == "bytes" && vocab != tokenizer.vocab()) {
+    throw InputError(
+        R"(data.tokenizer: {} has no {}, and with a vocabulary of {} its model does not read bytes. Name its tokenizer, or "bytes" to feed it those anyway)",
+        config.model.from->string(), kDefinitionFile, with_commas(vocab));
+  }
+  if (!prepared.empty() && tokenizer.name() != "bytes") {
+    throw InputError(
+        "data.tokenizer: {} has no {}, so nothing shows that {} was prepared for its model. Name its tokenizer",
+        config.model.from->string(), kDefinitionFile, prepared.front().name);
+  }
+}
+
+Tokenizer choose_tokenizer(const Config& config, const CorpusFiles& files) {
+  TokenizerOptions options = config.data.tokenizer;
+  const Content content = config.preview ? std::max(files.content(), Content::kText) : files.content();
+  if (options.source != "auto" || config.model.from) return {options, config.model.from, content};
+  for (const PreparedSet& set : files.prepared()) {
+    if (is_url(set.name)) continue;
+    options.source = set.name;
+    return {options, std::nullopt, content};
+  }
+  if (config.preview && files.content() == Content::kIds) {
+    throw InputError("eval.prompt: the data is token ids, so data.tokenizer must name their tokenizer");
+  }
+  return {options, std::nullopt, content};
+}
+
+void choose_transformer(Recipe& recipe, const std::vector<PreparedSet>& prepared = {}) {
+  const DataOptions& data = recipe.config.data;
+  const Tokenizer& tokenizer = recipe.tokenizer;
+  TransformerSpec& model = recipe.model.transformer.emplace(
+      describe_transformer(recipe.config.model, {data.seq_len, tokenizer.vocab(), tokenizer.end_token()}));
+  refuse_foreign_tokenizer(recipe, prepared);
+  if (data.seq_len <= model.context) return;
+  // Or whatever loads the result would stop at the old length.
+  Json saved = Json::parse(model.config_json);
+  saved["max_position_embeddings"] = data.seq_len;
+  model.config_json = to_text(saved, 2) + "\n";
+  recipe.notes.push_back(
+      fmt::format("data.seq_len lengthens the model's context from {} to {} positions", model.context, data.seq_len));
+}
+
+std::vector<int32_t> readable_prompt(std::vector<int32_t> ids, int64_t vocab) {
+  if (ids.empty()) throw InputError("the prompt has no tokens");
+  if (const int32_t highest = std::ranges::max(ids); highest >= vocab) {
+    throw InputError("the prompt has the token {}, and the model's vocabulary is {}", highest, vocab);
+  }
+  return ids;
+}
+
+Corpus open_tokens(Recipe& recipe) {
+  const Config& config = recipe.config;
+  const CorpusFiles files(config.data, recipe.task == Task::kTrain, recipe.notes);
+  recipe.tokenizer = choose_tokenizer(config, files);
+  choose_transformer(recipe, files.prepared());
+  return files.open(recipe.tokenizer, {config.data.seq_len, recipe.model.transformer->vocab, recipe.notes},
+                    config.eval_samples);
+}
+
+Corpus open_prompts(Recipe& recipe) {
+  const Config& config = recipe.config;
+  recipe.tokenizer = {config.data.tokenizer, config.model.from, Content::kConversations};
+  recipe.tokenizer.detokenizer();  // or else refused now
+  choose_transformer(recipe);
+  if (const int32_t end = *recipe.tokenizer.end_token(); end >= recipe.model.transformer->vocab) {
+    throw InputError("model: its vocabulary of {} lacks the end token, {}", recipe.model.transformer->vocab, end);
+  }
+  const auto render = [&](const Json& record) {
+    RenderedPrompt rendered{recipe.encode_prompt(record)};
+    const Conversation prompt = prompt_of(record);
+    rendered.adds_turns = record["prompt"].is_array() ? prompt.messages.size() > record["prompt"].size()
+                                                      : recipe.tokenizer.takes_template(prompt);
+    config.objective.check_prompt(record, std::ssize(rendered.ids), config.data.seq_len);
+    return rendered;
+  };
+  return open_prompts(config.data, recipe.task == Task::kTrain, render, config.eval_samples, recipe.notes);
+}
+
+Corpus open_examples(Recipe& recipe) {
+  const Config& config = recipe.config;
+  const std::vector<int64_t>& widths = config.model.mlp->widths;
+  if (config.objective.likelihood == Likelihood::kSoftmax && widths.back() == 1) {
+    throw InputError(
+        "objective.type: cross_entropy needs an output for each class; for a single output, choose mse or "
+        "sigmoid_cross_entropy");
+  }
+  const ExampleShape shape{widths.front(), widths.back(), config.objective.likelihood != Likelihood::kGaussian};
+  const auto of_model = config.model.from ? ExampleSchema::of_model(*config.model.from) : std::nullopt;
+  ExampleCorpus opened =
+      open_examples(config.data, recipe.task == Task::kTrain, shape, of_model, config.eval_samples, recipe.notes);
+  recipe.example_schema = std::move(opened.schema);
+  return std::move(opened.corpus);
+}
+
+// Or a model would be evaluated on rows that it was trained on.
+void hold_out_as_in_training(Recipe& recipe) {
+  const fs::path& model = *recipe.config.model.from;
+  const std::optional<Manifest> manifest =
+      fs::is_directory(model) ? Manifest::read(checkpoint_of(model)) : std::nullopt;
+  if (!manifest) return;
+  DataOptions& data = recipe.config.data;
+  data.seed = manifest->identity->at("seed");
+  if (manifest->identity->at("data").value("eval_split", "end") == "end") {
+    data.eval_split = EvalSplit::kEnd;
+  } else if (data.train.size() == 1) {
+    data.eval_split = EvalSplit::kRandom;
+  }
+}
+
+void check_preview(const Recipe& recipe) {
+  recipe.tokenizer.detokenizer();
+  const int64_t length = std::ssize(
+      readable_prompt(recipe.tokenizer.encode_prompt(recipe.config.preview->prompt), recipe.model.transformer->vocab));
+  if (length > recipe.config.data.seq_len) throw InputError("its {} tokens are more than data.seq_len", length);
+}
+
+}  // namespace
+
+Recipe::Recipe(Config given, Task task) : config(std::move(given)), task(task) {
+  const DataOptions& data = config.data;
+  if (task == Task::kEvaluate && !config.model.from) {
+    throw InputError(
+        "model.from is missing. It names the model to evaluate; for this run's own, set the whole section: model={}",
+        to_text({{"from", (config.output / "latest").string()}}));
+  }
+  if (task == Task::kEvaluate && data.eval.empty() && data.held_out == 0) {
+    throw InputError("data.eval is missing. It names the data to evaluate on.");
+  }
+  if (task == Task::kTrain) {
+    refuse_output_in_data(config.output, "data.train", data.train);
+    refuse_output_in_data(config.output, "data.eval", data.eval);
+  }
+  if (task == Task::kEvaluate && data.held_out > 0) hold_out_as_in_training(*this);
+  if (const auto& lost = config.model.lost)
+    notes.push_back(
+        fmt::format("model.from: {} is gone, so {} stands in for it", lost->string(), config.model.from->string()));
+  model.mlp = config.model.mlp;
+  const SampleKind kind = config.sample_kind();
+  corpus = kind == SampleKind::kExamples  ? open_examples(*this)
+           : kind == SampleKind::kPrompts ? open_prompts(*this)
+                                          : open_tokens(*this);
+  if (config.preview) at_place("eval.prompt", [&] { check_preview(*this); });
+  if (task == Task::kEvaluate) return;
+
+  // Some are first needed long after the start.
+  for (const std::string& key : config.token_lengths)
+    at_place(key, [&] { const TokenCounter can_count(corpus.train, shuffle()); });
+  follow({}, 0);
+}
+
+void Recipe::follow(std::vector<Batching> history, int64_t steps_done) {
+  std::erase_if(history, [&](const Batching& batching) { return batching.first_step >= steps_done; });
+  Batching now{config.batch.global, config.batch.mini, config.data.keep_tail, config.objective.iterations,
+               history.empty() ? 0 : history.back().first_step};
+  if (history.empty() || history.back() != now) {
+    now.first_step = steps_done;
+    history.push_back(now);
+  }
+  const auto count_tokens = [this] { return std::make_unique<TokenCounter>(corpus.train, shuffle()); };
+  const Timeline& steps = timeline.emplace(Timeline::Data{corpus.train.size(), config.data.seq_len, count_tokens},
+                                           history, config.duration);
+  schedule = config.schedule({steps.updates_in(steps.total_steps()),
+                              [&](const Length& length) { return steps.updates_in(steps.steps_in(length)); },
+                              [&](const Length& length) { return steps.updates_spanned(length); }});
+  schedule(0);  // a rule's length may be refused
+}
+
+std::optional<Shuffle> Recipe::shuffle() const {
+  return config.data.shuffle ? std::optional(Shuffle{config.seed, config.data.shuffle_shards}) : std::nullopt;
+}
+
+std::string Recipe::config_json() const {
+  return model.transformer ? model.transformer->config_json : model.mlp->config_json(example_schema->to_json());
+}
+
+std::vector<int32_t> Recipe::encode_prompt(const Json& record) const {
+  return readable_prompt(tokenizer.encode_prompt(prompt_of(record)), model.transformer->vocab);
+}
+
+Json Recipe::identity() const {
+  Json settings = *config.resolved;
+  settings["data"]["train"] = corpus.train.fingerprint();
+  if (config.data.tokenizer.is_path()) settings["data"]["tokenizer"] = tokenizer.definition_hash();
+  for (const char* key : {"cache", "cache_gib", "encoding"}) settings["data"].erase(key);
+  // By what they came to, so that "auto" and the choice that it made are one run.
+  settings["data"]["eval_split"] = corpus.is_split_at_random ? "random" : "end";
+  if (settings["data"].contains("long_rows")) settings["data"]["long_rows"] = corpus.has_dropped_rows ? "drop" : "cut";
+  if (config.model.from)
+    settings["model"]["from"] = (config.model.lost.value_or(*config.model.from) / "").lexically_normal().parent_path();
+  Json& eval = settings["data"]["eval"] = Json::array();
+  for (const EvalSet& set : corpus.eval) eval.push_back(Json::array({set.name, set.samples.fingerprint()}));
+  return settings;
+}
+
+}  // namespace trainer

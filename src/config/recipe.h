@@ -1,0 +1,49 @@
+// What a run computes. It follows from the config and the files that the config names, and from nothing else.
+#pragma once
+
+#include "config/config.h"
+#include "config/timeline.h"
+#include "data/corpus.h"
+#include "data/tabular/example_schema.h"
+#include "model/model_spec.h"
+
+namespace trainer {
+
+enum class Task : uint8_t { kTrain, kEvaluate };
+
+struct Recipe {
+  Recipe(Config given, Task task);
+  Recipe(const Recipe&) = delete;  // the timeline refers to the corpus
+  Recipe& operator=(const Recipe&) = delete;
+
+  // For a resumed run, whose batches may have had other sizes until `steps_done`.
+  void follow(std::vector<Batching> history, int64_t steps_done);
+
+  // The settings that make this run the one it is, as a config whose data is fingerprints instead of paths.
+  // Those are quick to make; see InputDigests for what they leave out.
+  Json identity() const;
+
+  int64_t layers() const { return model.layers(); }
+  // What a checkpoint's config.json holds.
+  std::string config_json() const;
+
+  std::optional<Shuffle> shuffle() const;
+  // The schedule's rate at the last update of so many steps.
+  double last_lr(int64_t steps) const { return schedule(timeline->updates_in(steps) - 1); }
+
+  // The ids that come before a completion of this record, as in fine-tuning. Throws InputError unless the model can
+  // read them.
+  std::vector<int32_t> encode_prompt(const Json& record) const;
+
+  Config config;
+  Task task;
+  std::vector<std::string> notes;  // for the user, about the data
+  Tokenizer tokenizer;
+  ModelSpec model;
+  std::optional<ExampleSchema> example_schema;  // of an MLP
+  Corpus corpus;
+  std::optional<Timeline> timeline;  // this and the schedule are for training only
+  Schedule schedule;
+};
+
+}  // namespace trainer

@@ -1,0 +1,155 @@
+#include "config/run_identity.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "base/process/build_id.h"
+#include "base/text.h"
+#include "config/migrations.h"
+
+namespace trainer {
+namespace {
+
+using Pointer = Json::json_pointer;
+
+void collect_differences(const Json& one, const Json& other, const std::string& path, std::vector<std::string>& keys) {
+  if (one.is_object() && other.is_object()) {
+    for (const auto& [key, value] : one.items()) {
+      if (other.contains(key))
+        collect_differences(value, other[key], path.empty() ? key : fmt::format("{}.{}", path, key), keys);
+    }
+  } else if (one.is_array() && other.is_array() && one.size() == other.size()) {
+    std::vector<std::string> inside;
+    for (size_t i = 0; i < one.size(); ++i) collect_differences(one[i], other[i], path, inside);
+    if (!inside.empty()) keys.push_back(path);
+  } else if (one != other) {
+    keys.push_back(path);
+  }
+}
+
+Pointer pointer_to(std::string key) {
+  std::ranges::replace(key, '.', '/');
+  return Pointer("/" + key);
+}
+
+bool is_allowed(const std::string& key, const std::vector<std::string>& allowed) {
+  return std::ranges::any_of(allowed,
+                             [&](const std::string& given) { return key == given || key.starts_with(given + "."); });
+}
+
+// Without the keys that may change at any launch.
+Json lasting_keys(Json config) {
+  for (const char* key : {"output", "device", "precision", "parallel", "eval", "checkpoint", "log"}) config.erase(key);
+  config["batch"].erase("micro");
+  config["model"].erase("recompute");
+  config["data"].erase("eval");
+  return config;
+}
+
+Json lasting_identity(const Recipe& recipe, const Layout& layout, const DeviceInfo& device) {
+  Json identity = lasting_keys(recipe.identity());
+  if (recipe.config.exact) {
+    identity["device"] = device.instruction_set;
+    identity["precision"] = layout.precision();
+    identity["parallel"]["tensor"] = recipe.config.resolved->at("parallel").at("tensor");
+    identity["batch"]["micro"] = layout.micro;
+  }
+  return identity;
+}
+
+}  // namespace
+
+std::vector<std::string> differing_keys(const Json& one, const Json& other) {
+  std::vector<std::string> keys;
+  collect_differences(one, other, "", keys);
+  return keys;
+}
+
+RunIdentity::RunIdentity(const Recipe& recipe, const Layout& layout, const DeviceInfo& device, Job& job)
+    : recipe_(recipe),
+      config_(std::make_shared<Json>(lasting_identity(recipe, layout, device))),
+      build_(build_id()),
+      inputs_(recipe, job) {}
+
+Manifest RunIdentity::manifest(const Progress& progress) {
+  InputDigests::Digests inputs = inputs_.record();
+  inputs.insert(of_lost_model_.begin(), of_lost_model_.end());
+  return {.progress = progress,
+          .lr = recipe_.last_lr(progress.clock.step),
+          .batching = recipe_.timeline->history(),
+          .build = build_,
+          .identity = config_,
+          .inputs = inputs};
+}
+
+// A key that a checkpoint predates had its default then, unless a migration knows better. Where the `type` of a section
+// has changed, its other keys are those of another type.
+Json RunIdentity::with_later_keys(Json earlier) const {
+  const Json now = lasting_keys(*config_);
+  for (const Declaration& option : recipe_.config.declarations) {
+    const Pointer key(option.pointer), section = key.parent_pointer();
+    if (option.fallback.empty() || !now.contains(key) || !earlier.contains(section) || !earlier[section].is_object())
+      continue;
+    const bool is_same_type = earlier[section].value("type", Json()) == now[section].value("type", Json());
+    if (!earlier.contains(key) && (is_same_type || key.back() == "type")) earlier[key] = Json::parse(option.fallback);
+  }
+  return earlier;
+}
+
+void RunIdentity::require_same_run(const fs::path& checkpoint, const Manifest& manifest,
+                                   const std::vector<std::string>& allowed) {
+  const Json& now = *config_;
+  const Json then = with_later_keys(upgraded_identity(manifest, recipe_));
+  std::map<std::string, std::string> changes;  // by key
+  for (const std::string& key : differing_keys(then, now))
+    changes[key] =
+        fmt::format("{} was {} and is now {}", key, quote(then[pointer_to(key)]), quote(now[pointer_to(key)]));
+  // A model that is known by its content may lie anywhere.
+  if (const auto model = manifest.inputs.find("model.from 0"); model != manifest.inputs.end()) {
+    if (recipe_.config.model.lost) {
+      of_lost_model_.insert(*model);
+    } else if (recipe_.config.model.from) {
+      changes.erase("model.from");
+    }
+  }
+
+  // Hashing may take minutes, so it is waited for only where it decides.
+  InputDigests::Digests recorded = manifest.inputs;
+  std::erase_if(recorded,
+                [&](const auto& entry) { return is_allowed(entry.first.substr(0, entry.first.find(' ')), allowed); });
+  const auto is_refused = [&](const auto& change) { return !is_allowed(change.first, allowed); };
+  const std::set<std::string> changed =
+      std::ranges::any_of(changes, is_refused) ? std::set<std::string>{} : inputs_.changed_since(recorded);
+  if (changed.contains("model.from"))
+    changes["model.from"] = "model.from holds another model than the run started from";
+  if (changed.contains("data.train") || changes.contains("data.train")) {
+    changes["data.train"] = "data.train holds other samples or weights, or data.eval holds out another part";
+    const auto schema = recipe_.example_schema ? ExampleSchema::of_model(checkpoint) : std::nullopt;
+    if (schema) std::ranges::copy(schema->differences(*recipe_.example_schema), std::inserter(changes, changes.end()));
+  }
+
+  std::vector<std::string> reasons;
+  std::string flags;
+  for (const auto& [key, reason] : changes) {
+    if (is_allowed(key, allowed)) continue;
+    reasons.push_back(reason);
+    flags += " --allow-change " + key;
+  }
+  if (reasons.empty()) return;
+  throw InputError("{} is of another run: {}. Set that back, choose another output, or go on from it with{}",
+                   checkpoint.string(), joined(reasons, "; "), flags);
+}
+
+void RunIdentity::require_same_build(const fs::path& checkpoint, const Manifest& manifest,
+                                     const std::vector<std::string>& allowed) const {
+  const bool stays_exact = recipe_.config.exact && manifest.identity->value("exact", false);
+  if (!stays_exact || manifest.build == build_ || is_allowed(kBuildKey, allowed)) return;
+  throw InputError(
+      "{} was written by another build of trainer or of its libraries, and exact holds only within one. Use that "
+      "build, or "
+      "go on with --allow-change {}",
+      checkpoint.string(), kBuildKey);
+}
+
+}  // namespace trainer

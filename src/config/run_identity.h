@@ -1,0 +1,38 @@
+// What makes a run the one it is, as checkpoints record it and as a resumed run must keep it.
+#pragma once
+
+#include "config/input_digests.h"
+#include "config/layout.h"
+#include "config/manifest.h"
+
+namespace trainer {
+
+// The keys, such as "batch.global", whose values differ. One that only one side has does not count.
+std::vector<std::string> differing_keys(const Json& one, const Json& other);
+
+class RunIdentity {
+ public:
+  // What `--allow-change` takes beside the config's keys.
+  static constexpr const char* kBuildKey = "build";
+
+  RunIdentity(const Recipe& recipe, const Layout& layout, const DeviceInfo& device, Job& job);
+
+  // All but the checksums and `keep`. Collective.
+  Manifest manifest(const Progress& progress);
+  // Throws InputError if the checkpoint is of another run, in any key but the `allowed` ones. Collective.
+  void require_same_run(const fs::path& checkpoint, const Manifest& manifest, const std::vector<std::string>& allowed);
+  // The same for the build, which matters only to an `exact` run with steps left.
+  void require_same_build(const fs::path& checkpoint, const Manifest& manifest,
+                          const std::vector<std::string>& allowed) const;
+
+ private:
+  Json with_later_keys(Json earlier) const;
+
+  const Recipe& recipe_;
+  std::shared_ptr<const Json> config_;  // the keys that must last; with `exact`, also those of how it is computed
+  std::string build_;
+  InputDigests inputs_;
+  InputDigests::Digests of_lost_model_;  // handed on from checkpoint to checkpoint
+};
+
+}  // namespace trainer

@@ -1,0 +1,43 @@
+// The families of transformers, by the `model_type` of Hugging Face's config.json. Only this folder knows them apart.
+#pragma once
+
+#include "base/json.h"
+#include "model/transformer_spec.h"
+
+namespace trainer {
+
+class HfConfig;
+
+// What the config says of a model that starts from new weights.
+struct NewModel {
+  int64_t layers = 0;
+  int64_t width = 0;
+  int64_t heads = 0;
+  int64_t kv_heads = 0;
+  std::optional<int64_t> ffn_width;
+  int64_t context = 0;
+  double rope_theta = 0;
+  double dropout = 0;
+};
+
+struct Family {
+  std::string_view class_name;  // in transformers
+  bool is_rotary = false;
+  bool is_tied_by_default = false;
+  // Fills in all but the vocabulary. A setting that affects the result is honoured or refused.
+  void (*read)(const HfConfig& config, TransformerSpec& spec) = nullptr;
+  // Adds the fields of config.json that are its own. A new model is then read like any other.
+  void (*write)(const NewModel& model, Json& config) = nullptr;
+};
+
+// Each family's file instantiates this for its struct; see plug_in.h.
+template <class T>
+Family family();
+
+std::vector<std::string> family_names();
+std::optional<Family> find_family(std::string_view name);
+
+// As transformers 4 and 5 write it. Errors begin with `origin`.
+TransformerSpec parse_hf_config(const Json& config, const std::string& origin);
+
+}  // namespace trainer

@@ -1,0 +1,112 @@
+// A transformer's block: a junction and attention, then a junction and the MLP.
+#pragma once
+
+#include "model/layers/attention.h"
+#include "model/layers/feed_forward.h"
+#include "model/layers/junction.h"
+
+namespace trainer {
+
+// The memory that all blocks work in, one after another.
+struct Workspace {
+  Tensor partial = {};  // on its way into a junction: a branch, or the gradient of what the junction has normed
+  StreamGradients d = {};
+  Tensor scratch = {};  // for the gradients within a layer
+};
+
+// The branch that a block ends with joins the stream in the next block's first junction, where one kernel adds and
+// normalises.
+class TransformerBlock {
+ public:
+  struct Activations {
+    Junction::Activations before_attention, before_ffn;
+    AttentionLayer::Activations attention;
+    FeedForward::Activations ffn;
+  };
+
+  TransformerBlock(const TransformerSpec& spec, const Scope& scope)
+      : unit_(scope.unit),
+        before_attention_(spec, spec.names.attention_norm, 2 * scope.layer, scope),
+        before_ffn_(spec, spec.names.ffn_norm, 2 * scope.layer + 1, scope),
+        attention_(spec, spec.blocks[scope.layer], scope),
+        ffn_(spec, spec.blocks[scope.layer], scope) {}
+
+  UnitId unit() const { return unit_; }
+  const AttentionLayer& attention() const { return attention_; }
+  const FeedForward& ffn() const { return ffn_; }
+
+  // For the first block. With `junction`, both junctions use that memory.
+  Activations take(const ActivationMemory& memory, const Tensor& angles, const Junction::Activations* junction) const {
+    return {junction != nullptr ? *junction : before_attention_.take(memory),
+            junction != nullptr ? *junction : before_ffn_.take(memory), attention_.take(memory, angles),
+            ffn_.take(memory)};
+  }
+
+  // For a later one. What is recomputed need not be kept, so it shares the first block's memory for that.
+  Activations take_beside(const ActivationMemory& memory, Activations first) const {
+    using Keeps = Junction::Keeps;
+    const Recompute recompute = memory.capacity.recompute;
+    if (recompute == Recompute::kBlocks) {
+      first.before_attention = before_attention_.take(memory, Keeps::kSum, first.before_attention);
+      return first;
+    }
+    const Keeps keeps = keeps_normed(recompute, memory.parallel) ? Keeps::kAll : Keeps::kMoments;
+    return {before_attention_.take(memory, keeps, first.before_attention),
+            before_ffn_.take(memory, keeps, first.before_ffn), attention_.take(memory, first.attention.angles),
+            ffn_.take(memory, recompute == Recompute::kActivations ? &first.ffn : nullptr)};
+  }
+
+  // Takes the stream and the branch before it, and leaves its own in `a.before_ffn.sum` and `work.partial`.
+  void forward(const PassContext& pass, const UnitWeights& weights, const Activations& a, const Tensor& stream,
+               const Workspace& work) const {
+    before_attention_.forward(pass, weights, a.before_attention, stream, work.partial);
+    run_branches(pass, weights, a, work.partial, pass.used(work.partial));
+  }
+
+  // Makes again the activations that later blocks have overwritten.
+  void recompute(const PassContext& pass, const UnitWeights& weights, const Activations& a, Recompute what,
+                 const Workspace& work) const {
+    if (keeps_normed(what, pass.parallel)) return;
+    before_attention_.recompute(pass, weights, a.before_attention);
+    if (what == Recompute::kBlocks) return run_branches(pass, weights, a, work.partial, /*ffn_out=*/{});
+    before_ffn_.recompute(pass, weights, a.before_ffn);
+    if (what == Recompute::kActivations) ffn_.activate(pass, a.ffn);
+  }
+
+  // From the gradient of its own last branch to that of the branch before it, which ended with `bias_before`.
+  Tensor backward(const PassContext& pass, const UnitWeights& weights, const UnitGradients& gradients,
+                  const Activations& a, const Tensor& d_branch, ParameterId bias_before, const Workspace& work) const {
+    const Tensor d_normed = pass.used(work.partial);
+    ffn_.backward(pass, weights, gradients, a.ffn,
+                  {.d_x = d_normed, .d_out = d_branch, .x = pass.used(a.before_ffn.normed)}, work.scratch);
+    const Tensor d_attention =
+        before_ffn_.backward(pass, weights, gradients, a.before_ffn, work.d, work.partial, attention_.out_bias());
+    attention_.backward(pass, weights, gradients, a.attention,
+                        {.d_x = d_normed, .d_out = d_attention, .x = pass.used(a.before_attention.normed)},
+                        work.scratch);
+    return before_attention_.backward(pass, weights, gradients, a.before_attention, work.d, work.partial, bias_before);
+  }
+
+ private:
+  // A normed stream has the tokens of all ranks. Keeping it for each block would undo half of what splitting the stream
+  // by tokens saves, so it is then recomputed whatever the config says.
+  static bool keeps_normed(Recompute recompute, const TensorParallel& parallel) {
+    return recompute == Recompute::kNone && !parallel.splits_tokens();
+  }
+
+  void run_branches(const PassContext& pass, const UnitWeights& weights, const Activations& a, const Tensor& partial,
+                    const Tensor& ffn_out) const {
+    attention_.forward(pass, weights, a.attention, pass.used(a.before_attention.normed), pass.used(partial));
+    before_ffn_.forward(pass, weights, a.before_ffn, a.before_attention.sum, partial);
+    ffn_.forward(pass, weights, a.ffn, pass.used(a.before_ffn.normed), ffn_out);
+  }
+
+  UnitId unit_;
+  // The layers declare their parameters in this order, which `weights_hash` follows.
+  Junction before_attention_;
+  Junction before_ffn_;
+  AttentionLayer attention_;
+  FeedForward ffn_;
+};
+
+}  // namespace trainer

@@ -1,0 +1,58 @@
+// What all of a transformer's layers are handed, beside their weights and their own activations.
+#pragma once
+
+#include "model/tensor_parallel.h"
+
+namespace trainer {
+
+// What the backward pass makes again, rather than keep it from the forward pass. It changes no number.
+enum class Recompute : uint8_t { kNone, kActivations, kBlocks };
+
+// The passes that there must be memory for.
+struct Capacity {
+  DType dtype = DType::kF32;
+  int64_t tokens = 0;     // in a pass
+  int64_t positions = 0;  // in a row
+  bool backward = false;  // without it, all blocks share the memory of one
+  bool dropout = false;
+  Recompute recompute = Recompute::kNone;
+  int64_t cached_rows = 0;  // for generating: the sequences whose keys and values are kept
+};
+
+// Takes the memory for activations, with a row for each token of the largest pass.
+struct ActivationMemory {
+  const Capacity& capacity;
+  const TensorParallel& parallel;
+  Memory& memory;
+
+  Tensor take(int64_t rows, int64_t width) const { return memory.take(Use::kActivations, capacity.dtype, rows, width); }
+  Tensor per_token(int64_t width) const { return take(capacity.tokens, width); }
+  // For the residual stream: with this rank's rows, and with those of all ranks.
+  Tensor own_rows(int64_t width) const { return take(parallel.own_rows(capacity.tokens), width); }
+  Tensor all_rows(int64_t width) const { return take(parallel.all_rows(capacity.tokens), width); }
+};
+
+// While generating: where in the key-value cache each token of a pass belongs. See AppendToCache.
+struct CachePlaces {
+  Tensor slots;
+  Tensor copies;
+  bool are_prompts = false;  // whole ones, which need nothing from the cache; else each is a sequence's next token
+};
+
+// One pass over one micro-batch.
+struct PassContext {
+  Backend& backend;
+  const TensorParallel& parallel;
+  Tensor ids;
+  Rows rows;
+  Dropout dropout = {};  // of the whole pass, with all ranks' places
+  const CachePlaces* cache = nullptr;
+
+  int64_t tokens() const { return ids.rows; }
+  // Activations have room for the largest pass. These give the rows that this one uses.
+  Tensor used(const Tensor& per_token) const { return per_token.head(tokens()); }
+  Tensor used_own(const Tensor& own_rows) const { return own_rows.head(parallel.own_rows(tokens())); }
+  Tensor own_of(const Tensor& all_rows) const { return parallel.own(all_rows, tokens()); }
+};
+
+}  // namespace trainer

@@ -1,0 +1,98 @@
+// A block's dense MLP, from a junction's normed stream to a partial sum for the next one. Under tensor parallelism each
+// rank has some of the hidden units.
+#pragma once
+
+#include "model/layers/context.h"
+#include "model/layers/linear.h"
+#include "model/transformer_spec.h"
+
+namespace trainer {
+
+class FeedForward {
+ public:
+  struct Activations {
+    Tensor hidden, activated;
+  };
+
+  FeedForward(const TransformerSpec& spec, const BlockSpec& block, const Scope& scope)
+      : activation_(spec.activation),
+        width_(round_up(ceil_div(spec.ffn_width, scope.parameters.tensor_parallel().count), width_multiple(scope))),
+        in_(in_spec(spec, block, scope), scope),
+        out_({.modules = {{spec.names.ffn_out, spec.width}},
+              .inputs = spec.ffn_width,
+              .has_bias = block.ffn_bias,
+              .split = Split::kColumns,
+              .is_transposed = spec.names.are_transposed,
+              .deviation = residual_deviation(spec.layers()),
+              .multiple = width_multiple(scope)},
+             scope) {}
+
+  static int64_t multiply_adds_per_token(const TransformerSpec& spec) {
+    return spec.width * spec.ffn_width * (inputs_of(spec.activation) + 1);
+  }
+
+  int64_t width() const { return width_; }
+  ParameterId out_bias() const { return out_.bias(); }
+
+  // With `shared`, only `hidden` takes memory of its own.
+  Activations take(const ActivationMemory& memory, const Activations* shared = nullptr) const {
+    return {memory.per_token(inputs_of(activation_) * width_),
+            shared != nullptr ? shared->activated : memory.per_token(width_)};
+  }
+
+  // Without `out`, it only makes the activations.
+  void forward(const PassContext& pass, const UnitWeights& weights, const Activations& a, const Tensor& x,
+               const Tensor& out) const {
+    in_.forward(pass.backend, weights, pass.used(a.hidden), x);
+    activate(pass, a);
+    if (out) out_.forward(pass.backend, weights, out, pass.used(a.activated));
+  }
+
+  // Makes `activated` from `hidden`.
+  void activate(const PassContext& pass, const Activations& a) const {
+    pass.backend.activate({.kind = activation_, .out = pass.used(a.activated), .x = pass.used(a.hidden)});
+  }
+
+  // `scratch` is a vector of at least `backward_scratch` elements.
+  void backward(const PassContext& pass, const UnitWeights& weights, const UnitGradients& gradients,
+                const Activations& a, const LinearLayer::Flow& flow, const Tensor& scratch) const {
+    const Tensor d_activated = scratch.matrix(pass.tokens(), width_);
+    const Tensor hidden = pass.used(a.hidden);  // which its gradient overwrites
+    out_.backward(pass.backend, weights, gradients,
+                  {.d_x = d_activated, .d_out = flow.d_out, .x = pass.used(a.activated)});
+    pass.backend.activate_backward({.kind = activation_,
+                                    .d_x = hidden,
+                                    .d_out = d_activated,
+                                    .x = hidden,
+                                    .d_bias = gradients[in_.bias()],
+                                    .accumulate = gradients.accumulate()});
+    in_.backward(pass.backend, weights, gradients, {.d_x = flow.d_x, .d_out = hidden, .x = flow.x});
+  }
+
+  int64_t backward_scratch(int64_t tokens) const { return tokens * width_; }
+
+ private:
+  // The inputs that each hidden unit's activation has.
+  static int64_t inputs_of(Activation activation) { return activation == Activation::kSwiGlu ? 2 : 1; }
+
+  // Parts of an MLP are padded to it with units whose weights are zero, get no gradient, and are never saved.
+  static int64_t width_multiple(const Scope& scope) { return scope.parameters.tensor_parallel().count > 1 ? 8 : 1; }
+
+  static LinearSpec in_spec(const TransformerSpec& spec, const BlockSpec& block, const Scope& scope) {
+    LinearSpec linear{.modules = {},
+                      .inputs = spec.width,
+                      .has_bias = block.ffn_bias,
+                      .split = Split::kRows,
+                      .is_transposed = spec.names.are_transposed,
+                      .multiple = width_multiple(scope)};
+    for (const std::string& name : spec.names.ffn_in) linear.modules.push_back({name, spec.ffn_width});
+    return linear;
+  }
+
+  Activation activation_;
+  int64_t width_;  // this rank's hidden units, with any padding
+  LinearLayer in_;
+  LinearLayer out_;
+};
+
+}  // namespace trainer

@@ -1,0 +1,77 @@
+// From a transformer's last norm to the logits and back, a chunk of tokens at a time, so that all logits never exist.
+// Under tensor parallelism each rank has the logits of its part of the vocabulary.
+#pragma once
+
+#include <algorithm>
+
+#include "model/layers/embedding.h"
+#include "model/layers/linear.h"
+#include "model/model.h"
+
+namespace trainer {
+
+class Head {
+ public:
+  struct Activations {
+    Tensor logits = {};  // a vector, with room for a chunk
+    int64_t chunk = 0;   // the most tokens in one
+  };
+
+  // A tied head has the embedding's table, and its unit.
+  Head(const TransformerSpec& spec, const Embedding& embedding, const Scope& scope)
+      : unit_(spec.tied ? embedding.unit() : scope.unit),
+        columns_(embedding.rows()),
+        linear_(spec.tied ? LinearLayer(embedding.table())
+                          : LinearLayer({.modules = {{spec.names.head, spec.vocab}},
+                                         .inputs = spec.width,
+                                         .split = Split::kRows,
+                                         .multiple = Embedding::kVocabMultiple,
+                                         .weight_role = Parameter::Role::kOther},
+                                        scope)) {}
+
+  // The most tokens that a criterion is handed at a time, in a pass of so many.
+  // Each chunk reads and writes the head's whole gradient, so it must be long enough to hide that; beyond this, more
+  // tokens only cost memory.
+  static int64_t tokens_per_chunk(int64_t tokens, const Memory& memory) {
+    return std::min<int64_t>(tokens, memory.is_host() ? 512 : 8192);
+  }
+
+  UnitId unit() const { return unit_; }
+  // The logits' memory is at least `least_size` elements, for those who use it while the head does not.
+  Activations take(const ActivationMemory& memory, int64_t least_size) const {
+    const Capacity& capacity = memory.capacity;
+    const int64_t chunk =
+        capacity.cached_rows > 0 ? capacity.cached_rows : tokens_per_chunk(capacity.tokens, memory.memory);
+    return {memory.memory.take(Use::kLogits, capacity.dtype, std::max(chunk * columns_, least_size)), chunk};
+  }
+
+  // The logits of at most a chunk of rows.
+  Tensor logits(Backend& backend, const UnitWeights& weights, const Activations& a, const Tensor& x) const {
+    const Tensor out = a.logits.matrix(x.rows, columns_);
+    linear_.forward(backend, weights, out, x);
+    return out;
+  }
+
+  // Hands each chunk of the logits to the pass's criterion. With `gradients`, the criterion leaves their gradient in
+  // their place, from which the head takes its own and `d_x`.
+  void run(Backend& backend, const UnitWeights& weights, const Activations& a, const Pass& pass,
+           const MicroBatch& batch, const Tensor& x, const UnitGradients* gradients = nullptr,
+           const Tensor& d_x = {}) const {
+    const int64_t per_chunk = std::min(round_up(ceil_div(x.rows, ceil_div(x.rows, a.chunk)), 8), a.chunk);
+    for (int64_t first = 0; first < x.rows; first += per_chunk) {
+      const Tensor rows = x.slice(first, std::min(per_chunk, x.rows - first));
+      const Tensor values = logits(backend, weights, a, rows);
+      pass.criterion({values, batch, first, gradients != nullptr ? gradients->pass().scale : 0}, pass.loss);
+      if (gradients == nullptr) continue;
+      linear_.backward(backend, weights, *gradients,
+                       {.d_x = d_x.slice(first, rows.rows), .d_out = values, .x = rows, .is_continued = first > 0});
+    }
+  }
+
+ private:
+  UnitId unit_;
+  int64_t columns_;
+  LinearLayer linear_;
+};
+
+}  // namespace trainer

@@ -1,0 +1,109 @@
+// out = x weight^T + bias. Every matrix product with a model's weights is made here, in any model.
+#pragma once
+
+#include <cmath>
+
+#include "kernels/algebra.h"
+#include "kernels/backend.h"
+#include "model/stores/gradient_store.h"
+
+namespace trainer {
+
+inline constexpr float kInitialDeviation = 0.02F;
+
+// As in GPT-2, the layers that write to the residual stream start smaller, so that its size ignores the depth.
+inline float residual_deviation(int64_t blocks) {
+  return kInitialDeviation / std::sqrt(2.0F * static_cast<float>(blocks));
+}
+
+struct LinearSpec {
+  struct Module {
+    std::string name;
+    int64_t outputs = 0;
+  };
+
+  std::vector<Module> modules;  // as Hugging Face has them. Their outputs are stacked, so that one product makes all.
+  int64_t inputs = 0;
+  bool has_bias = false;
+  // Split by columns, each rank has some of the inputs and makes a partial sum of all outputs.
+  Split split = Split::kNone;
+  int64_t sections = 1;  // this and the next two are as in Parameter
+  bool is_transposed = false;
+  float deviation = kInitialDeviation;
+  int64_t multiple = 1;  // as in ParameterTable::add
+  Parameter::Role weight_role = Parameter::Role::kDenseWeight;
+  Parameter::Role bias_role = Parameter::Role::kOther;
+};
+
+class LinearLayer {
+ public:
+  LinearLayer(const LinearSpec& spec, const Scope& scope)
+      : is_dense_(spec.weight_role == Parameter::Role::kDenseWeight) {
+    const bool is_partial = spec.split == Split::kColumns;
+    std::vector<Parameter> weights;
+    std::vector<Parameter> biases;
+    for (const auto& [name, outputs] : spec.modules) {
+      weights.push_back({.name = name + ".weight",
+                         .form = spec.is_transposed ? Parameter::Form::kTransposed : Parameter::Form::kMatrix,
+                         .rows = outputs,
+                         .cols = spec.inputs,
+                         .split = spec.split,
+                         .sections = spec.sections,
+                         .deviation = spec.deviation,
+                         .role = spec.weight_role});
+      biases.push_back({.name = name + ".bias",
+                        .rows = outputs,
+                        .split = is_partial ? Split::kNone : spec.split,
+                        .sections = spec.sections,
+                        .role = spec.bias_role});
+    }
+    weight_ = scope.declare(Sharing::kSplit, std::move(weights), spec.multiple);
+    if (!spec.has_bias) return;
+    bias_ = is_partial ? scope.declare(Sharing::kLikeStream, std::move(biases))
+                       : scope.declare(Sharing::kSplit, std::move(biases), spec.multiple);
+    adds_bias_ = !is_partial || scope.parameters.tensor_parallel().index == 0;
+  }
+
+  // With a matrix that another layer has declared.
+  explicit LinearLayer(ParameterId weight) : weight_(weight) {}
+
+  void forward(Backend& backend, const UnitWeights& weights, const Tensor& out, const Tensor& x) const {
+    backend.linear({.out = out, .x = x, .weight = weights[weight_], .bias = adds_bias_ ? weights[bias_] : Tensor{}});
+  }
+
+  // Adds x weight^T to `out`, in fp32.
+  void add_product(Backend& backend, const UnitWeights& weights, const Tensor& out, const Tensor& x) const {
+    backend.algebra().multiply(
+        {.out = out, .left = x, .right = weights[weight_], .transpose_right = true, .accumulate = true});
+  }
+
+  struct Flow {
+    Tensor d_x;  // optional
+    Tensor d_out;
+    Tensor x;
+    // Without it, the bias's gradient is left to the operation that made `d_out`, which saves a pass over that.
+    bool with_bias = false;
+    bool is_continued = false;  // earlier rows of the same micro-batch have written the gradients already
+  };
+  void backward(Backend& backend, const UnitWeights& weights, const UnitGradients& gradients, const Flow& flow) const {
+    const bool is_observed = is_dense_ && gradients.pass().observe;
+    if (is_observed) gradients.pass().observe(gradients.slot_of(weight_), flow.x, flow.d_out);
+    backend.linear_backward({.d_x = flow.d_x,
+                             .d_out = flow.d_out,
+                             .x = flow.x,
+                             .weight = weights[weight_],
+                             .d_weight = is_observed ? Tensor{} : gradients[weight_],
+                             .d_bias = is_observed || !flow.with_bias ? Tensor{} : gradients[bias_],
+                             .accumulate = gradients.accumulate() || flow.is_continued});
+  }
+
+  ParameterId bias() const { return bias_; }
+
+ private:
+  ParameterId weight_;
+  ParameterId bias_;
+  bool adds_bias_ = true;  // to partial sums only one rank may, or the total would have it several times
+  bool is_dense_ = false;
+};
+
+}  // namespace trainer

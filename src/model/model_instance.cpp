@@ -1,0 +1,54 @@
+#include "model/model_instance.h"
+
+#include "model/mlp.h"
+
+namespace trainer {
+
+ModelInstance::ModelInstance(const ModelSpec& spec, const Options& options, Backend& backend, Memory& memory)
+    : dtype_(options.dtype), parameters_(options.mesh, options.splits_tokens, /*freezes_all=*/!options.training) {
+  const Training training = options.training.value_or(Training{});
+  if (spec.mlp) {
+    passes_ =
+        std::make_unique<Mlp>(*spec.mlp, Mlp::build_layers(*spec.mlp, parameters_), options.rows, backend, memory);
+  } else {
+    transformer_layers_.emplace(*spec.transformer, parameters_);
+  }
+  parameters_.lay_out();
+
+  if (transformer_layers_ && options.rows > 0) {
+    const Capacity capacity{.dtype = dtype_,
+                            .tokens = options.rows * options.seq_len,
+                            .positions = options.seq_len,
+                            .backward = options.training.has_value(),
+                            .dropout = training.dropout,
+                            .recompute = training.recompute};
+    const TensorParallel::Options parallel{options.mesh.tensor_parallel, options.splits_tokens, options.exact};
+    auto transformer = std::make_unique<Transformer>(*transformer_layers_, capacity, parallel, backend, memory);
+    memory.reserve_scratch(transformer->workload());
+    passes_ = std::move(transformer);
+  }
+
+  if (parameters_.frozen().size() > 0) frozen_.emplace(parameters_, dtype_, backend, memory);
+  if (!options.training) return;
+  shards_.emplace(parameters_.trained(), options.mesh, training.shards_state);
+  trained_.emplace(*shards_, dtype_, backend, memory);
+  if (training.keeps_reference) reference_.emplace(*shards_, dtype_, backend, memory);
+  gradients_.emplace(*shards_, options.exact, training.most_micro_batches, backend, memory);
+}
+
+void ModelInstance::load(const ParameterSource& source) {
+  if (passes_) passes_->prepare();
+  if (frozen_) frozen_->load(source);
+  if (trained_) trained_->load(source);
+  if (reference_) reference_->assign(trained_->master());
+}
+
+WeightView ModelInstance::view_of(const State& state) {
+  const ParameterTable& table = parameters_.trained();
+  if (state.is_whole() && dtype_ == DType::kF32) return view_with(&viewed_.emplace(table, state.values()));
+  const Tensor flat{gradients_->lend().address, dtype_, table.size()};
+  state.gather_into(flat);
+  return view_with(&viewed_.emplace(table, flat));
+}
+
+}  // namespace trainer

@@ -1,0 +1,72 @@
+// One model on one rank: its tables, stores and layers, and the memory for its passes.
+#pragma once
+
+#include <memory>
+
+#include "model/model_spec.h"
+#include "model/stores/frozen_weights.h"
+#include "model/stores/resident_gradients.h"
+#include "model/stores/state.h"
+#include "model/transformer.h"
+
+namespace trainer {
+
+class ModelInstance {
+ public:
+  struct Training {
+    bool dropout = false;
+    Recompute recompute = Recompute::kNone;
+    bool shards_state = false;     // see Shards
+    bool keeps_reference = false;  // a copy of the weights that the run started from
+    int64_t most_micro_batches = 0;
+  };
+
+  struct Options {
+    Mesh mesh = {};
+    DType dtype = DType::kF32;
+    bool splits_tokens = false;
+    bool exact = false;
+    int64_t rows = 0;  // or examples, in a micro-batch. At 0 it has no passes of its own, and serves only a Generator.
+    int64_t seq_len = 0;
+    std::optional<Training> training = {};  // without it, all parameters are frozen
+  };
+
+  // The spec must outlive it.
+  ModelInstance(const ModelSpec& spec, const Options& options, Backend& backend, Memory& memory);
+  ModelInstance(const ModelInstance&) = delete;
+  ModelInstance& operator=(const ModelInstance&) = delete;
+
+  // Gives it these weights, and its reference too. Collective.
+  void load(const ParameterSource& source);
+
+  Model& passes() { return *passes_; }
+  const TransformerLayers& transformer_layers() const { return *transformer_layers_; }
+  WeightView weights() { return view_with(trained_ ? &trained_->store() : nullptr); }
+
+  // The rest is only for a model that is trained.
+  const Shards& shards() const { return *shards_; }
+  Weights& trained() { return *trained_; }
+  ResidentGradients& gradients() { return *gradients_; }
+  // Null unless it keeps one.
+  Weights* reference() { return reference_ ? &*reference_ : nullptr; }
+  WeightView reference_weights() { return view_with(&reference_->store()); }
+  // The model with a state, such as the average, in place of its trained weights. A state that has to be gathered or
+  // rounded goes where the gradients lie between updates, so the view lasts until the next one begins. Collective.
+  WeightView view_of(const State& state);
+
+ private:
+  WeightView view_with(WeightStore* trained) { return {&parameters_, trained, frozen_ ? &frozen_->store() : nullptr}; }
+
+  DType dtype_;
+  ModelParameters parameters_;
+  std::optional<TransformerLayers> transformer_layers_;
+  std::unique_ptr<Model> passes_;
+  std::optional<FrozenWeights> frozen_;
+  std::optional<Shards> shards_;
+  std::optional<Weights> trained_;
+  std::optional<Weights> reference_;
+  std::optional<ResidentGradients> gradients_;
+  std::optional<ResidentWeights> viewed_;
+};
+
+}  // namespace trainer

@@ -1,0 +1,35 @@
+#include "model/model_spec.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "model/mlp.h"
+#include "model/transformer.h"
+
+namespace trainer {
+
+ParameterTable ModelSpec::parameters() const {
+  ModelParameters declared(Mesh{}, /*splits_tokens=*/false, /*freezes_all=*/false);
+  transformer ? void(TransformerLayers(*transformer, declared)) : void(Mlp::build_layers(*mlp, declared));
+  declared.lay_out();
+  return declared.trained();
+}
+
+double ModelSpec::flops_per_token(int64_t seq_len) const {
+  return transformer ? TransformerLayers::flops_per_token(*transformer, seq_len)
+                     : 6 * static_cast<double>(parameters().count_parameters());
+}
+
+std::optional<UnsupportedShape> find_unsupported_shape(const TransformerSpec& model, const DeviceInfo& device) {
+  for (const auto& [key, width] : {std::pair{"model.width", model.width}, {"model.ffn_width", model.ffn_width}}) {
+    if (width % device.width_multiple == 0) continue;
+    return UnsupportedShape{
+        key, fmt::format("on {}, widths must be multiples of {}, not {}", device.name, device.width_multiple, width)};
+  }
+  if (device.head_sizes.empty() || std::ranges::count(device.head_sizes, model.heads.size) > 0) return std::nullopt;
+  return UnsupportedShape{"model.heads", fmt::format("on {}, a head's size must be one of {}, not {}", device.name,
+                                                     fmt::join(device.head_sizes, ", "), model.heads.size)};
+}
+
+}  // namespace trainer

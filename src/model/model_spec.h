@@ -1,0 +1,30 @@
+// What a model is, apart from its weights and from how it is run.
+#pragma once
+
+#include "kernels/backend.h"
+#include "model/families/mlp_spec.h"
+#include "model/parameters.h"
+#include "model/transformer_spec.h"
+
+namespace trainer {
+
+struct ModelSpec {
+  std::optional<TransformerSpec> transformer = {};  // it has one of these two
+  std::optional<MlpSpec> mlp = {};
+
+  int64_t layers() const { return transformer ? transformer->layers() : mlp->layers(); }
+  // All of them, as a single rank would hold them.
+  ParameterTable parameters() const;
+  // Forward and backward. An example counts as a token.
+  double flops_per_token(int64_t seq_len) const;
+};
+
+struct UnsupportedShape {
+  std::string key;  // of a new model's config
+  std::string why;
+};
+
+// What keeps a device's kernels from running the model, if anything does.
+std::optional<UnsupportedShape> find_unsupported_shape(const TransformerSpec& model, const DeviceInfo& device);
+
+}  // namespace trainer

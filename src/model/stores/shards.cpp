@@ -1,0 +1,66 @@
+#include "model/stores/shards.h"
+
+#include <algorithm>
+
+namespace trainer {
+namespace {
+
+// Part `index` of `count` of each bucket.
+std::vector<Slice> cut_buckets(const ParameterTable& table, int index, int count) {
+  std::vector<Slice> slices;
+  int64_t packed = 0;
+  for (const Bucket& bucket : table.buckets()) {
+    const int64_t size = bucket.size / count;
+    slices.push_back({bucket.first + index * size, size, packed, bucket.decays()});
+    packed += size;
+  }
+  return slices;
+}
+
+// All buckets, in as few slices as their weight decay allows, since each slice costs an operation.
+std::vector<Slice> whole_buckets(const ParameterTable& table) {
+  std::vector<Slice> slices;
+  for (const Bucket& bucket : table.buckets()) {
+    if (slices.empty() || slices.back().decays != bucket.decays()) {
+      slices.push_back({bucket.first, 0, bucket.first, bucket.decays()});
+    }
+    slices.back().size += bucket.size;
+  }
+  return slices;
+}
+
+}  // namespace
+
+Shards::Shards(const ParameterTable& table, const Mesh& mesh, bool split)
+    : table_(table),
+      mesh_(mesh),
+      split_(split && mesh.data_parallel.count > 1),
+      parts_(cut_buckets(table, mesh.data_parallel.index, mesh.data_parallel.count)),
+      owned_(split_ ? parts_ : whole_buckets(table)) {}
+
+std::vector<Slice> Shards::owned_where(const ParameterFilter& wanted) const {
+  std::vector<Slice> slices;
+  for (const Slot& stretch : table_.stretches_where(wanted)) {
+    for (const Slice& slice : owned_) {
+      const int64_t first = std::max(stretch.offset, slice.first);
+      const int64_t end = std::min(stretch.offset + stretch.size(), slice.first + slice.size);
+      if (first < end) slices.push_back({first, end - first, slice.packed_first + first - slice.first, slice.decays});
+    }
+  }
+  return slices;
+}
+
+Ticket Shards::start_sum(const Tensor& terms) const {
+  Communicator& replicas = *mesh_.data_parallel.communicator;
+  return split_ ? replicas.reduce_scatter(terms) : replicas.all_reduce(terms);
+}
+
+void Shards::gather(const Tensor& flat, const std::vector<Bucket>& buckets) const {
+  if (!split_) return;
+  Ticket last;
+  for (const Bucket& bucket : buckets)
+    last = mesh_.data_parallel.communicator->all_gather(flat.elements(bucket.first, bucket.size));
+  last.wait();
+}
+
+}  // namespace trainer

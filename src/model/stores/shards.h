@@ -1,0 +1,58 @@
+// How the flat vectors of a model are shared out over the replicas.
+#pragma once
+
+#include <vector>
+
+#include "comm/mesh.h"
+#include "kernels/operations.h"
+#include "model/parameters.h"
+
+namespace trainer {
+
+// Consecutive elements of a flat vector, all with or all without weight decay.
+struct Slice {
+  int64_t first = 0;
+  int64_t size = 0;
+  int64_t packed_first = 0;  // where they are in a vector of this replica's slices alone
+  bool decays = false;
+
+  Tensor in(const Tensor& flat) const { return flat.elements(first, size); }
+};
+
+// Each bucket is cut into one equal part for each replica. When `split`, a replica updates only its parts and keeps
+// optimizer state only for them (ZeRO-1); otherwise it owns everything.
+class Shards {
+ public:
+  Shards(const ParameterTable& table, const Mesh& mesh, bool split);
+
+  // Parts are whole blocks of the norm, so that the norm is the same for any number of them.
+  static int64_t granule(int replica_count) { return kNormBlock * replica_count; }
+
+  const ParameterTable& table() const { return table_; }
+  const Mesh& mesh() const { return mesh_; }
+  bool split() const { return split_; }
+  const std::vector<Slice>& parts() const { return parts_; }  // one for each bucket
+  // Whether this rank's part of a bucket counts in sums over the whole model, where a copy must count once.
+  bool counts(size_t bucket) const {
+    return mesh_.leads_replica() || table_.buckets()[bucket].sharing == Sharing::kSplit;
+  }
+  const std::vector<Slice>& owned() const { return owned_; }
+  // The parts of those that hold such parameters.
+  std::vector<Slice> owned_where(const ParameterFilter& wanted) const;
+  int64_t owned_size() const { return owned_.back().packed_first + owned_.back().size; }
+
+  // Completes a flat vector of which each replica has filled what it owns.
+  void gather(const Tensor& flat) const { gather(flat, table_.buckets()); }
+  void gather(const Tensor& flat, const std::vector<Bucket>& buckets) const;
+  // Starts to sum a bucket's terms over the replicas. Each gets the sum in what it owns.
+  Ticket start_sum(const Tensor& terms) const;
+
+ private:
+  const ParameterTable& table_;
+  Mesh mesh_;
+  bool split_;
+  std::vector<Slice> parts_;
+  std::vector<Slice> owned_;
+};
+
+}  // namespace trainer

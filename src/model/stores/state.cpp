@@ -1,0 +1,103 @@
+#include "model/stores/state.h"
+
+#include <algorithm>
+
+namespace trainer {
+
+void read_slices(const ParameterSource& source, const ParameterTable& table, int rank, const std::vector<Slice>& slices,
+                 int64_t most, const std::function<void(const Slice&, int64_t, const Tensor&)>& put) {
+  std::vector<float> values;
+  for (const Parameter& parameter : table.parameters()) {
+    for (int64_t section = 0; section < parameter.sections; ++section) {
+      const LocalPart part = parameter.local_part(section, rank);
+      for (const Slice& slice : slices) {
+        const int64_t end = std::min(part.slot.offset + part.slot.size(), slice.first + slice.size);
+        for (int64_t first = std::max(part.slot.offset, slice.first); first < end; first += most) {
+          values.resize(std::min(most, end - first));
+          read_local_part(source, parameter, part, first - part.slot.offset, values);
+          put(slice, first, host_tensor(values.data(), std::ssize(values)));
+        }
+      }
+    }
+  }
+}
+
+State::State(const Shards& shards, Backend& backend, Memory& memory, Use use, bool whole)
+    : shards_(shards),
+      backend_(backend),
+      whole_(whole || !shards.split()),
+      values_(memory.take(use, DType::kF32, whole_ ? shards.table().size() : shards.owned_size())) {}
+
+void State::load(const ParameterSource& source) {
+  clear();  // padding must be zero, and stays so
+  read_slices(source, table(), shards_.mesh().tensor_parallel.index, shards_.owned(), table().size(),
+              [&](const Slice& slice, int64_t first, const Tensor& on_host) {
+                backend_.copy((*this)[slice].elements(first - slice.first, on_host.rows), on_host);
+                backend_.synchronize();
+              });
+}
+
+void State::copy_from(const State& other) {
+  for (const Slice& slice : shards_.owned()) backend_.copy((*this)[slice], other[slice]);
+}
+
+void State::move_towards(const State& other, double share) {
+  for (const Slice& slice : shards_.owned()) {
+    backend_.update({.weights = other[slice], .average = (*this)[slice], .average_rate = static_cast<float>(share)});
+  }
+}
+
+void State::add_to_hash(const Tensor& hash) const {
+  // Places are counted within a bucket, since the padding between buckets follows the number of replicas.
+  for (size_t bucket = 0; bucket < shards_.parts().size(); ++bucket) {
+    if (!shards_.counts(bucket)) continue;
+    const Slice& part = shards_.parts()[bucket];
+    const uint64_t place = random_bits(shards_.mesh().tensor_parallel.index, bucket) +
+                           (part.first - shards_.table().buckets()[bucket].first);
+    backend_.add_hash({.hash = hash, .x = (*this)[part], .first = static_cast<uint32_t>(place)});
+  }
+}
+
+void State::gather_into(const Tensor& flat) const {
+  for (const Slice& slice : shards_.owned()) {
+    const Tensor place = slice.in(flat);
+    if (flat.dtype != DType::kF32) {
+      backend_.convert(place, (*this)[slice]);
+    } else if (flat.address != values_.address) {
+      backend_.copy(place, (*this)[slice]);
+    }
+  }
+  shards_.gather(flat);
+}
+
+Tensor State::gather(int64_t first, int64_t count, const Tensor& staging) const {
+  if (whole_) return values_.elements(first, count);
+  // Each element has one owner, and the others add zeros to it. They add as integers, which keeps every bit.
+  const Tensor words{staging.head(round_up(count, 2)).address, DType::kI64, ceil_div(count, 2)};
+  backend_.zero(words);
+  for (const Slice& slice : shards_.owned()) {
+    const int64_t start = std::max(first, slice.first);
+    const int64_t own = std::min(first + count, slice.first + slice.size) - start;
+    if (own > 0) backend_.copy(staging.elements(start - first, own), (*this)[slice].elements(start - slice.first, own));
+  }
+  shards_.mesh().data_parallel.communicator->all_reduce(words).wait();
+  return staging.head(count);
+}
+
+Weights::Weights(const Shards& shards, DType dtype, Backend& backend, Memory& memory)
+    : dtype_(dtype),
+      master_(shards, backend, memory, dtype == DType::kF32 ? Use::kWeights : Use::kOptimizer, dtype == DType::kF32),
+      store_(shards.table(),
+             dtype == DType::kF32 ? master_.values() : memory.take(Use::kWeights, dtype, shards.table().size())) {}
+
+void Weights::load(const ParameterSource& source) {
+  master_.load(source);
+  master_.gather_into(flat());
+}
+
+void Weights::assign(const State& values) {
+  master_.copy_from(values);
+  master_.gather_into(flat());
+}
+
+}  // namespace trainer

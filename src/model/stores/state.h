@@ -1,0 +1,90 @@
+// The fp32 values that training keeps for each trained parameter.
+#pragma once
+
+#include <functional>
+
+#include "kernels/memory.h"
+#include "model/stores/shards.h"
+#include "model/stores/weight_store.h"
+
+namespace trainer {
+
+// One fp32 value for each parameter that this replica owns: a master weight, a moment or an average.
+class State {
+ public:
+  // With `whole` it has room for the other replicas' values too, each in its place.
+  State(const Shards& shards, Backend& backend, Memory& memory, Use use, bool whole = false);
+
+  Tensor operator[](const Slice& slice) const {
+    return values_.elements(whole_ ? slice.first : slice.packed_first, slice.size);
+  }
+  const ParameterTable& table() const { return shards_.table(); }
+  const Tensor& values() const { return values_; }
+  bool is_whole() const { return whole_; }
+
+  void clear() { backend_.zero(values_); }
+  void load(const ParameterSource& source);
+  void copy_from(const State& other);
+  // Each value goes this share of the way to the other's.
+  void move_towards(const State& other, double share);
+
+  // Adds this replica's share of a hash of all values. The sum of the shares is the same for any number of replicas.
+  void add_to_hash(const Tensor& hash) const;
+
+  // Writes all replicas' values into a flat vector, fp32 or bf16. Collective.
+  void gather_into(const Tensor& flat) const;
+  // Some elements of one bucket, whichever replicas own them: a view of its own memory if it is whole, and else of
+  // `staging`, whose size is even. Only then is it collective.
+  Tensor gather(int64_t first, int64_t count, const Tensor& staging) const;
+
+ private:
+  const Shards& shards_;
+  Backend& backend_;
+  bool whole_;
+  Tensor values_;
+};
+
+// The trained weights: those that the model runs on, whole on each replica, and the fp32 master weights that are
+// updated. In fp32 they are the same memory.
+class Weights {
+ public:
+  Weights(const Shards& shards, DType dtype, Backend& backend, Memory& memory);
+
+  WeightStore& store() { return store_; }
+  const Tensor& flat() const { return store_.flat(); }
+  const State& master() const { return master_; }
+  // Where an update must also write a slice, rounded. Absent in fp32.
+  Tensor rounded(const Slice& slice) const { return dtype_ == DType::kF32 ? Tensor{} : slice.in(flat()); }
+
+  // Both are collective.
+  void load(const ParameterSource& source);
+  void assign(const State& values);
+
+ private:
+  DType dtype_;
+  State master_;
+  ResidentWeights store_;
+};
+
+// Hands `put` the values of a rank's part of each parameter, in runs of at most `most`, with their places in a flat
+// vector. What lies outside the slices is not read.
+void read_slices(const ParameterSource& source, const ParameterTable& table, int rank, const std::vector<Slice>& slices,
+                 int64_t most,
+                 const std::function<void(const Slice& slice, int64_t first, const Tensor& on_host)>& put);
+
+// A state beyond the weights, their moments and their average, which checkpoints hold too.
+struct KeptState {
+  template <class Holder>
+  KeptState(std::string owner, std::string name, const State& state, Holder& holder)
+      : owner(std::move(owner)),
+        name(std::move(name)),
+        state(&state),
+        load([&](const ParameterSource& source) { holder.load(source); }) {}
+
+  std::string owner;  // whose entries in the notebook go with it
+  std::string name;
+  const State* state;
+  std::function<void(const ParameterSource&)> load;
+};
+
+}  // namespace trainer

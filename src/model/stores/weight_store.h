@@ -1,0 +1,93 @@
+// Where a pass gets its weights from, a unit at a time.
+#pragma once
+
+#include "model/model_parameters.h"
+
+namespace trainer {
+
+// The memory of one unit, which stands for the part of a flat vector from `first` on.
+struct UnitMemory {
+  Tensor values = {};
+  int64_t first = 0;
+
+  static UnitMemory in(const Tensor& flat, const UnitExtent& unit) {
+    return {flat.elements(unit.first, unit.size), unit.first};
+  }
+  Tensor operator[](const Slot& slot) const { return Slot{slot.offset - first, slot.rows, slot.cols}.in(values); }
+};
+
+// The weights of one table, in the type that passes compute with.
+class WeightStore {
+ public:
+  virtual ~WeightStore() = default;
+
+  // Says which unit will be acquired next, so that a store that has to fetch it can start.
+  virtual void prefetch(UnitId /*unit*/) {}
+  // The memory is good for the work that is queued until `release`.
+  virtual UnitMemory acquire(UnitId unit) = 0;
+  virtual void release(UnitId /*unit*/) noexcept {}
+};
+
+// A store whose units all lie in one flat vector on the device, which it does not own.
+class ResidentWeights final : public WeightStore {
+ public:
+  ResidentWeights(const ParameterTable& table, const Tensor& flat) : table_(table), flat_(flat) {}
+
+  UnitMemory acquire(UnitId unit) override { return UnitMemory::in(flat_, table_.extent_of(unit)); }
+  const Tensor& flat() const { return flat_; }
+
+ private:
+  const ParameterTable& table_;
+  Tensor flat_;
+};
+
+// One value for each of a model's parameters. The live weights, their average and a reference are such views, which
+// differ in the store of the trained table. A store is null if its table is empty.
+struct WeightView {
+  const ModelParameters* parameters = nullptr;
+  WeightStore* trained = nullptr;
+  WeightStore* frozen = nullptr;
+
+  void prefetch(UnitId unit) const {
+    for (WeightStore* store : {trained, frozen}) {
+      if (store != nullptr) store->prefetch(unit);
+    }
+  }
+};
+
+// A lease on the weights of a unit, and on the norms and biases, for as long as it lives.
+class UnitWeights {
+ public:
+  UnitWeights(const WeightView& view, UnitId unit)
+      : parameters_(*view.parameters), trained_(view.trained, unit), frozen_(view.frozen, unit) {}
+
+  // Absent for a parameter that the model lacks.
+  Tensor operator[](ParameterId id) const {
+    const ModelParameters::Place place = parameters_[id];
+    const Lease& lease = place.is_frozen ? frozen_ : trained_;
+    return (place.unit == kVectorUnit ? lease.vectors : lease.matrices)[place.slot];
+  }
+
+ private:
+  struct Lease {
+    Lease(WeightStore* store, UnitId unit) : store(store), unit(unit) {
+      if (store == nullptr) return;
+      vectors = store->acquire(kVectorUnit);
+      matrices = store->acquire(unit);
+    }
+    Lease(const Lease&) = delete;
+    Lease& operator=(const Lease&) = delete;
+    ~Lease() {
+      if (store != nullptr) store->release(unit);
+    }
+
+    WeightStore* store;
+    UnitId unit;
+    UnitMemory vectors, matrices;
+  };
+
+  const ModelParameters& parameters_;
+  Lease trained_, frozen_;
+};
+
+}  // namespace trainer

@@ -1,0 +1,74 @@
+// Cuts a step into mini- and micro-batches, deals them to the replicas, and sends this one's share to the device.
+#pragma once
+
+#include "comm/mesh.h"
+#include "config/recipe.h"
+#include "data/batch.h"
+#include "metrics/statistics.h"
+#include "model/model.h"
+
+namespace trainer {
+
+// Micro-batches are cut before they are dealt, in turn, so each is the same wherever it runs.
+struct BatchSizes {
+  int64_t global = 0;
+  int64_t mini = 0;
+  int64_t micro = 0;
+
+  // The samples that `replica` gets of a mini-batch of `samples`.
+  int64_t share(int64_t samples, int replica, int replicas) const;
+  // The most samples that any replica gets of a step.
+  int64_t largest_share(int replicas) const;
+
+  struct Run {
+    int64_t first = 0;
+    int64_t count = 0;
+  };
+  // This replica's, of a step of `samples`.
+  std::vector<Run> micro_batches_of(const Group& replicas, int64_t samples) const;
+};
+
+// What one replica has of a step.
+struct LocalBatch {
+  std::vector<MiniBatch> minis;
+  Counts counts;  // zero on all ranks of a replica but one
+
+  void evaluate(Model& model, const Pass& pass) const {
+    for (const MiniBatch& mini : minis) {
+      for (const MicroBatch& micro : mini.mine) model.evaluate(pass, micro);
+    }
+  }
+};
+
+class Feed {
+ public:
+  Feed(const BatchSizes& sizes, const Recipe& recipe, const Mesh& mesh, Backend& backend, Memory& memory);
+
+  // Queues one copy for the whole share, behind whatever still uses the last one. The device must have been waited
+  // for since the last call.
+  LocalBatch send(const Batch& batch);
+
+ private:
+  struct Array {
+    std::span<int32_t> host;
+    Tensor device;
+  };
+
+  Array take(int64_t size);
+  MicroBatch pack_tokens(const Batch& batch, int64_t first, int64_t count);
+  TokenGroups group_by_id(std::span<const int32_t> ids);
+  MicroBatch pack_examples(const Batch& batch, int64_t first, int64_t count);
+
+  BatchSizes sizes_;
+  int64_t seq_len_;
+  int64_t features_ = 0;  // of an example, with their padding
+  int64_t answers_ = 0;
+  Mesh mesh_;
+  Backend& backend_;
+  Tensor host_;
+  Tensor device_;
+  int64_t used_ = 0;
+  std::vector<int32_t> sorting_;
+};
+
+}  // namespace trainer

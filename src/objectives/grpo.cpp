@@ -1,0 +1,254 @@
+// Group-relative policy optimisation: a step completes each prompt several times, and makes the completions that beat
+// their group likelier. A group lies within one micro-batch, so only the number of tokens needs a collective.
+#include <algorithm>
+#include <cmath>
+
+#include "base/error.h"
+#include "objectives/rollouts.h"
+#include "objectives/softmax.h"
+
+namespace trainer {
+namespace {
+
+void find_advantages(std::span<Rollout> group, bool normalise) {
+  const auto size = static_cast<double>(group.size());
+  double sum = 0;
+  for (const Rollout& rollout : group) sum += rollout.reward;
+  double squares = 0;
+  for (Rollout& rollout : group) {
+    rollout.advantage = rollout.reward - sum / size;
+    squares += rollout.advantage * rollout.advantage;
+  }
+  if (!normalise) return;
+  for (Rollout& rollout : group) rollout.advantage /= std::sqrt(squares / (size - 1)) + 1e-6;
+}
+
+class Grpo final : public Objective {
+ public:
+  Grpo(GrpoOptions options, const ObjectiveParts& parts)
+      : options_(std::move(options)),
+        config_(parts.recipe.config),
+        model_(parts.model),
+        statistics_(parts.statistics),
+        backend_(parts.backend),
+        replicas_(parts.layout.mesh.data_parallel),
+        sizes_{config_.batch.global, config_.batch.mini, parts.layout.micro},
+        generator_(options_, parts),
+        softmax_(parts) {
+    if (parts.recipe.task != Task::kTrain) return;
+    Memory& memory = parts.memory;
+    feed_.emplace(BatchSizes{rows(sizes_.global), rows(sizes_.mini), rows(sizes_.micro)}, parts.recipe,
+                  parts.layout.mesh, backend_, memory);
+    const int64_t minis = ceil_div(sizes_.global, sizes_.mini);
+    const int64_t tokens = rows(sizes_.largest_share(replicas_.count)) * config_.data.seq_len;
+    advantages_ = memory.take(Use::kInput, DType::kF32, tokens, 2);
+    advantages_on_host_ = memory.take_host(Use::kInput, DType::kF32, 2 * tokens);
+    token_weights_ = memory.take(Use::kInput, DType::kF32, tokens);
+    targets_ = memory.take(Use::kInput, DType::kI64, minis + 1);
+    // A step's only update is of the weights that drew its completions.
+    if (minis * options_.iterations > 1) old_ = memory.take(Use::kInput, DType::kF32, tokens);
+    if (options_.beta > 0) reference_ = memory.take(Use::kInput, DType::kF32, tokens);
+  }
+
+  void prepare() override { generator_.prepare(); }
+  void receive(const Batch& batch) override { prompts_ = batch; }
+
+  LocalBatch begin_step(const StepContext& context, Pass& pass) override {
+    const uint64_t key = random_bits(random_key(config_.seed, Purpose::kSampling), context.steps_done + 1);
+    std::vector<Rollout> rollouts = context.spans.time(Span::kRollout, [&] {
+      return generator_.complete(prompts_, pass.weights, {sizes_, options_.generations, options_.sampling, key});
+    });
+    std::exception_ptr failure;
+    context.spans.time(Span::kReward, [&] {
+      try {
+        reward(prompts_, rollouts, "reward");
+      } catch (const Error&) {
+        failure = std::current_exception();
+      }
+    });
+    LocalBatch local = feed_->send(as_rows(rollouts));
+    local.counts.samples /= options_.generations;
+    if (!context.spans.time(Span::kReduction, [&] { return agree_on_step(local.minis, failure != nullptr); })) {
+      throw StepAbandoned{failure};
+    }
+
+    for (size_t first = 0; first < rollouts.size(); first += options_.generations) {
+      find_advantages(std::span(rollouts).subspan(first, options_.generations),
+                      options_.aggregation != GrpoOptions::Aggregation::kDrGrpo);
+    }
+    if (config_.log_rollouts) {
+      write_rollouts(config_.output / "rollouts" / fmt::format("step-{}.jsonl", context.steps_done + 1), rollouts,
+                     context.job);
+    }
+    send_advantages(rollouts, local.minis);
+    if (old_ || reference_) {
+      const auto span = context.spans.open(Span::kReference);
+      if (old_) take_log_probabilities(old_, pass.weights, pass, local);
+      if (reference_) take_log_probabilities(reference_, model_.reference_weights(), pass, local);
+    }
+    pass.criterion = [this](const Outputs& logits, const LossSettings& /*settings*/) { take_policy_loss(logits); };
+    return local;
+  }
+
+  Metrics step_metrics(const Totals& totals) const override {
+    const int64_t completions = rows(totals.counts().samples);
+    const int64_t terms = totals.counts().targets * options_.iterations;
+    Metrics metrics = {{"loss", totals.mean("loss", terms)}, {"reward", totals.mean("reward", completions)}};
+    if (reference_) metrics.push_back({"kl", totals.mean("kl", terms)});
+    metrics.push_back({"clipped_share", totals.mean("clipped", terms)});
+    metrics.push_back(
+        {"completion_tokens", static_cast<double>(totals.counts().targets) / static_cast<double>(completions)});
+    return metrics;
+  }
+
+  int64_t evaluation_chunk() const override { return rows(sizes_.micro) * replicas_.count; }
+
+  Counts evaluate(const Batch& chunk, int64_t first, const WeightView* average) override {
+    RolloutGenerator::Request request{.sizes = {chunk.size(), chunk.size(), rows(sizes_.micro)},
+                                      .sampling = options_.sampling,
+                                      .key = random_bits(random_key(config_.seed, Purpose::kSampling), 0),
+                                      .first = first};
+    request.sampling.temperature = static_cast<float>(options_.eval_temperature);
+    std::vector<Rollout> rollouts = generator_.complete(chunk, model_.weights(), request);
+    reward(chunk, rollouts, "reward");
+    Counts counts;
+    for (const Rollout& rollout : rollouts) counts += {.samples = 1, .targets = std::ssize(rollout.completion)};
+    if (average != nullptr) {
+      rollouts = generator_.complete(chunk, *average, request);
+      reward(chunk, rollouts, "reward_polyak");
+    }
+    return counts;
+  }
+
+  Metrics evaluation_metrics(const Totals& totals, bool with_polyak) const override {
+    Metrics metrics = {{"reward", totals.mean("reward", totals.counts().samples)}};
+    if (with_polyak) metrics.push_back({"reward_polyak", totals.mean("reward_polyak", totals.counts().samples)});
+    return metrics;
+  }
+
+ private:
+  int64_t rows(int64_t prompts) const { return prompts * options_.generations; }
+
+  void reward(const Batch& prompts, std::vector<Rollout>& rollouts, std::string_view statistic) {
+    generator_.score(prompts, rollouts);
+    for (const Rollout& rollout : rollouts) statistics_.add(statistic, static_cast<float>(rollout.reward));
+  }
+
+  // A sample for each completion of the step. Those of other replicas are empty.
+  Batch as_rows(const std::vector<Rollout>& rollouts) const {
+    Batch batch;
+    for (const Rollout& rollout : rollouts) {
+      while (batch.size() <= rows(rollout.sample) + rollout.generation) batch.add({});
+      Row row{rollout.prompt, std::vector(rollout.prompt.size(), kNoTarget)};
+      for (auto* ids : {&row.ids, &row.labels})
+        ids->insert(ids->end(), rollout.completion.begin(), rollout.completion.end());
+      batch.extend(row);
+    }
+    while (batch.size() < rows(prompts_.size())) batch.add({});
+    return batch;
+  }
+
+  // Makes each divisor the targets of all replicas, and returns whether each has its rewards.
+  bool agree_on_step(std::vector<MiniBatch>& minis, bool failed) {
+    std::vector<int64_t> counts(minis.size() + 1, failed ? 1 : 0);
+    std::ranges::transform(minis, counts.begin(), &MiniBatch::divisor);
+    const Tensor on_host = host_tensor(counts.data(), std::ssize(counts));
+    const Tensor on_device = targets_.head(on_host.rows);
+    backend_.copy(on_device, on_host);
+    replicas_.communicator->all_reduce(on_device).wait();
+    backend_.copy(on_host, on_device);
+    backend_.synchronize();
+    for (size_t i = 0; i < minis.size(); ++i) minis[i].divisor = counts[i];
+    return counts.back() == 0;
+  }
+
+  // The loss is divided by a mini-batch's targets, so each aggregation is a weight for a token that makes up for that.
+  void send_advantages(const std::vector<Rollout>& rollouts, const std::vector<MiniBatch>& minis) {
+    float* const start = advantages_on_host_.data<float>();
+    float* next = start;
+    for (const Rollout& rollout : rollouts) {
+      const int64_t mini = rollout.sample / sizes_.mini;
+      const int64_t completions = rows(std::min(sizes_.mini, prompts_.size() - mini * sizes_.mini));
+      const int64_t length = options_.aggregation == GrpoOptions::Aggregation::kDrGrpo ? options_.max_new_tokens
+                                                                                       : std::ssize(rollout.completion);
+      const double weight = options_.aggregation == GrpoOptions::Aggregation::kTokenMean
+                                ? 1
+                                : static_cast<double>(minis[mini].divisor) / static_cast<double>(completions * length);
+      next = std::fill_n(next, 2 * (rollout.prompt.size() - 1), 0.0F);
+      for (size_t token = 0; token < rollout.completion.size(); ++token) {
+        *next++ = static_cast<float>(rollout.advantage);
+        *next++ = static_cast<float>(weight);
+      }
+    }
+    backend_.copy(advantages_.elements(0, next - start), advantages_on_host_.head(next - start));
+  }
+
+  // The rows of a tensor of this replica's tokens that go with a chunk of logits.
+  static Tensor rows_for(const Outputs& logits, const Tensor& all) {
+    return all.slice(logits.batch.first_token + logits.first, logits.values.rows);
+  }
+  float logit_scale() const { return 1 / options_.sampling.temperature; }
+
+  void take_log_probabilities(const Tensor& out, const WeightView& weights, Pass pass, const LocalBatch& local) {
+    pass.weights = weights;
+    pass.criterion = [&](const Outputs& logits, const LossSettings& /*settings*/) {
+      backend_.objectives().log_probabilities({rows_for(logits, out), softmax_.take_stats(logits, logit_scale())});
+    };
+    local.evaluate(model_.passes(), pass);
+  }
+
+  void take_policy_loss(const Outputs& logits) {
+    const Tensor token_weights = rows_for(logits, token_weights_);
+    backend_.objectives().policy_loss({.token_weights = token_weights,
+                                       .stats = softmax_.take_stats(logits, logit_scale()),
+                                       .advantages = rows_for(logits, advantages_),
+                                       .old = rows_for(logits, old_),
+                                       .reference = rows_for(logits, reference_),
+                                       .clip_low = static_cast<float>(options_.clip_low),
+                                       .clip_high = static_cast<float>(options_.clip_high),
+                                       .beta = static_cast<float>(options_.beta),
+                                       .loss = statistics_["loss"],
+                                       .divergence = statistics_["kl"],
+                                       .clipped = statistics_["clipped"]});
+    softmax_.take_gradient(logits, logit_scale(), token_weights);
+  }
+
+  GrpoOptions options_;
+  const Config& config_;
+  ModelInstance& model_;
+  Statistics& statistics_;
+  Backend& backend_;
+  Group replicas_;
+  BatchSizes sizes_;  // in prompts
+  RolloutGenerator generator_;
+  Softmax softmax_;
+  std::optional<Feed> feed_;
+  Batch prompts_;
+  Tensor targets_;  // of each mini-batch, and then the failures
+  // For each token of this replica's share. See PolicyLoss.
+  Tensor advantages_, advantages_on_host_, old_, reference_, token_weights_;
+};
+
+}  // namespace
+
+ObjectiveOptions read_grpo(Section& objective, bool for_mlp) {
+  if (for_mlp) objective.refuse("type", "grpo is only for transformers");
+  const GrpoOptions grpo = read_grpo_options(objective);
+  ObjectiveOptions options;
+  options.sample_kind = SampleKind::kPrompts;
+  options.generates = true;
+  options.needs_reference = grpo.beta > 0;
+  options.iterations = grpo.iterations;
+  options.rows_per_sample = grpo.generations;
+  options.statistics = {.on_host = {"reward", "reward_polyak"}, .on_device = {"loss", "kl", "clipped"}};
+  options.metrics = {"reward"};
+  options.check_prompt = [grpo](const Json& record, int64_t tokens, int64_t seq_len) {
+    if (const int64_t needed = tokens + grpo.max_new_tokens - 1; needed > seq_len)
+      throw InputError("the prompt and objective.max_new_tokens need a data.seq_len of {}, not {}", needed, seq_len);
+    grpo.reward.check(record);
+  };
+  options.make = [grpo](const ObjectiveParts& parts) { return std::make_unique<Grpo>(grpo, parts); };
+  return options;
+}
+
+}  // namespace trainer

@@ -1,0 +1,30 @@
+#include "objectives/objective.h"
+
+namespace trainer {
+namespace {
+
+struct ObjectiveType {
+  std::string_view name;
+  ObjectiveOptions (*read)(Section&, bool for_mlp);
+};
+
+constexpr ObjectiveType kObjectives[] = {
+    {"cross_entropy", read_cross_entropy},
+    {"sigmoid_cross_entropy", read_sigmoid_cross_entropy},
+    {"mse", read_mse},
+    {"grpo", read_grpo},
+};
+
+}  // namespace
+
+ObjectiveOptions read_objective(Section objective, bool for_mlp) {
+  const ObjectiveType& type =
+      objective.type(kObjectives, "cross_entropy",
+                     "What is minimised: `cross_entropy`; for an MLP also `sigmoid_cross_entropy` or "
+                     "`mse`; for a transformer also `grpo`.");
+  ObjectiveOptions options = type.read(objective, for_mlp);
+  options.type = type.name;
+  return options;
+}
+
+}  // namespace trainer

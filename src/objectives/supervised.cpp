@@ -1,0 +1,118 @@
+// Learning from the targets or answers that the data has.
+#include "objectives/softmax.h"
+
+namespace trainer {
+namespace {
+
+class Supervised final : public Objective {
+ public:
+  explicit Supervised(const ObjectiveParts& parts)
+      : config_(parts.recipe.config), model_(parts.model), statistics_(parts.statistics), backend_(parts.backend) {
+    const Layout& layout = parts.layout;
+    const auto feed = [&](int64_t global, int64_t mini) {
+      return Feed({global, mini, layout.micro}, parts.recipe, layout.mesh, parts.backend, parts.memory);
+    };
+    // Evaluation has no batch size of its own, so it takes one that keeps every replica busy.
+    chunk_ = round_up(config_.batch.global, layout.micro * layout.mesh.data_parallel.count);
+    if (!parts.recipe.corpus.eval.empty()) eval_feed_.emplace(feed(chunk_, chunk_));
+    if (parts.recipe.task == Task::kTrain) train_feed_.emplace(feed(config_.batch.global, config_.batch.mini));
+    if (parts.recipe.model.transformer) softmax_.emplace(parts);
+  }
+
+  void receive(const Batch& batch) override { next_ = train_feed_->send(batch); }
+
+  LocalBatch begin_step(const StepContext& context, Pass& pass) override {
+    pass = with_loss(pass, "");
+    measured_polyak_ = config_.polyak && (context.steps_done + 1) % config_.polyak->loss_every == 0;
+    if (measured_polyak_) {
+      const auto span = context.spans.open(Span::kPolyak);
+      Pass of_average = with_loss(pass, "_polyak");
+      of_average.weights = model_.view_of(*context.average);
+      next_.evaluate(model_.passes(), of_average);
+    }
+    return std::move(next_);
+  }
+
+  Metrics step_metrics(const Totals& totals) const override { return evaluation_metrics(totals, measured_polyak_); }
+
+  int64_t evaluation_chunk() const override { return chunk_; }
+
+  Counts evaluate(const Batch& chunk, int64_t /*first*/, const WeightView* average) override {
+    const LocalBatch local = eval_feed_->send(chunk);
+    local.evaluate(model_.passes(), with_loss({model_.weights()}, ""));
+    if (average != nullptr) local.evaluate(model_.passes(), with_loss({*average}, "_polyak"));
+    return local.counts;
+  }
+
+  Metrics evaluation_metrics(const Totals& totals, bool with_polyak) const override {
+    Metrics metrics;
+    for (const std::string& name : config_.objective.evaluation_fields(with_polyak))
+      metrics.push_back({name, totals.per_target(name)});
+    return metrics;
+  }
+
+ private:
+  // Each metric is the mean of the statistic of its name. The pass adds to those whose names end in `suffix`.
+  Pass with_loss(Pass pass, const char* suffix) const {
+    const std::vector<std::string>& metrics = config_.objective.metrics;
+    pass.criterion = std::bind_front(&Supervised::take_loss, this);
+    pass.loss.likelihood = config_.objective.likelihood;
+    pass.loss.sum = statistics_[metrics[0] + suffix];
+    if (metrics.size() > 1) pass.loss.score = statistics_[metrics[1] + suffix];
+    return pass;
+  }
+
+  void take_loss(const Outputs& outputs, const LossSettings& settings) const {
+    if (softmax_) return softmax_->cross_entropy(outputs, settings);
+    backend_.objectives().example_loss({.kind = settings.likelihood,
+                                        .loss = settings.sum,
+                                        .score = settings.score,
+                                        .outputs = outputs.values,
+                                        .answers = outputs.batch.answers,
+                                        .smoothing = settings.smoothing,
+                                        .z_loss = settings.z_loss,
+                                        .gradient_scale = outputs.gradient_scale,
+                                        .places = settings.draw_key ? outputs.batch.places : Tensor{},
+                                        .key = settings.draw_key.value_or(0)});
+  }
+
+  const Config& config_;
+  ModelInstance& model_;
+  const Statistics& statistics_;
+  Backend& backend_;
+  std::optional<Softmax> softmax_;  // for a transformer
+  int64_t chunk_;
+  std::optional<Feed> train_feed_;
+  std::optional<Feed> eval_feed_;
+  LocalBatch next_;  // already on its way to the device
+  bool measured_polyak_ = false;
+};
+
+ObjectiveOptions supervised(Likelihood likelihood, bool for_mlp) {
+  ObjectiveOptions options;
+  options.sample_kind = for_mlp ? SampleKind::kExamples : SampleKind::kTokens;
+  options.likelihood = likelihood;
+  options.metrics = {"loss"};
+  if (for_mlp) options.metrics.emplace_back(likelihood == Likelihood::kSoftmax ? "accuracy" : "mse");
+  options.statistics.on_device = options.evaluation_fields(/*with_polyak=*/true);
+  options.make = [](const ObjectiveParts& parts) { return std::make_unique<Supervised>(parts); };
+  return options;
+}
+
+}  // namespace
+
+ObjectiveOptions read_cross_entropy(Section& /*objective*/, bool for_mlp) {
+  return supervised(Likelihood::kSoftmax, for_mlp);
+}
+
+ObjectiveOptions read_sigmoid_cross_entropy(Section& objective, bool for_mlp) {
+  if (!for_mlp) objective.refuse("type", "sigmoid_cross_entropy is only for MLPs");
+  return supervised(Likelihood::kSigmoid, for_mlp);
+}
+
+ObjectiveOptions read_mse(Section& objective, bool for_mlp) {
+  if (!for_mlp) objective.refuse("type", "mse is only for MLPs");
+  return supervised(Likelihood::kGaussian, for_mlp);
+}
+
+}  // namespace trainer
