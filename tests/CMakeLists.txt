@@ -96,7 +96,7 @@ function(add_cli_test name device label)
 endfunction()
 
 # A file runs on both devices unless it is named here.
-set(without_device bad_input browser configs hugging_face remote report saving skips start tensorboard)
+set(without_device bad_input browser configs hugging_face remote report saving skips start structure tensorboard)
 set(simulator_only gpu_work)
 file(GLOB files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/cli cli/test_*.py)
 foreach(file ${files})

@@ -7,12 +7,10 @@
 
 namespace trainer {
 
-Hasher::Hasher() : state_(XXH3_createState()) {
+Hasher::Hasher() : state_(XXH3_createState(), [](XXH3_state_s* state) { XXH3_freeState(state); }) {
   if (!state_) throw std::bad_alloc();
   XXH3_64bits_reset(state_.get());
 }
-
-void Hasher::Free::operator()(XXH3_state_s* state) const { XXH3_freeState(state); }
 
 Hasher& Hasher::add(std::string_view bytes) {
   XXH3_64bits_update(state_.get(), bytes.data(), bytes.size());

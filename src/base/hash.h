@@ -1,4 +1,4 @@
-// XXH3, for checksums of files and fingerprints of data.
+// XXH3, for checksums of files and fingerprints of data and of the program.
 #pragma once
 
 #include <cstdint>
@@ -26,10 +26,11 @@ class Hasher {
   std::string digest() const;
 
  private:
-  struct Free {
-    void operator()(XXH3_state_s* state) const;
-  };
-  std::unique_ptr<XXH3_state_s, Free> state_;
+  std::unique_ptr<XXH3_state_s, void (*)(XXH3_state_s*)> state_;
 };
+
+// Tells this binary, with the libraries for matrix products that it has loaded, from any other. Installing or stripping
+// it changes nothing.
+std::string build_id();
 
 }  // namespace trainer

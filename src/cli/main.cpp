@@ -8,7 +8,7 @@
 #include "base/process/signals.h"
 #include "base/url.h"
 #include "cli/arguments.h"
-#include "comm/launch/spawn.h"
+#include "comm/job.h"
 #include "kernels/devices.h"
 #include "train/plug_ins.h"
 

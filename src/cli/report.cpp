@@ -1,7 +1,6 @@
+#include "report/report.h"
 #include "base/printable.h"
 #include "cli/commands.h"
-#include "report/page.h"
-#include "report/run_files.h"
 
 namespace trainer {
 namespace {

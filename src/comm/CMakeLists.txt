@@ -23,10 +23,7 @@ if(Gloo_FOUND)
 endif()
 
 # Only the headers: the library is loaded at run time.
-find_package(PkgConfig QUIET)
-if(PKG_CONFIG_FOUND)
-  pkg_check_modules(PMIX QUIET pmix)
-endif()
+pkg_check_modules(PMIX QUIET pmix)
 use_if_found(PMIx "${PMIX_FOUND}")
 if(PMIX_FOUND)
   target_include_directories(trainer_comm SYSTEM PRIVATE ${PMIX_INCLUDE_DIRS})

@@ -13,7 +13,6 @@
 #include "base/error.h"
 #include "base/process/signals.h"
 #include "comm/control/channel.h"
-#include "comm/ring.h"
 #include "comm/transports.h"
 
 namespace trainer {

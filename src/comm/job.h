@@ -24,8 +24,6 @@ class Job {
   // Meets the other ranks, or else ends the process as `fail` does, also if a stop signal comes while it waits.
   // A job of one rank has no socket and no thread. From here on the process ignores SIGPIPE and SIGXFSZ.
   explicit Job(const Placement& placement);
-  Job(const Job&) = delete;
-  Job& operator=(const Job&) = delete;
   ~Job();
 
   int rank() const { return placement_.rank; }
@@ -71,5 +69,12 @@ class Job {
   std::vector<std::function<void()>> disconnects_;
   bool finished_ = false;
 };
+
+// Runs this program `count` times with the arguments `argv`, as the ranks of one job on loopback, and returns the
+// job's exit status: that of the ranks, or 1 if a signal killed one.
+//
+// The stop signals are passed on to the ranks, also those that are pending on entry. The ranks start with
+// these signals blocked, and must unblock them once they have handlers. Call this before any thread is started.
+int spawn_ranks(int count, char** argv);
 
 }  // namespace trainer

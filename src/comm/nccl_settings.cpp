@@ -15,6 +15,7 @@
 #include "base/error.h"
 #include "base/process/signals.h"
 #include "base/text.h"
+#include "comm/launch/placement.h"
 
 namespace trainer {
 namespace {
@@ -25,6 +26,18 @@ void add_from_file(const std::string& path, Environment& environment) {
     const size_t equals = line.find('=');
     if (equals != std::string::npos) environment.emplace(line.substr(0, equals), line.substr(equals + 1));
   }
+}
+
+// The environment, and whatever NCCL would add to it from its configuration files.
+Environment nccl_choices() {
+  Environment environment = current_environment();
+  if (const auto file = environment.find("NCCL_CONF_FILE"); file != environment.end() && !file->second.empty()) {
+    add_from_file(file->second, environment);
+  } else if (const passwd* user = getpwuid(getuid())) {
+    add_from_file(fmt::format("{}/.nccl.conf", user->pw_dir), environment);
+  }
+  add_from_file("/etc/nccl.conf", environment);
+  return environment;
 }
 
 // The name of a pipe that leads to standard error for as long as the process lives. /dev/stderr would not do: NCCL
@@ -44,18 +57,8 @@ std::string pipe_to_standard_error() {
 
 }  // namespace
 
-Environment nccl_choices(Environment environment) {
-  if (const auto file = environment.find("NCCL_CONF_FILE"); file != environment.end() && !file->second.empty()) {
-    add_from_file(file->second, environment);
-  } else if (const passwd* user = getpwuid(getuid())) {
-    add_from_file(fmt::format("{}/.nccl.conf", user->pw_dir), environment);
-  }
-  add_from_file("/etc/nccl.conf", environment);
-  return environment;
-}
-
 void prepare_for_nccl(bool job_is_on_loopback) {
-  Environment chosen = nccl_choices(current_environment());
+  Environment chosen = nccl_choices();
   // NCCL would listen on an outward interface even for a job that never leaves this machine.
   if (job_is_on_loopback) setenv("NCCL_SOCKET_IFNAME", "lo", /*replace=*/0);
 
@@ -71,7 +74,7 @@ void prepare_for_nccl(bool job_is_on_loopback) {
 }
 
 NcclBannerDiverted::NcclBannerDiverted() {
-  if (nccl_choices(current_environment())["NCCL_DEBUG"].empty()) return;
+  if (nccl_choices()["NCCL_DEBUG"].empty()) return;
   std::fflush(stdout);
   output_ = Descriptor(fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0));
   if (output_) dup2(STDERR_FILENO, STDOUT_FILENO);

@@ -1,5 +1,3 @@
-#include "comm/ring.h"
-
 #include <condition_variable>
 #include <deque>
 #include <mutex>

@@ -12,10 +12,8 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "comm/control/channel.h"
-#include "comm/control/rendezvous.h"
-#include "comm/control/socket.h"
 #include "comm/launch/cores.h"
-#include "comm/ring.h"
+#include "comm/launch/placement.h"
 #include "comm/transports.h"
 
 namespace trainer {

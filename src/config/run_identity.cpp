@@ -4,7 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
-#include "base/process/build_id.h"
+#include "base/hash.h"
 #include "base/text.h"
 #include "config/migrations.h"
 

@@ -7,11 +7,10 @@
 #include "base/random.h"
 #include "base/text.h"
 #include "base/url.h"
-#include "data/corpus_listing.h"
+#include "data/dataset.h"
 #include "data/sampling/long_rows.h"
 #include "data/sampling/order.h"
-#include "data/sampling/selection.h"
-#include "data/token_cache/eviction.h"
+#include "data/token_cache/token_file.h"
 
 namespace trainer {
 namespace {

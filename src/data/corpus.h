@@ -1,11 +1,25 @@
 // The data sets that a config describes.
 #pragma once
 
+#include <functional>
+
 #include "data/formats/source_files.h"
+#include "data/listing.h"
 #include "data/options.h"
 #include "data/sampling/mixture.h"
 
 namespace trainer {
+
+// The files of `data.train` and `data.eval`, with none of the second among the first.
+struct CorpusListing {
+  using List = std::function<Listing(const DataOptions::Entry&)>;
+
+  // Without `for_training`, `data.train` is listed only if part of it is held out.
+  CorpusListing(const DataOptions& options, bool for_training, const List& list, std::vector<std::string>& notes);
+
+  std::vector<Listing> train;  // by entry
+  std::vector<Listing> eval;
+};
 
 struct EvalSet {
   std::string name;  // empty for the set of all entries without one

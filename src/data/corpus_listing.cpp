@@ -1,5 +1,4 @@
-#include "data/corpus_listing.h"
-
+// Lists the files of a corpus, and keeps those to evaluate on out of training.
 #include <sys/stat.h>
 
 #include <algorithm>
@@ -9,6 +8,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "base/url.h"
+#include "data/corpus.h"
 
 namespace trainer {
 namespace {

@@ -23,12 +23,6 @@ const Dataset::Part& Dataset::part_with(int64_t index) const {
   return parts_[std::ranges::upper_bound(starts_, index) - starts_.begin() - 1];
 }
 
-void Dataset::append(int64_t index, Batch& batch) const { return ask(&Source::append, index, batch); }
-
-Row Dataset::read(int64_t index) const { return ask(&Source::read, index); }
-
-int64_t Dataset::tokens_in(int64_t index) const { return ask(&Source::tokens_in, index); }
-
 std::optional<int64_t> Dataset::common_length() const {
   const std::optional<int64_t> first = parts_.empty() ? std::nullopt : parts_.front().source->common_length();
   const auto is_alike = [&](const Part& part) { return part.source->common_length() == first; };
@@ -39,14 +33,8 @@ bool Dataset::knows_lengths() const {
   return std::ranges::all_of(parts_, [](const Part& part) { return part.source->knows_lengths(); });
 }
 
-bool Dataset::is_truncated(int64_t index) const { return ask(&Source::is_truncated, index); }
-
 void Dataset::add_unhashed(std::vector<UnhashedData>& parts) const {
   for (const Part& part : parts_) part.source->add_unhashed(parts);
-}
-
-void Dataset::add_files_of(int64_t index, WatchedFiles& files) const {
-  return ask(&Source::add_files_of, index, files);
 }
 
 void Dataset::identify(Hasher& hasher) const {
@@ -81,8 +69,6 @@ void Dataset::prefetch(const std::vector<int64_t>& indices) const {
 void Dataset::cancel() const {
   for (const Part& part : parts_) part.source->cancel();
 }
-
-bool Dataset::has_target(int64_t index) const { return ask(&Source::has_target, index); }
 
 bool Dataset::has_targets() const {
   for (int64_t index = 0; index < size(); ++index) {

@@ -26,6 +26,13 @@ bool is_description(const fs::path& path);
 // Leaves such files out, unless that would leave no file at all.
 std::vector<fs::path> without_descriptions(std::vector<fs::path> files);
 
+// What this program writes is no data, wherever it lies: a run that read it would have other data at each restart.
+
+// Whether it is the `output` of some run, or a copy of one.
+bool is_run_folder(const fs::path& folder);
+// Whether it belongs to some `data.cache`. That goes by names, since the folder may hold the user's files too.
+bool is_cache_file(const fs::path& path);
+
 // In lower case, and without one that only says that the file is compressed: ".jsonl" for "A.JSONL.gz".
 std::string extension_of(const fs::path& path);
 

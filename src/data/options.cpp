@@ -1,12 +1,11 @@
 #include "data/options.h"
 
-#include <algorithm>
 #include <cstdlib>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
 #include "base/url.h"
-#include "data/formats/text_decoder.h"
+#include "data/formats/text_reader.h"
 
 namespace trainer {
 namespace {

@@ -6,7 +6,6 @@
 #include "base/json_tree.h"
 #include "base/progress.h"
 #include "base/text.h"
-#include "data/corpus_listing.h"
 #include "data/formats/text_reader.h"
 #include "storage/numbers.h"
 

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "base/random.h"
 #include "base/watched_file.h"
 #include "data/batch.h"
 
@@ -59,6 +60,17 @@ class Source {
   virtual void cancel() const {}
 };
 
+// One number from each of `count` equal parts of [first, end), or all of them if there are no more.
+inline std::vector<int64_t> spread_over(int64_t first, int64_t end, int64_t count) {
+  count = std::min(count, end - first);
+  const auto start_of = [&](int64_t part) { return first + (end - first) * part / count; };
+  std::vector<int64_t> numbers(count);
+  // Not each part's first, since data may repeat with that very period.
+  for (int64_t part = 0; part < count; ++part)
+    numbers[part] = start_of(part) + static_cast<int64_t>(mix64(part) % (start_of(part + 1) - start_of(part)));
+  return numbers;
+}
+
 // Rows of tokens, which it truncates to `seq_len`.
 class TokenSource : public Source {
  public:
@@ -71,10 +83,17 @@ class TokenSource : public Source {
   virtual bool is_stream() const { return false; }
   // Picks about `count` rows that are cheap to read, from which to estimate something about all rows. If there are no
   // more rows than that, it picks them all.
-  virtual std::vector<int64_t> typical_rows(int64_t count) const;
+  virtual std::vector<int64_t> typical_rows(int64_t count) const { return spread_over(0, size(), count); }
 
-  Row read(int64_t index) const final;
-  void append(int64_t index, Batch& batch) const final;
+  Row read(int64_t index) const final {
+    Row row = whole_row(index);
+    row.cut_to(seq_len_);
+    return row;
+  }
+  void append(int64_t index, Batch& batch) const final {
+    batch.add({});
+    batch.extend(read(index));
+  }
   bool has_target(int64_t index) const final { return read(index).targets() > 0; }
   int64_t tokens_in(int64_t index) const final { return std::min(whole_length(index), seq_len_); }
   bool knows_lengths() const override { return true; }
@@ -83,9 +102,6 @@ class TokenSource : public Source {
  private:
   int64_t seq_len_;
 };
-
-// One number from each of `count` equal parts of [first, end), or all of them if there are no more.
-std::vector<int64_t> spread_over(int64_t first, int64_t end, int64_t count);
 
 // What a format needs in order to make rows, and where it tells the user what it did to them.
 struct ReadContext {

@@ -22,7 +22,7 @@ struct Binding {
   int share = 0;  // of the cores, given the other ranks and any quota
   int threads = 0;
   int ranks_on_host = 1;
-  std::string launcher;
+  std::string launcher = {};
 };
 Finding check_binding(const Binding& binding);
 

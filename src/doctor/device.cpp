@@ -4,7 +4,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "comm/job.h"
-#include "comm/launch/slurm.h"
+#include "comm/launch/placement.h"
 #include "doctor/checks.h"
 #include "kernels/devices.h"
 
@@ -13,14 +13,14 @@ namespace {
 
 constexpr const char* kIfBusy = "see in nvidia-smi what is using the GPU; CUDA_VISIBLE_DEVICES picks another";
 
-Finding judge_driver(const GpuCensus& gpus, bool gpu_is_needed) {
+Finding check_driver(const GpuCensus& gpus, bool gpu_is_needed) {
   if (gpus.count > 0)
     return {"driver", fmt::format("supports CUDA {}, and shows {}", gpus.driver, counted(gpus.count, "GPU"))};
   if (gpu_is_needed || gpus.is_faulty) return Finding::failure("driver", gpus.why_none, gpus.remedy);
   return Finding::warning("driver", gpus.why_none + ", so runs use the CPU", "for a GPU, " + gpus.remedy);
 }
 
-Finding judge_device(const DeviceInfo& device) {
+Finding check_free_memory(const DeviceInfo& device) {
   constexpr int64_t kRoomForChecks = 512 << 20;
   const bool is_gpu = device.kind == DeviceKind::kCuda;
   const std::string text = fmt::format("{}{}; {} free", device.name, is_gpu ? "" : ", with " + device.instruction_set,
@@ -32,7 +32,7 @@ Finding judge_device(const DeviceInfo& device) {
 Finding open_device(bool on_gpu, const Job& job, std::unique_ptr<Backend>& backend) {
   try {
     backend = on_gpu ? open_gpu(job.local_rank()) : open_cpu(job.threads());
-    return judge_device(backend->info());
+    return check_free_memory(backend->info());
   } catch (const InputError& error) {
     return Finding::failure("device", error.what(),
                             "start one rank for each GPU that is Ampere or newer; CUDA_VISIBLE_DEVICES picks them");
@@ -61,7 +61,7 @@ void compare_ranks(bool wants_gpu, const std::string& gpu, Job& job, Findings& f
 Findings check_device(const std::string& device, Job& job, std::unique_ptr<Backend>& backend) {
   Findings findings;
   const GpuCensus gpus = device == "cpu" ? GpuCensus{} : find_gpus();
-  if (device != "cpu") findings.push_back(judge_driver(gpus, device == "cuda"));
+  if (device != "cpu") findings.push_back(check_driver(gpus, device == "cuda"));
   const bool wants_gpu = gpus.count > 0 || device == "cuda";
   if (gpus.count > 0 || !wants_gpu) findings.push_back(open_device(wants_gpu, job, backend));
   if (findings.back().verdict == Finding::Verdict::kFailure) backend.reset();

@@ -1,6 +1,5 @@
 #include "doctor/diagnosis.h"
 
-#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"

@@ -324,39 +324,18 @@ void policy_loss(Trial& t) {
                                .clipped = t.output_sum()});
 }
 
-constexpr KernelCase kCases[] = {{"embed", embed},
-                                 {"embed_backward", embed_backward},
-                                 {"linear", linear},
-                                 {"linear_backward", linear_backward},
-                                 {"add_norm", add_norm},
-                                 {"add_norm_backward", add_norm_backward},
-                                 {"activate", activate},
-                                 {"activate_backward", activate_backward},
-                                 {"rope", rope},
-                                 {"rope_backward", rope_backward},
-                                 {"attention", attention},
-                                 {"attention_backward", attention_backward},
-                                 {"cross_entropy", cross_entropy},
-                                 {"softmax_stats", softmax_stats},
-                                 {"split_cross_entropy", split_cross_entropy},
-                                 {"add_parts", add_parts},
-                                 {"add_squares", add_squares},
-                                 {"update", update},
-                                 {"add_fixed_point", add_fixed_point},
-                                 {"add_hash", add_hash},
-                                 {"convert", convert},
-                                 {"append_to_cache", append_to_cache},
-                                 {"cached_attention", cached_attention},
-                                 {"draw_tokens", draw_tokens},
-                                 {"multiply", multiply},
-                                 {"combine", combine},
-                                 {"copy_block", copy_block},
-                                 {"add_products", add_products},
-                                 {"example_loss", example_loss},
-                                 {"hessian_product", hessian_product},
-                                 {"mask_targets", mask_targets},
-                                 {"log_probabilities", log_probabilities},
-                                 {"policy_loss", policy_loss}};
+#define CASE(operation) (KernelCase{#operation, operation})
+constexpr KernelCase kCases[] = {CASE(embed),           CASE(embed_backward),    CASE(linear),
+                                 CASE(linear_backward), CASE(add_norm),          CASE(add_norm_backward),
+                                 CASE(activate),        CASE(activate_backward), CASE(rope),
+                                 CASE(rope_backward),   CASE(attention),         CASE(attention_backward),
+                                 CASE(cross_entropy),   CASE(softmax_stats),     CASE(split_cross_entropy),
+                                 CASE(add_parts),       CASE(add_squares),       CASE(update),
+                                 CASE(add_fixed_point), CASE(add_hash),          CASE(convert),
+                                 CASE(append_to_cache), CASE(cached_attention),  CASE(draw_tokens),
+                                 CASE(multiply),        CASE(combine),           CASE(copy_block),
+                                 CASE(add_products),    CASE(example_loss),      CASE(hessian_product),
+                                 CASE(mask_targets),    CASE(log_probabilities), CASE(policy_loss)};
 
 }  // namespace
 

@@ -33,7 +33,7 @@ double difference(const KernelCase& kernel, Backend& backend, DType dtype, Backe
   return relative_difference(trial, reference);
 }
 
-Finding judge(const KernelCase& kernel, Backend& backend, Backend& cpu) {
+Finding check_kernel(const KernelCase& kernel, Backend& backend, Backend& cpu) {
   const bool on_gpu = backend.info().kind == DeviceKind::kCuda;
   std::vector<std::string> parts;
   bool agrees = true;
@@ -61,7 +61,8 @@ Findings check_kernels(Backend& backend) {
   Findings findings;
   for (const KernelCase& kernel : kernel_cases()) {
     try {
-      findings.push_back(judge(kernel, backend.info().kind == DeviceKind::kCuda ? backend : *threaded, *reference));
+      findings.push_back(
+          check_kernel(kernel, backend.info().kind == DeviceKind::kCuda ? backend : *threaded, *reference));
     } catch (const Error& error) {
       findings.push_back(Finding::failure(
           kernel.name, fmt::format("{}. The operations after it were not tried", error.what()),

@@ -1,6 +1,7 @@
 #include "metrics/history.h"
 
 #include <nlohmann/json.hpp>
+#include <optional>
 
 #include "base/error.h"
 #include "base/json_tree.h"
@@ -45,17 +46,17 @@ History::History(const fs::path& path, int64_t resumed_step) : file_(File::appen
     }
   }
   if (lost_checkpoint) keep_copy(path, *lost_checkpoint, resumed_step);
-  file_->truncate(static_cast<int64_t>(end));
-  file_->write(kept_tail);
+  file_.truncate(static_cast<int64_t>(end));
+  file_.write(kept_tail);
 }
 
 void History::append(std::string_view text) {
   unwritten_ += text;
-  const int64_t before = file_->size();
+  const int64_t before = file_.size();
   try {
-    file_->write(unwritten_);
+    file_.write(unwritten_);
   } catch (const Error&) {
-    unwritten_.erase(0, file_->size() - before);
+    unwritten_.erase(0, file_.size() - before);
     throw;
   }
   unwritten_.clear();
@@ -63,11 +64,11 @@ void History::append(std::string_view text) {
 
 void History::sync(const fs::path& path) {
   if (!fs::exists(path)) {
-    fs::copy_file(fmt::format("/proc/self/fd/{}", file_->descriptor()), path);
-    file_.emplace(File::append_to(path));
+    fs::copy_file(fmt::format("/proc/self/fd/{}", file_.descriptor()), path);
+    file_ = File::append_to(path);
   }
   append("");
-  file_->sync();
+  file_.sync();
 }
 
 }  // namespace trainer

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <optional>
-
 #include "base/files.h"
 
 namespace trainer {
@@ -22,7 +20,7 @@ class History {
   void sync(const fs::path& path);
 
  private:
-  std::optional<File> file_;
+  File file_;
   std::string unwritten_;
   bool has_evaluation_ = false;
 };

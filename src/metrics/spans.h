@@ -47,7 +47,6 @@ class Spans {
   class [[nodiscard]] Scope {
    public:
     Scope(const Scope&) = delete;
-    Scope& operator=(const Scope&) = delete;
     ~Scope() noexcept(false);
 
    private:

@@ -89,12 +89,7 @@ std::string Table::render(const Json& record) {
     total_steps_ = record.value("total_steps", int64_t{0});
     if (step_ > 0) text += fmt::format("resuming after step {}\n", with_commas(step_));
   } else if (event == "step") {
-    if (rows_ == 0) {
-      std::ranges::copy_if(kFurtherColumns, std::back_inserter(further_columns_),
-                           [&](const char* key) { return record.contains(key); });
-    }
-    if (on_terminal_ ? rows_ % kRowsPerHeader == 0 : rows_ == 0) text += header();
-    text += step_row(record);
+    text += step_lines(record);
   } else if (event == "eval") {
     text += eval_line(record);
   } else if (event == "sample") {
@@ -108,37 +103,38 @@ std::string Table::render(const Json& record) {
   return bar_shown_ ? text + status_line() : text;
 }
 
-std::string Table::header() const {
-  const size_t digits = std::to_string(total_steps_).size();
-  std::string line = fmt::format("{:>{}} {:>8}", "step", std::max<size_t>(4, 2 * digits + 1), "loss");
-  if (columns_.polyak) line += fmt::format(" {:>8}", "polyak");
-  for (const char* key : further_columns_) line += fmt::format(" {:>8}", key);
-  line += fmt::format(" {:>9} {:>8} {:>10}", "lr", "norm", columns_.examples ? "samples/s" : "tokens/s");
-  if (columns_.mfu) line += fmt::format(" {:>6}", "MFU");
-  line += fmt::format(" {:>7}", "left");
-  if (columns_.hash) line += "  weights";
-  return on_terminal_ ? fmt::format("\x1b[1m{}\x1b[0m\n", line) : line + "\n";
-}
-
-std::string Table::step_row(const Json& record) {
+// The step's row, and before it the header if one is due.
+std::string Table::step_lines(const Json& record) {
+  if (rows_ == 0) {
+    std::ranges::copy_if(kFurtherColumns, std::back_inserter(further_columns_),
+                         [&](const char* key) { return record.contains(key); });
+  }
+  const bool header_is_due = on_terminal_ ? rows_ % kRowsPerHeader == 0 : rows_ == 0;
   step_ = record["step"];
   // The first step also touches all memory for the first time, so the second replaces it in the estimate.
   const auto weight = static_cast<double>(std::clamp<int64_t>(rows_++, 1, kRowsInTimeEstimate));
   mean_step_s_ += (record["step_s"].get<double>() - mean_step_s_) / weight;
 
+  std::string header, row;
+  const auto column = [&](std::string_view title, size_t width, const std::string& value) {
+    header += fmt::format("{}{:>{}}", header.empty() ? "" : " ", title, width);
+    row += fmt::format("{}{:>{}}", row.empty() ? "" : " ", value, width);
+  };
   const size_t digits = std::to_string(total_steps_).size();
-  std::string line = fmt::format("{:>{}} {:>8}", fmt::format("{}/{}", step_, total_steps_),
-                                 std::max<size_t>(4, 2 * digits + 1), cell(record, "loss", "{:.4f}"));
-  if (columns_.polyak) line += fmt::format(" {:>8}", cell(record, "loss_polyak", "{:.4f}"));
-  for (const char* key : further_columns_) line += fmt::format(" {:>8}", cell(record, key, "{:.3g}"));
-  line += fmt::format(
-      " {:>9} {:>8} {:>10}", cell(record, "lr", "{:.2e}"), cell(record, "grad_norm", "{:.3f}"),
-      with_commas(std::llround(record[columns_.examples ? "samples_per_s" : "tokens_per_s"].get<double>())));
-  if (columns_.mfu) line += fmt::format(" {:>6}", cell(record, "mfu", "{:.1f}%", 100));
-  line += fmt::format(" {:>7}", time_left());
-  if (columns_.hash) line += "  " + record["weights_hash"].get<std::string>();
-  if (record.contains("skipped")) line += fmt::format("  {} skipped so far", counted(record["skipped"], "update"));
-  return line + "\n";
+  column("step", std::max<size_t>(4, 2 * digits + 1), fmt::format("{}/{}", step_, total_steps_));
+  column("loss", 8, cell(record, "loss", "{:.4f}"));
+  if (columns_.polyak) column("polyak", 8, cell(record, "loss_polyak", "{:.4f}"));
+  for (const char* key : further_columns_) column(key, 8, cell(record, key, "{:.3g}"));
+  column("lr", 9, cell(record, "lr", "{:.2e}"));
+  column("norm", 8, cell(record, "grad_norm", "{:.3f}"));
+  const double speed = record[columns_.examples ? "samples_per_s" : "tokens_per_s"];
+  column(columns_.examples ? "samples/s" : "tokens/s", 10, with_commas(std::llround(speed)));
+  if (columns_.mfu) column("MFU", 6, cell(record, "mfu", "{:.1f}%", 100));
+  column("left", 7, time_left());
+  if (columns_.hash) column(" weights", 0, " " + record["weights_hash"].get<std::string>());
+  if (record.contains("skipped")) row += fmt::format("  {} skipped so far", counted(record["skipped"], "update"));
+  if (!header_is_due) return row + "\n";
+  return on_terminal_ ? fmt::format("\x1b[1m{}\x1b[0m\n{}\n", header, row) : fmt::format("{}\n{}\n", header, row);
 }
 
 std::string Table::time_left() const {

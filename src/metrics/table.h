@@ -1,6 +1,5 @@
 #pragma once
 
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -24,8 +23,7 @@ class Table {
   std::string render(const Json& record);
 
  private:
-  std::string header() const;
-  std::string step_row(const Json& record);
+  std::string step_lines(const Json& record);
   std::string status_line() const;
   std::string time_left() const;
 

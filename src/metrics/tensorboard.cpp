@@ -127,33 +127,22 @@ std::map<int64_t, fs::path> event_files(const fs::path& folder) {
   return files;
 }
 
-File create_next_file(const fs::path& folder) {
+File start_next_file(const fs::path& folder) {
   std::error_code error;
   fs::create_directories(folder, error);
   if (error) throw Error("cannot create {}: {}", folder.string(), error.message());
-  const auto files = event_files(folder);
-  return File::create(folder / file_name(files.empty() ? 1 : files.rbegin()->first + 1));
-}
-
-// They are not removed: TensorBoard's Python reader never gets past a file that vanishes under it.
-void empty_earlier_files(const fs::path& folder) {
-  const auto files = event_files(folder);
-  for (const auto& [launch, path] : files) {
-    if (launch != files.rbegin()->first) fs::resize_file(path, 0);
-  }
+  const auto earlier = event_files(folder);
+  File file = File::create(folder / file_name(earlier.empty() ? 1 : earlier.rbegin()->first + 1));
+  // They are not removed: TensorBoard's Python reader never gets past a file that vanishes under it.
+  for (const auto& [launch, path] : earlier) fs::resize_file(path, 0);
+  return file;
 }
 
 }  // namespace
 
-TensorBoardLog::TensorBoardLog(const fs::path& folder, const fs::path& history) : file_(create_next_file(folder)) {
-  empty_earlier_files(folder);
+TensorBoardLog::TensorBoardLog(const fs::path& folder, const fs::path& history) : file_(start_next_file(folder)) {
   file_.write(preamble());
-  if (fs::exists(history)) replay(history);
-}
-
-void TensorBoardLog::add(const Json& record) { file_.write(encoded(record)); }
-
-void TensorBoardLog::replay(const fs::path& history) {
+  if (!fs::exists(history)) return;
   constexpr size_t kBytesPerWrite = 1 << 20;
   const MappedFile records(history);
   std::string pending;
@@ -166,5 +155,7 @@ void TensorBoardLog::replay(const fs::path& history) {
   }
   file_.write(pending);
 }
+
+void TensorBoardLog::add(const Json& record) { file_.write(encoded(record)); }
 
 }  // namespace trainer

@@ -15,8 +15,6 @@ class TensorBoardLog {
   void add(const Json& record);
 
  private:
-  void replay(const fs::path& history);
-
   File file_;
 };
 

@@ -1,5 +1,3 @@
-#include "report/page.h"
-
 #include <fmt/format.h>
 
 #include <cmath>
@@ -7,6 +5,7 @@
 
 #include "base/json.h"
 #include "base/text.h"
+#include "report/report.h"
 
 namespace trainer {
 namespace {

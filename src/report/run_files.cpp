@@ -1,8 +1,7 @@
-#include "report/run_files.h"
-
 #include <algorithm>
 
 #include "base/error.h"
+#include "report/report.h"
 
 namespace trainer {
 namespace {

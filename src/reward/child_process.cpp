@@ -45,52 +45,41 @@ bool is_storage_key(std::string_view assignment) {
   return std::ranges::count(kNames, assignment.substr(0, assignment.find('='))) > 0;
 }
 
-// How a program starts: with three descriptors, no signal blocked or ignored, and in a group, or leading one if that is
-// 0.
-class SpawnSettings {
- public:
-  SpawnSettings(int input, int output, pid_t group) {
-    posix_spawn_file_actions_init(&actions_);
-    posix_spawn_file_actions_adddup2(&actions_, input, STDIN_FILENO);
-    posix_spawn_file_actions_adddup2(&actions_, output, STDOUT_FILENO);
-    close_other_descriptors(actions_);
-    sigset_t none, all;
-    sigemptyset(&none);
-    sigfillset(&all);
-    posix_spawnattr_init(&attributes_);
-    posix_spawnattr_setsigmask(&attributes_, &none);
-    posix_spawnattr_setsigdefault(&attributes_, &all);
-    posix_spawnattr_setpgroup(&attributes_, group);
-    posix_spawnattr_setflags(&attributes_, POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF | POSIX_SPAWN_SETPGROUP);
+// The program starts with three descriptors, no signal blocked or ignored, and in `group`, or leading one if that is 0.
+// Unlike fork, this copies nothing of a process that may hold a large model.
+pid_t spawn(std::vector<std::string> arguments, int input, int output, pid_t group) {
+  std::vector<char*> pointers(arguments.size() + 1);
+  for (size_t i = 0; i < arguments.size(); ++i) pointers[i] = arguments[i].data();
+  // Python would otherwise keep what it prints to a pipe until it has some kilobytes.
+  std::string unbuffered = "PYTHONUNBUFFERED=1";
+  std::vector<char*> variables;
+  for (char** variable = environ; *variable != nullptr; ++variable) {
+    if (!is_storage_key(*variable)) variables.push_back(*variable);
   }
-  SpawnSettings(const SpawnSettings&) = delete;
-  SpawnSettings& operator=(const SpawnSettings&) = delete;
-  ~SpawnSettings() {
-    posix_spawnattr_destroy(&attributes_);
-    posix_spawn_file_actions_destroy(&actions_);
-  }
+  variables.insert(variables.end(), {unbuffered.data(), nullptr});
 
-  // Unlike fork, this copies nothing of a process that may hold a large model.
-  pid_t spawn(std::vector<std::string> arguments) const {
-    std::vector<char*> pointers(arguments.size() + 1);
-    for (size_t i = 0; i < arguments.size(); ++i) pointers[i] = arguments[i].data();
-    // Python would otherwise keep what it prints to a pipe until it has some kilobytes.
-    std::string unbuffered = "PYTHONUNBUFFERED=1";
-    std::vector<char*> variables;
-    for (char** variable = environ; *variable != nullptr; ++variable) {
-      if (!is_storage_key(*variable)) variables.push_back(*variable);
-    }
-    variables.insert(variables.end(), {unbuffered.data(), nullptr});
-    pid_t pid = 0;
-    const int error = posix_spawnp(&pid, pointers[0], &actions_, &attributes_, pointers.data(), variables.data());
-    if (error != 0) throw InputError("{}", reason_for(error));
-    return pid;
-  }
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  posix_spawn_file_actions_adddup2(&actions, input, STDIN_FILENO);
+  posix_spawn_file_actions_adddup2(&actions, output, STDOUT_FILENO);
+  close_other_descriptors(actions);
+  sigset_t none, all;
+  sigemptyset(&none);
+  sigfillset(&all);
+  posix_spawnattr_t attributes;
+  posix_spawnattr_init(&attributes);
+  posix_spawnattr_setsigmask(&attributes, &none);
+  posix_spawnattr_setsigdefault(&attributes, &all);
+  posix_spawnattr_setpgroup(&attributes, group);
+  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF | POSIX_SPAWN_SETPGROUP);
 
- private:
-  posix_spawn_file_actions_t actions_{};
-  posix_spawnattr_t attributes_{};
-};
+  pid_t pid = 0;
+  const int error = posix_spawnp(&pid, pointers[0], &actions, &attributes, pointers.data(), variables.data());
+  posix_spawnattr_destroy(&attributes);
+  posix_spawn_file_actions_destroy(&actions);
+  if (error != 0) throw InputError("{}", reason_for(error));
+  return pid;
+}
 
 void reap(pid_t pid) {
   while (::waitpid(pid, nullptr, 0) < 0 && errno == EINTR) {
@@ -113,8 +102,8 @@ ChildProcess::Pipe::Pipe() {
 }
 
 ChildProcess::Group::Group()
-    : leader_(SpawnSettings(lifeline_.reading_end.number(), STDERR_FILENO, /*group=*/0)
-                  .spawn({"/bin/sh", "-c", "trap '' HUP INT TERM USR1; read -r line; kill -s KILL 0"})) {}
+    : leader_(spawn({"/bin/sh", "-c", "trap '' HUP INT TERM USR1; read -r line; kill -s KILL 0"},
+                    lifeline_.reading_end.number(), STDERR_FILENO, /*group=*/0)) {}
 
 ChildProcess::Group::~Group() {
   ::kill(-leader_, SIGKILL);
@@ -122,7 +111,7 @@ ChildProcess::Group::~Group() {
 }
 
 ChildProcess::ChildProcess(const std::vector<std::string>& arguments)
-    : pid_(SpawnSettings(input_.reading_end.number(), output_.writing_end.number(), group_.id()).spawn(arguments)) {
+    : pid_(spawn(arguments, input_.reading_end.number(), output_.writing_end.number(), group_.id())) {
   output_.writing_end = Descriptor();
   ::fcntl(input_.writing_end.number(), F_SETFL, O_NONBLOCK);
 }

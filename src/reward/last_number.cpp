@@ -7,7 +7,6 @@
 #include <string>
 
 #include "base/text.h"
-#include "reward/latex.h"
 
 namespace trainer {
 namespace {

@@ -1,9 +1,10 @@
-#include "reward/latex.h"
-
+// Takes the styling off numbers in LaTeX and Unicode.
 #include <algorithm>
 #include <cctype>
 #include <utility>
 #include <vector>
+
+#include "reward/last_number.h"
 
 namespace trainer {
 namespace {

@@ -8,7 +8,7 @@
 #include "base/text.h"
 #include "reward/child_process.h"
 #include "reward/command.h"
-#include "reward/types.h"
+#include "reward/reward.h"
 
 namespace trainer {
 namespace {

@@ -19,7 +19,7 @@ struct Attempt {
 
   std::string record;      // JSON text on one line, which has passed `RewardOptions::check`
   std::string completion;  // any bytes, without special tokens
-  std::function<std::string(const KeepsToken&)> decode;  // absent if there were none
+  std::function<std::string(const KeepsToken&)> decode = {};  // absent if there were none
 };
 
 class Reward {
@@ -38,5 +38,7 @@ struct RewardOptions {
 };
 
 RewardOptions read_reward_options(Section reward);
+// The keys of the type "program".
+RewardOptions read_program_reward(Section& options);
 
 }  // namespace trainer

@@ -127,10 +127,6 @@ Cache::Lease Cache::get(const Item& item, const std::function<void()>& when_full
   return lease;
 }
 
-bool Cache::try_fetch_ahead(const Item& item, const std::stop_token& stop) const {
-  return fetch(item, Need::kLater, stop) == Room::kFound;
-}
-
 LockFile Cache::want(std::span<const uint64_t> keys) const {
   LockFile locks = open_locks();
   for (const uint64_t key : keys) locks.try_share(lock_of(key, Claim::kWanted));  // nobody takes these for itself
@@ -138,8 +134,6 @@ LockFile Cache::want(std::span<const uint64_t> keys) const {
 }
 
 fs::path Cache::path_of(uint64_t key, std::string_view extension) const { return folder_ / file_name(key, extension); }
-
-LockFile Cache::open_locks() const { return LockFile(folder_ / "locks"); }
 
 bool Cache::has(const Item& item) const {
   std::error_code missing;

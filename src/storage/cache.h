@@ -44,7 +44,9 @@ class Cache {
   // Waits for the item. While there is no room it calls `when_full`, which should give up the leases that it can.
   Lease get(const Item& item, const std::function<void()>& when_full, const std::stop_token& stop) const;
   // False if there is no room without evicting what is in use or wanted.
-  bool try_fetch_ahead(const Item& item, const std::stop_token& stop) const;
+  bool try_fetch_ahead(const Item& item, const std::stop_token& stop) const {
+    return fetch(item, Need::kLater, stop) == Room::kFound;
+  }
   // The items are wanted for as long as the result lives.
   LockFile want(std::span<const uint64_t> keys) const;
 
@@ -53,7 +55,7 @@ class Cache {
   enum class Room : uint8_t { kFound, kHeldByDownloads, kHeldByReaders };
 
   fs::path path_of(uint64_t key, std::string_view extension) const;
-  LockFile open_locks() const;
+  LockFile open_locks() const { return LockFile(folder_ / "locks"); }
   bool has(const Item& item) const;
   Room fetch(const Item& item, Need need, const std::stop_token& stop) const;
   Room make_room(int64_t bytes, Need need, LockFile& locks) const;

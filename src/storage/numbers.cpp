@@ -3,8 +3,6 @@
 #include <Eigen/Core>
 #include <algorithm>
 #include <array>
-#include <bit>
-#include <cstring>
 #include <type_traits>
 
 namespace trainer {

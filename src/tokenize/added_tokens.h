@@ -10,7 +10,6 @@
 #include <utility>
 #include <vector>
 
-#include "tokenize/cut_point.h"
 #include "tokenize/definition.h"
 #include "tokenize/normalizer.h"
 #include "tokenize/vocabulary.h"

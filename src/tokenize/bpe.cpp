@@ -1,11 +1,11 @@
 #include "tokenize/bpe.h"
 
 #include <algorithm>
+#include <string>
 #include <utility>
 
 #include "base/error.h"
 #include "base/utf8.h"
-#include "tokenize/byte_spellings.h"
 
 namespace trainer {
 namespace {

@@ -9,7 +9,6 @@
 #include "base/text.h"
 #include "base/utf8.h"
 #include "tokenize/added_tokens.h"
-#include "tokenize/byte_spellings.h"
 #include "tokenize/definition.h"
 #include "tokenize/normalizer.h"
 #include "tokenize/vocabulary.h"

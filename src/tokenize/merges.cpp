@@ -1,5 +1,4 @@
-#include "tokenize/merges.h"
-
+// The merges of byte-pair encoding.
 #include <algorithm>
 #include <array>
 #include <atomic>
@@ -12,6 +11,7 @@
 #include "base/error.h"
 #include "base/random.h"
 #include "base/utf8.h"
+#include "tokenize/bpe.h"
 
 namespace trainer {
 namespace {
@@ -55,10 +55,7 @@ struct Workspace {
 
 uint64_t hash_of_pair(uint64_t left, uint64_t right) { return mix64(left << 32 | right); }
 
-uint64_t next_serial() {
-  static std::atomic<uint64_t> count = 0;
-  return ++count;
-}
+std::atomic<uint64_t> last_serial = 0;
 
 // Older files write "a b", and newer ones ["a", "b"].
 std::pair<std::string_view, std::string_view> halves_of(const Field& merge) {
@@ -75,7 +72,7 @@ std::pair<std::string_view, std::string_view> halves_of(const Field& merge) {
 }  // namespace
 
 Merges::Merges(const Field& definition, const Vocabulary& vocabulary)
-    : ends_(vocabulary.id_limit()), joinable_(kJunctions), serial_(next_serial()) {
+    : ends_(vocabulary.id_limit()), joinable_(kJunctions), serial_(++last_serial) {
   for (const auto& [token, id] : vocabulary) ends_[id] = {first_character(token).code, last_character(token).code};
   const std::vector<Field> merges = definition.items(kMostMerges);
   rules_.resize(std::bit_ceil(2 * merges.size() + 1));

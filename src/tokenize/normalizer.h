@@ -1,17 +1,26 @@
 // The "normalizer" of a tokenizer.json: changes to a text before it is split.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <variant>
 #include <vector>
 
-#include "tokenize/cut_point.h"
 #include "tokenize/definition.h"
 #include "tokenize/unicode/normal_form.h"
 
 namespace trainer {
+
+// What comes before a piece of text. Stages that put a space in front of a piece decide by this.
+enum class Preceded : uint8_t { kByNothing, kByAddedToken, kByCut };
+
+// The characters on either side of a place where a document might be cut.
+struct CutPoint {
+  char32_t left;
+  char32_t right;
+};
 
 struct Replacement {
   char32_t from;

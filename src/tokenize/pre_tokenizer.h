@@ -7,7 +7,6 @@
 #include <string_view>
 #include <vector>
 
-#include "tokenize/cut_point.h"
 #include "tokenize/definition.h"
 #include "tokenize/normalizer.h"
 #include "tokenize/unicode/pattern.h"

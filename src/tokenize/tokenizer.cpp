@@ -106,8 +106,9 @@ void Tokenizer::load(const fs::path& path, const TokenizerOptions& options,
   if (const auto text = stated_end_token(files_)) {
     end_token_ = encoder_->id_of(*text);
     if (!end_token_) throw InputError("the end token, {}, is not in {}", *text, definition.string());
-  } else if (const auto id = models_end_token(model_folder.value_or(definition.parent_path())); id && id < vocab_) {
-    end_token_ = static_cast<int32_t>(*id);
+  } else if (const auto ids = models_end_tokens(model_folder.value_or(definition.parent_path()));
+             !ids.empty() && ids.front() < vocab_) {
+    end_token_ = ids.front();
   }
 }
 

@@ -3,7 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
-#include "tokenize/byte_spellings.h"
+#include "tokenize/vocabulary.h"
 
 namespace trainer {
 namespace {
@@ -16,12 +16,6 @@ constexpr const char* kTemplateFile = "chat_template.jinja";
 constexpr const char* kGenerationFile = "generation_config.json";
 constexpr const char* kFileNames[] = {kDefinitionFile,     kSettingsFile, kSpecialTokensFile, kTemplateFile,
                                       "added_tokens.json", "vocab.json",  "merges.txt",       "tokenizer.model"};
-
-Json byte_vocabulary() {
-  Json vocabulary = Json::object();
-  for (int byte = 0; byte < 256; ++byte) vocabulary[spelling_of_byte(byte)] = byte;
-  return vocabulary;
-}
 
 // An empty object if there is no such file.
 Json object_in(const Files& files, const char* name) {
@@ -47,10 +41,6 @@ std::vector<int32_t> end_tokens_in(const Json& settings) {
   return ids;
 }
 
-std::vector<int32_t> models_end_tokens(const fs::path& folder) {
-  return end_tokens_in(fs::exists(folder / "config.json") ? read_json(folder / "config.json") : Json());
-}
-
 }  // namespace
 
 // To transformers, `bytes` is a byte-level BPE without merges.
@@ -60,11 +50,13 @@ Files bytes_tokenizer_files() {
       {"type", "ByteLevel"}, {"add_prefix_space", false}, {"trim_offsets", false}, {"use_regex", false}};
   const Json end_token = {{"id", kEndOfBytes}, {"content", kEndToken}, {"single_word", false}, {"lstrip", false},
                           {"rstrip", false},   {"normalized", false},  {"special", true}};
+  Json vocabulary = Json::object();
+  for (int byte = 0; byte < 256; ++byte) vocabulary[spelling_of_byte(byte)] = byte;
   const Json definition = {{"version", "1.0"},
                            {"added_tokens", Json::array({end_token})},
                            {"pre_tokenizer", byte_level},
                            {"decoder", byte_level},
-                           {"model", {{"type", "BPE"}, {"vocab", byte_vocabulary()}, {"merges", Json::array()}}}};
+                           {"model", {{"type", "BPE"}, {"vocab", vocabulary}, {"merges", Json::array()}}}};
   Files files = {{kDefinitionFile, to_text(definition) + "\n"}};
   state_class_if_missing(files);
   state_end_token(files, kEndToken);
@@ -94,9 +86,8 @@ std::optional<std::string> stated_end_token(const Files& files) {
   return std::nullopt;
 }
 
-std::optional<int64_t> models_end_token(const fs::path& folder) {
-  const std::vector<int32_t> ids = models_end_tokens(folder);
-  return ids.empty() ? std::nullopt : std::optional<int64_t>(ids.front());
+std::vector<int32_t> models_end_tokens(const fs::path& folder) {
+  return end_tokens_in(fs::exists(folder / "config.json") ? read_json(folder / "config.json") : Json());
 }
 
 std::set<int32_t> stated_stop_tokens(const Files& files, const std::optional<fs::path>& model_folder) {

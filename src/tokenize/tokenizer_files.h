@@ -19,8 +19,8 @@ Tokenizer::Files read_tokenizer_files(const fs::path& path);
 
 // The `eos_token` of the settings, as text.
 std::optional<std::string> stated_end_token(const Tokenizer::Files& files);
-// The first `eos_token_id` of a model's config.json, if the folder has one.
-std::optional<int64_t> models_end_token(const fs::path& folder);
+// Each `eos_token_id` of a model's config.json, if the folder has one.
+std::vector<int32_t> models_end_tokens(const fs::path& folder);
 // Each `eos_token_id` of the generation settings, and of the model's config.json.
 std::set<int32_t> stated_stop_tokens(const Tokenizer::Files& files, const std::optional<fs::path>& model_folder);
 std::optional<std::string> stated_chat_template(const Tokenizer::Files& files);

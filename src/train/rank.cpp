@@ -7,7 +7,7 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "base/process/build_id.h"
+#include "base/hash.h"
 #include "base/text.h"
 #include "config/run_identity.h"
 #include "kernels/devices.h"

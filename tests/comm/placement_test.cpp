@@ -1,7 +1,6 @@
 #include "comm/launch/placement.h"
 
 #include "base/error.h"
-#include "comm/launch/slurm.h"
 #include "tests/support/catch.h"
 
 namespace trainer {

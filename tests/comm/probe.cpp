@@ -19,7 +19,6 @@
 #include "base/error.h"
 #include "base/process/signals.h"
 #include "comm/job.h"
-#include "comm/launch/spawn.h"
 #include "comm/nccl_settings.h"
 #include "kernels/devices.h"
 

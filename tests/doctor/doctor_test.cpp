@@ -48,7 +48,7 @@ TEST_CASE("collectives that lose a rank's part are caught") {
         std::map<std::string, int64_t>{{"all_reduce", 200'000}, {"reduce_scatter", 100'000}, {"all_gather", 100'000}});
 }
 
-TEST_CASE("a rank's binding is judged by its share of the cores") {
+TEST_CASE("a rank's binding is checked against its share of the cores") {
   const auto advice = [](const Binding& binding) { return check_binding(binding).advice; };
   CHECK(advice({{0, 1, 2, 3}, 8, 4, 4, 2, "mpirun"}).empty());
   CHECK(advice({{3}, 8, 1, 1, 8, "mpirun"}).empty());

@@ -68,7 +68,7 @@ class Witness {
 
   std::string path() const { return folder_.path() / "pipe"; }
   bool hangs_up(int milliseconds = 60000) const {
-    pollfd pipe{descriptor_, POLLIN};
+    pollfd pipe{descriptor_, POLLIN, 0};
     return ::poll(&pipe, 1, milliseconds) == 1 && (pipe.revents & POLLHUP) != 0;
   }
 

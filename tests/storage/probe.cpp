@@ -86,7 +86,8 @@ class Probe {
     } else if (command == "open") {
       const CacheOptions cache{words.at(3), std::stoll(words.at(4)),
                                std::chrono::milliseconds(std::stoll(words.at(5)))};
-      return describe(readers_.insert_or_assign(words.at(1), MdsReader(words.at(2), cache)).first->second);
+      return describe(
+          *readers_.insert_or_assign(words.at(1), std::make_unique<MdsReader>(words.at(2), cache)).first->second);
     } else if (command == "close") {
       readers_.erase(words.at(1));
     } else if (command == "join") {
@@ -94,7 +95,7 @@ class Probe {
     } else if (command == "held") {
       return held_.at(0).integers();
     } else {
-      return run_on(readers_.at(words.at(1)), command, std::span(words).subspan(2));
+      return run_on(*readers_.at(words.at(1)), command, std::span(words).subspan(2));
     }
     return nullptr;
   }
@@ -118,7 +119,7 @@ class Probe {
     return nullptr;
   }
 
-  std::map<std::string, MdsReader> readers_;
+  std::map<std::string, std::unique_ptr<MdsReader>> readers_;
   std::vector<MdsValue> held_;
   std::future<Json> started_;
 };

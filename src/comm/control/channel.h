@@ -58,4 +58,8 @@ class Channel {
   std::jthread watchdog_;
 };
 
+// Returns when all ranks have arrived. Throws if rank 0 cannot listen or cannot be found; the absence of any other
+// rank is for the channel's watchdog to report. A stop signal ends the process.
+std::unique_ptr<Channel> meet(const Placement& placement, FailureHandler& failure_handler);
+
 }  // namespace trainer

@@ -7,13 +7,13 @@
 #include "base/error.h"
 #include "base/process/wait.h"
 #include "comm/control/role.h"
-#include "comm/control/startup_watcher.h"
 
 namespace trainer {
 namespace {
 
 // Connections that have not said who they are may outnumber the ranks by this many. Then the oldest is dropped.
 constexpr size_t kSpareConnections = 64;
+constexpr Seconds kHangUpTime{2};
 
 class Hub final : public ChannelRole {
  public:
@@ -46,17 +46,21 @@ class Hub final : public ChannelRole {
     return contributions_.size() == size_ ? complete_gather() : TurnResult{};
   }
 
+  // Gives the last message a moment to arrive. Merely closing a socket that has unread data would reset the connection,
+  // and the message might be lost.
   void hang_up(const Packet& last) override {
-    std::vector<Link*> links;
-    for (auto& [rank, link] : spokes_) {
-      // A frozen rank is told in case it thaws, but not waited for.
-      if (rank == lost_rank_) {
-        link.send_last(frame_of(last));
-      } else {
-        links.push_back(&link);
+    const Frame frame = frame_of(last);
+    for (auto& [rank, link] : spokes_) link.send_last(frame);
+    const Deadline deadline = deadline_in(kHangUpTime);
+    std::vector<pollfd> open;
+    do {
+      open.clear();
+      for (auto& [rank, link] : spokes_) {
+        if (rank == lost_rank_) continue;  // a frozen rank is told in case it thaws, but not waited for
+        while (link.receive()) continue;
+        if (!link.ended()) open.push_back(link.interest());
       }
-    }
-    trainer::hang_up(links, last);
+    } while (!open.empty() && wait_for_any(open, deadline) && Clock::now() < deadline);
   }
 
  private:

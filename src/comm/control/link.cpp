@@ -3,7 +3,7 @@
 #include <sys/socket.h>
 
 #include <algorithm>
-#include <vector>
+#include <span>
 
 #include "comm/control/wire.h"
 
@@ -11,7 +11,6 @@ namespace trainer {
 namespace {
 
 constexpr Seconds kLongestHeartbeat{1};
-constexpr Seconds kHangUpTime{2};
 
 }  // namespace
 
@@ -86,20 +85,6 @@ std::optional<std::string> Link::keep_alive(Seconds elapsed, Seconds timeout, in
 void Link::send_last(Frame frame) {
   closing_ = true;
   send(std::move(frame));
-}
-
-void hang_up(std::span<Link* const> links, const Packet& last) {
-  const Frame frame = frame_of(last);
-  for (Link* link : links) link->send_last(frame);
-  const Deadline deadline = deadline_in(kHangUpTime);
-  std::vector<pollfd> open;
-  do {
-    open.clear();
-    for (Link* link : links) {
-      while (link->receive()) continue;
-      if (!link->ended()) open.push_back(link->interest());
-    }
-  } while (!open.empty() && wait_for_any(open, deadline) && Clock::now() < deadline);
 }
 
 }  // namespace trainer

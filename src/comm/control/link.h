@@ -6,7 +6,6 @@
 #include <limits>
 #include <memory>
 #include <optional>
-#include <span>
 #include <string>
 
 #include "comm/control/socket.h"
@@ -76,9 +75,5 @@ class Link {
   Seconds silence_{0};
   Seconds since_heartbeat_{0};
 };
-
-// Sends the last message on all links and gives it a moment to arrive. Merely closing a socket that has unread data
-// would reset the connection, and the message might be lost.
-void hang_up(std::span<Link* const> links, const Packet& last);
 
 }  // namespace trainer

@@ -1,14 +1,15 @@
-#include "comm/control/rendezvous.h"
-
+// Brings the ranks of a job together.
 #include <algorithm>
-#include <random>
+#include <condition_variable>
+#include <mutex>
 #include <sstream>
 #include <system_error>
 #include <thread>
 
 #include "base/error.h"
+#include "base/process/signals.h"
+#include "base/process/wait.h"
 #include "comm/control/channel.h"
-#include "comm/control/startup_watcher.h"
 #include "comm/launch/launcher_store.h"
 
 namespace trainer {
@@ -18,6 +19,9 @@ namespace {
 constexpr Seconds kConnectTime{5};
 constexpr Seconds kShortestPause{0.001};
 constexpr Seconds kLongestPause{0.25};
+// Ranks that were started together get this long to meet, so that an early signal stops them all in the usual way.
+constexpr Seconds kTimeToMeet{2};
+constexpr Seconds kTick{0.05};
 
 // Kubernetes' operators may say `localhost` to rank 0 and give the other pods its real name, and through PMIx ranks on
 // other machines learn whatever rank 0 was told. Elsewhere the word keeps a job off the network.
@@ -39,14 +43,6 @@ std::vector<std::string> addresses_of(const std::string& host, const Placement& 
   return guess ? std::vector{*guess} : addresses;
 }
 
-// A pod's name enters the DNS only some time after the pod has started.
-std::vector<std::string> await_addresses(const std::string& host, const Placement& placement, Deadline deadline) {
-  for (;; std::this_thread::sleep_for(kLongestPause)) {
-    std::vector<std::string> addresses = addresses_of(host, placement);
-    if (!addresses.empty() || Clock::now() >= deadline) return addresses;
-  }
-}
-
 Descriptor listen_as(const std::string& host, int port, const Placement& placement, Deadline deadline) {
   std::string problem = fmt::format("the name is not known after {:g} s (TRAINER_TIMEOUT)", placement.timeout.count());
   std::vector<std::string> foreign;
@@ -59,7 +55,10 @@ Descriptor listen_as(const std::string& host, int port, const Placement& placeme
       return Descriptor();
     }
   };
-  const std::vector<std::string> addresses = await_addresses(host, placement, deadline);
+  // A pod's name enters the DNS only some time after the pod has started.
+  std::vector<std::string> addresses;
+  while ((addresses = addresses_of(host, placement)).empty() && Clock::now() < deadline)
+    std::this_thread::sleep_for(kLongestPause);
   for (const std::string& address : addresses) {
     if (address == "0.0.0.0" || address == "::") {
       problem = "that is every interface, not an address of rank 0";
@@ -102,21 +101,19 @@ auto keep_connecting(const char* whom, const MeetingPoint& where, const Placemen
 class Rendezvous {
  public:
   Rendezvous(const Placement& placement, FailureHandler& failure_handler)
-      : placement_(placement),
-        failure_handler_(failure_handler),
-        hub_(placement.meeting),
-        watcher_(placement.rank, failure_handler) {}
+      : placement_(placement), failure_handler_(failure_handler) {}
 
   std::unique_ptr<Channel> meet() {
     if (hub_.store == LauncherStoreKind::kTorchStore) use_torch_store();
     if (hub_.store == LauncherStoreKind::kPmix) use_pmix();
     placement_.rank == 0 ? meet_as_hub() : meet_as_spoke();
+    watcher_ = {};  // it uses the channel
     return std::move(channel_);
   }
 
  private:
   void use_torch_store() {
-    watcher_.await(fmt::format("torchrun's store at {} port {}", hub_.host, hub_.port));
+    await(fmt::format("torchrun's store at {} port {}", hub_.host, hub_.port));
     Descriptor store = keep_connecting("torchrun's store", hub_, placement_, deadline_, std::identity());
     // Where this rank reaches the store from, the others can reach it.
     hub_.host = placement_.on_one_host() ? kLoopback : local_endpoint(store).address;
@@ -126,7 +123,7 @@ class Rendezvous {
   }
 
   void use_pmix() {
-    watcher_.await("the launcher's PMIx server");
+    await("the launcher's PMIx server");
     // Ranks that were told where to meet can do without PMIx, so their job keeps the name that the launcher gave it.
     const bool was_told = !hub_.host.empty() && hub_.port != 0;
     if (!was_told) hub_.job = random_job_name();
@@ -139,7 +136,7 @@ class Rendezvous {
   }
 
   void meet_as_hub() {
-    watcher_.await(fmt::format("the name {} to be known", hub_.host));
+    await(fmt::format("the name {} to be known", hub_.host));
     Descriptor listener =
         hub_.listener >= 0 ? Descriptor(hub_.listener) : listen_as(hub_.host, hub_.port, placement_, deadline_);
     const Endpoint here = local_endpoint(listener);
@@ -150,14 +147,14 @@ class Rendezvous {
 
   void meet_as_spoke() {
     if (store_) {
-      watcher_.await("rank 0 to tell the launcher where it listens");
+      await("rank 0 to tell the launcher where it listens");
       const std::optional<std::string> invitation = store_->look_up(deadline_);
       if (!invitation) throw Error("rank 0 did not arrive within {:g} s (TRAINER_TIMEOUT)", placement_.timeout.count());
       std::istringstream words(*invitation);
       hub_.job.clear();
       std::getline(words >> hub_.host >> hub_.port >> std::ws, hub_.job);
     }
-    watcher_.await(fmt::format("rank 0 at {} port {}", hub_.host, hub_.port));
+    await(fmt::format("rank 0 at {} port {}", hub_.host, hub_.port));
     std::string address;
     std::unique_ptr<ChannelRole> spoke = keep_connecting("rank 0", hub_, placement_, deadline_, [&](Descriptor socket) {
       address = local_endpoint(socket).address;
@@ -168,28 +165,61 @@ class Rendezvous {
   }
 
   void open_channel(const std::string& address, std::unique_ptr<ChannelRole> role) {
-    channel_ = std::make_unique<Channel>(placement_, address, std::move(role), failure_handler_);
-    watcher_.join(*channel_);
+    auto channel = std::make_unique<Channel>(placement_, address, std::move(role), failure_handler_);
+    const std::lock_guard lock(mutex_);
+    awaited_ = "the other ranks";
+    channel_ = std::move(channel);
+  }
+
+  // Sets what the watcher's messages say after "waiting for".
+  void await(std::string what) {
+    const std::lock_guard lock(mutex_);
+    awaited_ = std::move(what);
+  }
+
+  // A stop signal ends the process with status 128 + signal, and once there is a channel the ranks that have met too.
+  // This has a thread of its own, because a name lookup or a call of PMIx cannot be cut short.
+  void watch(const std::stop_token& stop) {
+    const Deadline speaks = deadline_in(kSilentWait);
+    std::condition_variable_any sleeper;
+    std::unique_lock lock(mutex_);
+    std::string said;
+    const auto over = [&] { return stop.stop_requested(); };
+    for (Deadline next = deadline_in(kTimeToMeet); !sleeper.wait_until(lock, stop, next, over);
+         next = deadline_in(kTick)) {
+      try {
+        throw_if_asked_to_stop("waiting for " + awaited_);
+      } catch (const Error& error) {
+        const int status = stop_signal() != 0 ? exit_status(error) : 0;
+        remove_stop_file();
+        if (channel_) channel_->fail(Blame::kCause, status, error.what());
+        failure_handler_.exit({status, error.what(), /*is_only_printer=*/false});
+      }
+      // The hub speaks for rank 0, as it knows who is absent.
+      const bool hub_speaks = placement_.rank == 0 && channel_;
+      if (Clock::now() < speaks || hub_speaks || said == awaited_) continue;
+      note(fmt::format("rank {} is waiting for {}", placement_.rank, awaited_));
+      said = awaited_;
+    }
   }
 
   const Placement& placement_;
   FailureHandler& failure_handler_;
   Deadline deadline_ = deadline_in(placement_.timeout);
-  MeetingPoint hub_;
+  MeetingPoint hub_ = placement_.meeting;
   std::unique_ptr<LauncherStore> store_;
+
+  std::mutex mutex_;  // for changing these two, which the watcher reads
+  std::string awaited_ = "the other ranks";
   std::unique_ptr<Channel> channel_;
-  StartupWatcher watcher_;  // last, so that it ends first
+  // Last, so that it ends first.
+  std::jthread watcher_ = start_background_thread([this](const std::stop_token& stop) { watch(stop); });
 };
 
 }  // namespace
 
 std::unique_ptr<Channel> meet(const Placement& placement, FailureHandler& failure_handler) {
   return Rendezvous(placement, failure_handler).meet();
-}
-
-std::string random_job_name() {
-  std::random_device random;
-  return fmt::format("{:08x}{:08x}", random(), random());
 }
 
 }  // namespace trainer

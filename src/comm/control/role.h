@@ -14,6 +14,9 @@
 
 namespace trainer {
 
+// After this long, a rank says what it waits for.
+inline constexpr Seconds kSilentWait{5};
+
 enum class Blame : uint8_t {
   kCause,    // something went wrong on this rank
   kSymptom,  // a collective broke, most likely because something went wrong elsewhere

@@ -15,8 +15,7 @@ namespace trainer {
 template <class T>
 concept WireNumber = std::is_arithmetic_v<T> || std::is_enum_v<T>;
 
-template <WireNumber T>
-void append_packed(std::string& bytes, T number) {
+void append_packed(std::string& bytes, WireNumber auto number) {
   bytes.append(reinterpret_cast<const char*>(&number), sizeof number);
 }
 
@@ -25,8 +24,7 @@ inline void append_packed(std::string& bytes, std::string_view text) {
   bytes.append(text);
 }
 
-template <class... Values>
-std::string pack(const Values&... values) {
+std::string pack(const auto&... values) {
   std::string bytes;
   (append_packed(bytes, values), ...);
   return bytes;

@@ -6,13 +6,15 @@
 #include <charconv>
 #include <climits>
 #include <cstdlib>
+#include <fstream>
+#include <random>
+#include <sstream>
 #include <string_view>
 
 #include "base/error.h"
 #include "base/hash.h"
 #include "comm/control/socket.h"
 #include "comm/launch/launcher_store.h"
-#include "comm/launch/slurm.h"
 
 namespace trainer {
 namespace {
@@ -159,9 +161,31 @@ Placement under_srun(const Variables& variables) {
   return placement;
 }
 
+// Nothing if there is no such process, as in a container that has process ids of its own.
+std::optional<bool> has_terminal(const std::string& process) {
+  std::string status;
+  if (!std::getline(std::ifstream("/proc/" + process + "/stat"), status)) return std::nullopt;
+  std::istringstream fields(status.substr(status.rfind(')') + 1));
+  std::string state, parent, group, session, terminal;
+  fields >> state >> parent >> group >> session >> terminal;
+  return terminal != "0";
+}
+
+// True in the shell of `salloc` or `srun --pty`. It has the variables of a task, but no other task runs its commands.
+bool in_interactive_shell(const Variables& variables) {
+  constexpr std::string_view kInteractiveStep = "4294967290";
+  if (variables["SLURM_STEP_ID"] == kInteractiveStep) return true;
+  if (!variables.has("SLURM_PTY_PORT") || variables["SLURM_PROCID"] != "0") return false;
+  const std::string task = variables["SLURM_TASK_PID"];
+  if (task.empty()) return true;
+  // A shell gives each command a process group of its own. In the task's group, this is what `srun --pty` launched.
+  if (task == std::to_string(getpgrp())) return false;
+  // The tasks of an srun that is typed into such a shell inherit SLURM_PTY_PORT, but have no terminal.
+  return has_terminal(task).value_or(has_terminal("self").value_or(true));
+}
+
 // Launchers nest, and a process inherits the variables of the outer ones, so the likely innermost is asked first.
-std::optional<Placement> ask_launchers(const Environment& environment) {
-  const Variables variables(environment);
+std::optional<Placement> ask_launchers(const Variables& variables) {
   // A batch script has a SLURM_PROCID too, though no other task is running. Only srun sets the step's size.
   const bool in_slurm_step = variables.has(kSlurm.world_size);
   if (variables.has(kSpawned.rank)) return under_nproc(variables);
@@ -169,7 +193,7 @@ std::optional<Placement> ask_launchers(const Environment& environment) {
   if (variables.has(kOpenMpi.rank)) return under_open_mpi(variables);
   // `srun --mpi=pmi2` sets PMI_RANK as well, but no local rank.
   if (variables.has(kMpich.rank) && (variables.has(kMpich.local_rank) || !in_slurm_step)) return under_mpich(variables);
-  if (in_slurm_step) return in_interactive_shell(environment) ? std::nullopt : std::optional(under_srun(variables));
+  if (in_slurm_step) return in_interactive_shell(variables) ? std::nullopt : std::optional(under_srun(variables));
   // A script that forgot RANK would otherwise start several jobs of one rank, all writing to the same place.
   if (variables.has(kTorch.world_size) && variables[kTorch.world_size] != "1") variables.required(kTorch.rank);
   return std::nullopt;
@@ -177,13 +201,12 @@ std::optional<Placement> ask_launchers(const Environment& environment) {
 
 }  // namespace
 
-std::optional<Placement> find_placement() { return find_placement(current_environment()); }
-
 std::optional<Placement> find_placement(const Environment& environment) {
-  std::optional<Placement> placement = ask_launchers(environment);
+  const Variables variables(environment);
+  std::optional<Placement> placement = ask_launchers(variables);
   if (!placement) return std::nullopt;
   placement->timeout = read_timeout(environment);
-  placement->in_pod = Variables(environment).has("KUBERNETES_SERVICE_HOST");
+  placement->in_pod = variables.has("KUBERNETES_SERVICE_HOST");
   return placement;
 }
 
@@ -206,6 +229,11 @@ Seconds read_timeout(const Environment& environment) {
     throw InputError("the environment variable TRAINER_TIMEOUT is \"{}\", but must be from 1 to 1e9 seconds", text);
   }
   return Seconds(seconds);
+}
+
+std::string random_job_name() {
+  std::random_device random;
+  return fmt::format("{:08x}{:08x}", random(), random());
 }
 
 Environment spawned_variables(int rank, int world_size, const MeetingPoint& meeting) {
@@ -235,6 +263,18 @@ std::string first_host(const std::string& node_list) {
   }
   if (host.empty()) throw malformed();
   return host;
+}
+
+bool slurm_hides_peers(const Environment& environment, int ranks_on_host) {
+  const Variables variables(environment);
+  const auto holds = [&](const char* name, std::string_view part) {
+    return variables[name].find(part) != std::string::npos;
+  };
+  // The ranks that one task starts, by --nproc or torchrun, all see that task's GPUs.
+  const std::optional<Placement> placement = find_placement(environment);
+  if (ranks_on_host < 2 || !placement || placement->launcher != "srun") return false;
+  if (holds("SLURM_GPU_BIND", "none") || holds("SLURM_TRES_BIND", "gpu:none")) return false;
+  return variables.has("SLURM_GPUS_PER_TASK") || holds("SLURM_TRES_PER_TASK", "gpu");
 }
 
 }  // namespace trainer

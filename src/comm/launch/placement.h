@@ -38,18 +38,25 @@ struct Placement {
   bool on_one_host() const { return local_size == world_size; }
 };
 
+Environment current_environment();
+
 // All values come from one launcher, the innermost; nullopt if there is none.
 // Throws InputError, which names the variable, if a value is bad or missing.
-std::optional<Placement> find_placement();
-std::optional<Placement> find_placement(const Environment& environment);
-
-Environment current_environment();
+std::optional<Placement> find_placement(const Environment& environment = current_environment());
 Seconds read_timeout(const Environment& environment);
 
+std::string random_job_name();
 // The variables from which a child of --nproc reads its placement.
 Environment spawned_variables(int rank, int world_size, const MeetingPoint& meeting);
 
 // The first name in a Slurm node list such as "gpu[07-09,12],login".
 std::string first_host(const std::string& node_list);
+
+// True if each task is shown only its own GPUs, and there are other ranks on the host whose GPUs NCCL would need.
+bool slurm_hides_peers(const Environment& environment, int ranks_on_host);
+
+inline constexpr const char* kHiddenPeers =
+    "Slurm's --gpus-per-task hides the other ranks' GPUs, so NCCL may fail or do without NVLink";
+inline constexpr const char* kHiddenPeersRemedy = "ask for the GPUs with --gpus-per-node";
 
 }  // namespace trainer

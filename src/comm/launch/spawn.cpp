@@ -1,5 +1,4 @@
-#include "comm/launch/spawn.h"
-
+// The built-in launcher, --nproc.
 #include <fcntl.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -14,8 +13,8 @@
 
 #include "base/error.h"
 #include "base/process/signals.h"
-#include "comm/control/rendezvous.h"
 #include "comm/control/socket.h"
+#include "comm/job.h"
 #include "comm/launch/cores.h"
 #include "comm/launch/placement.h"
 

@@ -1,5 +1,4 @@
-#include "data/formats/bin.h"
-
+// The three kinds of .bin files of token ids.
 #include <algorithm>
 #include <array>
 #include <cctype>

@@ -1,10 +1,10 @@
-#include "data/formats/foreign_ids.h"
-
+// Finds ids that another tokenizer has made.
 #include <map>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
 #include "base/json.h"
+#include "data/formats/source_files.h"
 
 namespace trainer {
 namespace {

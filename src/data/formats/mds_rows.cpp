@@ -1,4 +1,5 @@
-#include "data/formats/mds_rows.h"
+// Rows of token ids in an MDS data set.
+#include <algorithm>
 
 #include "base/error.h"
 #include "data/formats/mds_source.h"

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <algorithm>
-
 #include "data/source.h"
 #include "storage/mds/reader.h"
 
@@ -31,12 +29,12 @@ class MdsSource : public Base {
   }
 
   void add_files_of(int64_t index, WatchedFiles& files) const final {
-    if (!reader_->local_files().empty()) files.insert(&reader_->local_files()[shard_with(index)]);
+    if (!reader_->local_files().empty()) files.insert(&reader_->local_files()[reader_->shard_with(index)]);
   }
 
   void prefetch(const std::vector<int64_t>& indices) const final {
     std::vector<int64_t> shards = indices;
-    for (int64_t& index : shards) index = shard_with(index);
+    for (int64_t& index : shards) index = reader_->shard_with(index);
     reader_->prefetch(std::move(shards));
   }
 
@@ -44,12 +42,10 @@ class MdsSource : public Base {
   const MdsReader& reader() const { return *reader_; }
 
  private:
-  int64_t shard_with(int64_t index) const {
-    const std::span<const int64_t> starts = reader_->shard_starts();
-    return std::ranges::upper_bound(starts, index) - starts.begin() - 1;
-  }
-
   std::shared_ptr<const MdsReader> reader_;
 };
+
+// An MDS data set whose samples are token ids. They are read from its shards as they are needed.
+std::unique_ptr<TokenSource> open_mds_rows(std::shared_ptr<const MdsReader> mds, const ReadContext& context);
 
 }  // namespace trainer

@@ -6,24 +6,16 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "base/url.h"
-#include "data/formats/bin.h"
-#include "data/formats/file_census.h"
-#include "data/formats/foreign_ids.h"
-#include "data/formats/mds_rows.h"
+#include "data/formats/id_array.h"
+#include "data/formats/mds_source.h"
 #include "data/formats/npy.h"
+#include "data/formats/record.h"
 #include "data/sampling/long_rows.h"
 #include "storage/mds/reader.h"
 #include "tokenize/tokenizer_files.h"
 
 namespace trainer {
 namespace {
-
-struct BinaryFormat {
-  std::string_view extension;
-  std::unique_ptr<TokenSource> (*open)(const fs::path&, const ReadContext&);
-};
-
-constexpr BinaryFormat kBinaryFormats[] = {{".npy", open_npy}, {".bin", open_bin}};
 
 // These hold training data. Passing one over, or reading it as text, would quietly train on the wrong thing.
 constexpr std::string_view kRefusedExtensions[] = {".bz2", ".xz", ".zip",   ".tar",    ".tgz",
@@ -98,10 +90,10 @@ FileKind::Form SourceFiles::add_file(const fs::path& path, const std::string& en
   if (std::ranges::count(kRefusedExtensions, extension) > 0) {
     throw InputError("{}: {} files cannot be read; {}", path.string(), extension, kWhatIsRead);
   }
-  if (const auto* format = std::ranges::find(kBinaryFormats, extension, &BinaryFormat::extension);
-      format != std::end(kBinaryFormats)) {
+  if (extension == ".npy" || extension == ".bin") {
     if (lower_case(path.extension().string()) != extension) throw InputError("{}: decompress it first", path.string());
-    rows_.push_back({path, [=](const TokenCache&, const ReadContext& context) { return format->open(path, context); },
+    const auto open_format = extension == ".npy" ? open_npy : open_bin;
+    rows_.push_back({path, [=](const TokenCache&, const ReadContext& context) { return open_format(path, context); },
                      /*is_mds=*/false, /*is_bare_ids=*/true});
     return Form::kRecords;
   }

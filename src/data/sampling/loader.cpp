@@ -2,7 +2,6 @@
 
 #include <utility>
 
-#include "base/error.h"
 #include "base/process/wait.h"
 #include "base/random.h"
 

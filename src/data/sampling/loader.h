@@ -16,8 +16,6 @@ class Loader {
   // Without `shuffle`, every pass over a source is in its own order.
   Loader(const Mixture& mixture, const std::optional<Shuffle>& shuffle)
       : mixture_(mixture), shuffle_(shuffle), passes_(mixture.sources().size()) {}
-  Loader(const Loader&) = delete;
-  Loader& operator=(const Loader&) = delete;
   ~Loader();
 
   // The batch is the caller's to change, until the next call. `following` is what that call will ask for.

@@ -5,7 +5,6 @@
 #include "base/error.h"
 #include "base/progress.h"
 #include "base/text.h"
-#include "data/sampling/selection.h"
 
 namespace trainer {
 

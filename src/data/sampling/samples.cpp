@@ -1,6 +1,5 @@
 #include "data/sampling/samples.h"
 
-#include <algorithm>
 #include <numeric>
 #include <set>
 

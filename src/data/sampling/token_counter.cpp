@@ -13,8 +13,7 @@ TokenCounter::TokenCounter(const Mixture& mixture, const std::optional<Shuffle>&
     if (lengths_.back() || samples.rows().knows_lengths()) continue;
     throw InputError(
         "tokens cannot be counted ahead for generated text, or for remote or compressed rows of unequal lengths; give "
-        "this "
-        "length in steps, samples or epochs");
+        "this length in steps, samples or epochs");
   }
 }
 

@@ -1,5 +1,4 @@
-#include "data/tabular/csv_examples.h"
-
+// Examples in a CSV file.
 #include <fmt/ranges.h>
 
 #include <nlohmann/json.hpp>
@@ -8,7 +7,7 @@
 #include "base/progress.h"
 #include "data/formats/text_reader.h"
 #include "data/tabular/csv_layout.h"
-#include "data/tabular/csv_totals.h"
+#include "data/tabular/example_source.h"
 #include "data/tabular/number_text.h"
 #include "storage/numbers.h"
 

@@ -1,7 +1,6 @@
 #include "data/tabular/csv_layout.h"
 
 #include <algorithm>
-#include <set>
 
 #include "base/error.h"
 #include "data/tabular/number_text.h"

@@ -1,10 +1,10 @@
-#include "data/tabular/csv_totals.h"
-
+// Finds the rows of a table that sum up others.
 #include <algorithm>
 #include <cctype>
 #include <cmath>
 
 #include "base/text.h"
+#include "data/tabular/csv_layout.h"
 #include "data/tabular/number_text.h"
 
 namespace trainer {

@@ -2,12 +2,15 @@
 #pragma once
 
 #include <set>
+#include <span>
 
 #include "data/tabular/example_schema.h"
 #include "data/tabular/examples.h"
 #include "data/tabular/labels.h"
 
 namespace trainer {
+
+class MdsReader;
 
 struct ExampleRules {
   bool label_is_class() const { return shape.label_is_class || !options.classes.empty(); }
@@ -60,5 +63,19 @@ class ExampleSource : public Source {
   std::shared_ptr<const LabelCoding> coding_;
   float largest_input_ = 0;
 };
+
+// Whether it is an IDX or .npy file. That goes by its first bytes, since IDX files have no extension of their own.
+bool is_array_file(const fs::path& path);
+// An IDX or .npy file of inputs, and another with a row for each of their labels.
+std::unique_ptr<ExampleSource> open_array_examples(const fs::path& inputs, const std::optional<fs::path>& labels,
+                                                   const ExampleRules& rules);
+
+// A table with an example in each row. All of it is read at once, and held as float32.
+std::unique_ptr<ExampleSource> open_csv_examples(const fs::path& path, const ExampleRules& rules,
+                                                 std::span<const ColumnRoles> known, std::vector<std::string>& notes);
+
+// An MDS data set, not empty, whose columns are arrays and scalars. They are read from its shards as they are needed.
+std::unique_ptr<ExampleSource> open_mds_examples(std::shared_ptr<const MdsReader> mds, const ExampleRules& rules,
+                                                 std::span<const ColumnRoles> known, std::vector<std::string>& notes);
 
 }  // namespace trainer

@@ -5,11 +5,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "base/url.h"
-#include "data/corpus_listing.h"
-#include "data/tabular/array_examples.h"
-#include "data/tabular/array_file.h"
-#include "data/tabular/csv_examples.h"
-#include "data/tabular/mds_examples.h"
+#include "data/tabular/example_source.h"
 #include "storage/mds/reader.h"
 
 namespace trainer {
@@ -47,7 +43,7 @@ Listing list_examples(const DataOptions::Entry& entry) {
                      counted(std::ssize(listing.labels), "file"));
   }
   for (const fs::path& path : listing.files) {
-    if (!ArrayFile::is_at(path)) refuse_path(path);
+    if (!is_array_file(path)) refuse_path(path);
   }
   return listing;
 }
@@ -92,7 +88,7 @@ class ExampleOpener {
   }
 
   std::unique_ptr<ExampleSource> open_file(const fs::path& path) const {
-    if (ArrayFile::is_at(path)) return open_array_examples(path, std::nullopt, rules_);
+    if (is_array_file(path)) return open_array_examples(path, std::nullopt, rules_);
     for (const auto& [extension, advice] : kRefusedFormats) {
       if (extension_of(path) != extension) continue;
       throw InputError("{}: examples cannot be read from a {} file; {}", path.string(), extension, advice);
@@ -114,11 +110,15 @@ class ExampleOpener {
   std::vector<ColumnRoles> known_;
 };
 
+std::vector<ExampleFile> files_of(const std::vector<EntryFiles>& entries) {
+  std::vector<ExampleFile> all;
+  for (const EntryFiles& files : entries) all.insert(all.end(), files.begin(), files.end());
+  return all;
+}
+
 std::vector<std::string> class_names_in(const std::vector<EntryFiles>& entries) {
   std::set<std::string> names;
-  for (const EntryFiles& files : entries) {
-    for (const ExampleFile& file : files) names.merge(file.source->class_names());
-  }
+  for (const ExampleFile& file : files_of(entries)) names.merge(file.source->class_names());
   return {names.begin(), names.end()};
 }
 
@@ -209,8 +209,7 @@ void refuse_mixed_scales(const std::optional<ExampleSchema>& of_model, const std
   if (!first_of_type.contains(InputType::kBytes) || !first_of_type.contains(InputType::kNumbers)) return;
   throw InputError(
       "data.divide_by: {} has bytes, which are divided by 255, and {} has other numbers beyond 1, which are not. If "
-      "both "
-      "are on one scale, set it to {} for all",
+      "both are on one scale, set it to {} for all",
       first_of_type[InputType::kBytes], first_of_type[InputType::kNumbers], of_model ? of_model->divisor() : 255);
 }
 
@@ -226,12 +225,6 @@ void refuse_constant_label(const std::vector<ExampleFile>& files) {
   throw InputError(
       "data.train: {} is the same in every example, so it is hardly the label; name that in data.label_column",
       files.front().source->columns().labels.front().describe());
-}
-
-std::vector<ExampleFile> files_of(const std::vector<EntryFiles>& entries) {
-  std::vector<ExampleFile> all;
-  for (const EntryFiles& files : entries) all.insert(all.end(), files.begin(), files.end());
-  return all;
 }
 
 ExampleSchema schema_of(const std::vector<ExampleFile>& train, const ExampleOptions& options,

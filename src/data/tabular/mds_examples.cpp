@@ -1,10 +1,10 @@
-#include "data/tabular/mds_examples.h"
-
+// Examples in an MDS data set.
 #include <algorithm>
 
 #include "base/error.h"
 #include "data/formats/mds_source.h"
 #include "data/tabular/columns.h"
+#include "data/tabular/example_source.h"
 #include "data/tabular/number_text.h"
 
 namespace trainer {

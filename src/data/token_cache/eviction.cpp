@@ -1,5 +1,4 @@
-#include "data/token_cache/eviction.h"
-
+// Claims on files of the token cache, and the removal of the others.
 #include <fcntl.h>
 #include <sys/stat.h>
 
@@ -11,7 +10,8 @@
 #include <vector>
 
 #include "base/error.h"
-#include "data/own_files.h"
+#include "data/listing.h"
+#include "data/token_cache/token_file.h"
 #include "storage/lock_file.h"
 
 namespace trainer {

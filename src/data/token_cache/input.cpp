@@ -1,5 +1,4 @@
-#include "data/token_cache/input.h"
-
+// Cuts an input into tasks of tokenizing.
 #include <algorithm>
 
 #include "base/arithmetic.h"
@@ -7,6 +6,7 @@
 #include "base/text.h"
 #include "data/formats/record.h"
 #include "data/formats/text_reader.h"
+#include "data/token_cache/token_cache.h"
 #include "storage/mds/reader.h"
 
 namespace trainer {

@@ -10,7 +10,6 @@
 #include "base/process/wait.h"
 #include "base/progress.h"
 #include "base/text.h"
-#include "data/token_cache/eviction.h"
 #include "storage/remove_at_exit.h"
 
 namespace trainer {

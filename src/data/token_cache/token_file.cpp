@@ -3,9 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "base/error.h"
 #include "data/formats/id_array.h"
-#include "data/token_cache/eviction.h"
 
 namespace trainer {
 namespace {

@@ -1,6 +1,9 @@
 // A file of the token cache: a stream of ids, or rows with an index, and then a trailer that says which.
 #pragma once
 
+#include <memory>
+
+#include "base/files.h"
 #include "data/source.h"
 
 namespace trainer {
@@ -43,5 +46,15 @@ class TokenFileWriter {
 // Null unless the file is there, is whole and has that stamp.
 std::unique_ptr<TokenSource> open_token_file(const fs::path& path, const std::string& stamp,
                                              const ReadContext& context);
+
+// The next two keep the cache within a size, without taking a file from a job. Claims are locks, so a process that dies
+// leaves none behind. Where there are no locks, nothing is removed.
+
+// Marks a file of the cache as just used, and keeps it there while the result lives. It need not exist yet.
+std::shared_ptr<const void> claim_token_file(const fs::path& path);
+
+// Removes files that nobody claims, the least recently used first, until the rest fit. Call it once the run has opened
+// all that it needs.
+void trim_token_cache(const fs::path& folder, int64_t limit_bytes);
 
 }  // namespace trainer

@@ -59,33 +59,28 @@ class OpenSslHash : public Checksum {
   std::unique_ptr<EVP_MD_CTX, decltype(&EVP_MD_CTX_free)> context_{EVP_MD_CTX_new(), EVP_MD_CTX_free};
 };
 
-template <class Hash>
-std::unique_ptr<Checksum> xxhash() {
-  return std::make_unique<Hash>();
+template <class Hash, auto... Method>
+std::unique_ptr<Checksum> make() {
+  return std::make_unique<Hash>(Method()...);
 }
 
-template <auto Method>
-std::unique_ptr<Checksum> openssl() {
-  return std::make_unique<OpenSslHash>(Method());
-}
-
-constexpr Checksum::Algorithm kAlgorithms[] = {{"xxh128", xxhash<Xxh128>},
-                                               {"xxh3_128", xxhash<Xxh128>},
-                                               {"xxh3_64", xxhash<Xxh3>},
-                                               {"xxh64", xxhash<Xxh64>},
-                                               {"xxh32", xxhash<Xxh32>},
-                                               {"sha1", openssl<EVP_sha1>},
-                                               {"sha256", openssl<EVP_sha256>},
-                                               {"sha224", openssl<EVP_sha224>},
-                                               {"blake2b", openssl<EVP_blake2b512>},
-                                               {"sha512", openssl<EVP_sha512>},
-                                               {"sha384", openssl<EVP_sha384>},
-                                               {"md5", openssl<EVP_md5>},
-                                               {"blake2s", openssl<EVP_blake2s256>},
-                                               {"sha3_224", openssl<EVP_sha3_224>},
-                                               {"sha3_256", openssl<EVP_sha3_256>},
-                                               {"sha3_384", openssl<EVP_sha3_384>},
-                                               {"sha3_512", openssl<EVP_sha3_512>}};
+constexpr Checksum::Algorithm kAlgorithms[] = {{"xxh128", make<Xxh128>},
+                                               {"xxh3_128", make<Xxh128>},
+                                               {"xxh3_64", make<Xxh3>},
+                                               {"xxh64", make<Xxh64>},
+                                               {"xxh32", make<Xxh32>},
+                                               {"sha1", make<OpenSslHash, EVP_sha1>},
+                                               {"sha256", make<OpenSslHash, EVP_sha256>},
+                                               {"sha224", make<OpenSslHash, EVP_sha224>},
+                                               {"blake2b", make<OpenSslHash, EVP_blake2b512>},
+                                               {"sha512", make<OpenSslHash, EVP_sha512>},
+                                               {"sha384", make<OpenSslHash, EVP_sha384>},
+                                               {"md5", make<OpenSslHash, EVP_md5>},
+                                               {"blake2s", make<OpenSslHash, EVP_blake2s256>},
+                                               {"sha3_224", make<OpenSslHash, EVP_sha3_224>},
+                                               {"sha3_256", make<OpenSslHash, EVP_sha3_256>},
+                                               {"sha3_384", make<OpenSslHash, EVP_sha3_384>},
+                                               {"sha3_512", make<OpenSslHash, EVP_sha3_512>}};
 
 }  // namespace
 

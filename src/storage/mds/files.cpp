@@ -2,12 +2,11 @@
 
 #include <unistd.h>
 
-#include <algorithm>
-
+#include "base/error.h"
 #include "base/hash.h"
 #include "base/text.h"
 #include "base/url.h"
-#include "storage/errors.h"
+#include "storage/compression.h"
 #include "storage/mds/checksum.h"
 #include "storage/remote/download.h"
 #include "storage/waiting.h"
@@ -115,7 +114,8 @@ class ShardExpander {
 
 }  // namespace
 
-bool MdsFiles::is_local_index_at(const fs::path& location) {
+bool MdsFiles::is_at(const std::string& location) {
+  if (is_url(location)) return true;
   const fs::path path = index_path(location);
   std::error_code missing;
   if (path.filename() != kMdsIndexName || !fs::is_regular_file(path, missing)) return false;
@@ -147,7 +147,7 @@ std::string MdsFiles::download_whole(const Request& request, std::string& text) 
     check_index_size(std::ssize(text) + std::ssize(bytes), request.name);
     text += bytes;
   };
-  with_retries(kIndexAttempts, patience_, {}, nullptr, [&] {
+  with_retries(kIndexAttempts, patience_, {}, RetryBudget{}, [&] {
     text.clear();
     version = download(request, append, patience_, {});
   });
@@ -168,6 +168,21 @@ std::optional<std::string> MdsFiles::file_beside(const std::string& name) const 
 void MdsFiles::read_index(std::string_view text, const std::string& origin) {
   shards_ = parse_mds_index(text, origin);
   index_digest_ = Hasher().add(text).digest();
+  for (const MdsShardEntry& shard : shards_) starts_.push_back(size() + shard.samples);
+}
+
+const std::vector<std::string>& MdsFiles::column_names() const {
+  static const std::vector<std::string> none;
+  return shards_.empty() ? none : shards_.front().columns->names;
+}
+
+void MdsFiles::stamp(Hasher& hasher) const {
+  identify(hasher);
+  for (const MdsShardEntry& shard : shards_) hasher.add(static_cast<int64_t>(cache_key(shard)));
+}
+
+bool MdsFiles::has_hashes() const {
+  return std::ranges::none_of(shards_, [](const MdsShardEntry& shard) { return shard.raw.digest.empty(); });
 }
 
 std::string MdsFiles::name_of(const MdsFile& file) const {
@@ -213,8 +228,9 @@ void MdsFiles::verify(const MdsShardEntry& shard, const fs::path& path) {
 void MdsFiles::copy(const MdsShardEntry& shard, File& target, const std::stop_token& stop) const {
   if (remote_) {
     const Request request = remote_->request(shard.stored().name);
-    const RetryBudget budget(mark_beside(target, request), opened_, patience_);
-    return with_retries(kShardAttempts, patience_, stop, &budget, [&] {
+    const RetryBudget budget{mark_beside(target, request),
+                             std::max(opened_, fs::file_time_type::clock::now() - patience_)};
+    return with_retries(kShardAttempts, patience_, stop, budget, [&] {
       ShardExpander expander(shard, request.name, target, stop);
       const ByteSink expand = [&](std::string_view bytes) { expander.add(bytes); };
       download(request, expand, patience_, stop);

@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "storage/decoder.h"
+#include "storage/compression.h"
 
 namespace trainer {
 

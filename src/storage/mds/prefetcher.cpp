@@ -4,15 +4,9 @@
 #include <chrono>
 
 namespace trainer {
-namespace {
-
-// One connection rarely fills the line, and many would slow the most urgent shard.
-constexpr size_t kThreads = 4;
-constexpr std::chrono::seconds kPause{1};
-
-}  // namespace
 
 void Prefetcher::replace_list(std::span<const int64_t> shards) {
+  constexpr size_t kThreads = 4;  // one connection rarely fills the line, and many would slow the most urgent shard
   // A run may go through more data sets than it can have threads. These end once the mutex is free.
   std::vector<std::jthread> idle;
   const std::scoped_lock lock(mutex_);
@@ -27,6 +21,7 @@ void Prefetcher::replace_list(std::span<const int64_t> shards) {
 }
 
 void Prefetcher::work(const std::stop_token& stop) {
+  constexpr std::chrono::seconds kPause{1};
   std::unique_lock lock(mutex_);
   while (list_replaced_.wait(lock, stop, [this] { return !list_.empty(); }) && !stop.stop_requested()) {
     const int64_t shard = list_.front();

@@ -2,15 +2,18 @@
 #pragma once
 
 #include <cstdint>
+#include <future>
+#include <map>
 #include <memory>
+#include <mutex>
 #include <optional>
-#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "base/watched_file.h"
 #include "storage/cache.h"
+#include "storage/mds/files.h"
+#include "storage/mds/prefetcher.h"
 #include "storage/numbers.h"
 
 namespace trainer {
@@ -46,54 +49,49 @@ struct MdsValue {
 };
 
 // Every const member may be used from many threads at once.
-class MdsReader {
+class MdsReader : public MdsFiles {
  public:
-  // True of any URL, and of a folder with an MDS index.json or that file itself.
-  static bool is_at(const std::string& location);
-
   // Reads only the index.
-  MdsReader(const std::string& location, const CacheOptions& cache);
-  MdsReader(MdsReader&&) noexcept;
-  MdsReader& operator=(MdsReader&&) noexcept;
-  ~MdsReader();
+  MdsReader(const std::string& location, const CacheOptions& options);
 
-  int64_t size() const { return shard_starts().back(); }
-  // The first sample of each shard, then `size()`. A shard may be empty.
-  std::span<const int64_t> shard_starts() const;
-  // The size of a shard once it is expanded.
-  int64_t shard_bytes(int64_t shard) const;
   // Whether any shard has to be downloaded or expanded.
-  bool uses_cache() const;
-  bool is_compressed() const;
-  // The columns that the first shard has.
-  const std::vector<std::string>& column_names() const;
-  // Adds a hash of the index alone, so that all copies of a data set are alike.
-  void identify(Hasher& hasher) const;
-  // Also adds each shard's key in the cache, which changes with the content even where the index does not.
-  void stamp(Hasher& hasher) const;
-  // Whether the index has a hash for each shard. If not, only the next three members can tell two data sets of one
-  // shape apart.
-  bool has_hashes() const;
-  // One for each shard, or none if they are on a server.
-  const std::vector<WatchedFile>& local_files() const;
-  // The address without its secrets, and the ETag and date of the index there. Both are empty for a folder.
-  std::string server() const;
-  const std::string& server_version() const;
-  // A small file that lies beside the index, if there is one.
-  std::optional<std::string> file_beside(const std::string& name) const;
-
+  bool uses_cache() const { return cache_.has_value(); }
   // Waits for the sample's shard if need be.
   MdsSample read(int64_t index) const;
   // Starts fetching these shards, the most urgent first, and returns at once. The list replaces that of the last call.
   // A shard stays in the cache until a later list leaves it out, so pass an empty one when done for a while; that call
   // cannot fail. A shard that cannot be fetched ahead is left to `read`, which tries again and reports the error.
-  void prefetch(std::vector<int64_t> shards) const;
+  void prefetch(std::vector<int64_t> listed) const;
   // From now on, a `read` that has to wait throws instead. Lets the threads that read be joined promptly.
-  void cancel() const;
+  void cancel() const { cancelled_.request_stop(); }
 
  private:
-  class State;
-  std::unique_ptr<State> state_;
+  struct Mapping {
+    std::shared_future<std::shared_ptr<const MdsShard>> shard;
+    int64_t last_use;
+    std::shared_ptr<const void> permit;
+  };
+
+  std::shared_ptr<const MdsShard> mapped(int64_t shard) const;
+  std::shared_ptr<const MdsShard> map(const MdsShardEntry& entry) const;
+  Cache::Item item_for(const MdsShardEntry& entry, const std::stop_token& stop) const;
+  void verify_once(const MdsShardEntry& entry, const fs::path& path) const;
+  bool fetch_ahead(int64_t shard, const std::stop_token& stop) const;
+  void unmap_unlisted(size_t kept) const;
+
+  std::optional<Cache> cache_;
+  mutable std::stop_source cancelled_;
+
+  mutable std::mutex mutex_;
+  mutable std::map<int64_t, Mapping> mappings_;
+  mutable std::map<const MdsShardEntry*, std::string> verified_;  // the stamp that the file had then
+  mutable int64_t uses_ = 0;
+  mutable std::vector<int64_t> prefetch_list_;
+  mutable std::optional<LockFile> wanted_;
+
+  // Last, so that its threads end first.
+  mutable Prefetcher prefetcher_{
+      [this](int64_t shard, const std::stop_token& stop) { return fetch_ahead(shard, stop); }};
 };
 
 }  // namespace trainer

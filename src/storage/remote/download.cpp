@@ -5,12 +5,14 @@
 #include <algorithm>
 #include <cctype>
 #include <exception>
+#include <fstream>
 #include <map>
 #include <memory>
 #include <new>
 
+#include "base/error.h"
 #include "base/text.h"
-#include "storage/errors.h"
+#include "storage/compression.h"
 #include "storage/waiting.h"
 
 namespace trainer {
@@ -32,14 +34,12 @@ std::string first_word(std::string_view text) {
   return {text.begin(), std::ranges::find_if(text, [](unsigned char c) { return std::isalnum(c) == 0 && c != '-'; })};
 }
 
-// The server has said how long to stay away.
-class Busy : public Unavailable {
- public:
-  Busy(const std::string& message, std::chrono::seconds pause) : Unavailable("{}", message), pause_(pause) {}
-  std::chrono::milliseconds pause() const { return pause_; }
+// The server or the network failed, which is worth another try.
+struct Unavailable : Error {
+  explicit Unavailable(const std::string& message, std::chrono::seconds asked = {})
+      : Error("{}", message), pause(asked) {}
 
- private:
-  std::chrono::seconds pause_;
+  std::chrono::milliseconds pause;  // for which the server has asked us to stay away
 };
 
 class Transfer {
@@ -73,8 +73,6 @@ class Transfer {
     if (request.s3 && !keys_.id.empty()) sign(request.s3->region);
     if (curl_multi_add_handle(multi_.get(), easy_.get()) != CURLM_OK) throw std::bad_alloc();
   }
-  Transfer(const Transfer&) = delete;
-  Transfer& operator=(const Transfer&) = delete;
   ~Transfer() { curl_multi_remove_handle(multi_.get(), easy_.get()); }
 
   std::string run(const std::stop_token& stop) {
@@ -173,15 +171,15 @@ class Transfer {
     if (!reason.empty()) message += fmt::format(" ({})", reason);
     if (request_.s3 && (reason == "ExpiredToken" || reason == "TokenRefreshRequired")) {
       request_.s3->key_ring->reread();
-      throw Unavailable("{}; the keys have expired, so keep fresh ones in {}", message,
-                        request_.s3->key_ring->source());
+      throw Unavailable(
+          fmt::format("{}; the keys have expired, so keep fresh ones in {}", message, request_.s3->key_ring->source()));
     }
     // S3 gives its timeout the status of a bad request.
     if (code == 408 || code == 429 || code >= 500 || reason == "RequestTimeout") {
       constexpr curl_off_t kDay = 86'400;
       curl_off_t seconds = 0;
       curl_easy_getinfo(easy_.get(), CURLINFO_RETRY_AFTER, &seconds);
-      throw Busy(message, std::chrono::seconds(std::clamp<curl_off_t>(seconds, 0, kDay)));
+      throw Unavailable(message, std::chrono::seconds(std::clamp<curl_off_t>(seconds, 0, kDay)));
     }
     throw InputError("{}{}", message, advice_on(code));
   }
@@ -200,7 +198,7 @@ class Transfer {
       case CURLE_TOO_MANY_REDIRECTS:
         throw InputError("{}", message);
       default:
-        throw Unavailable("{}", message);
+        throw Unavailable(message);
     }
   }
 
@@ -224,25 +222,39 @@ std::string download(const Request& request, const ByteSink& sink, std::chrono::
   return Transfer(request, sink, patience).run(stop);
 }
 
+bool RetryBudget::is_spent() const {
+  std::error_code missing;
+  const fs::file_time_type marked = fs::last_write_time(mark, missing);
+  return !missing && marked >= since;
+}
+
+void RetryBudget::spend() const {
+  std::ofstream(mark).close();
+  // A file server would date it by its own clock.
+  std::error_code ignored;
+  fs::last_write_time(mark, fs::file_time_type::clock::now(), ignored);
+}
+
 void with_retries(int attempts, std::chrono::milliseconds patience, const std::stop_token& stop,
-                  const RetryBudget* budget, const std::function<void()>& attempt) {
+                  const RetryBudget& budget, const std::function<void()>& attempt) {
   int damaged = 0;
   for (int count = 1;; ++count) {
     std::chrono::milliseconds pause = patience * (1 << count) / 256;
     try {
       attempt();
-      if (budget != nullptr) budget->refill();
+      std::error_code ignored;
+      fs::remove(budget.mark, ignored);
       return;
     } catch (const Damaged&) {
       if (++damaged == kMostAttemptsIfDamaged || count == attempts) throw;
     } catch (const Unavailable& error) {
-      if (count == attempts || (budget != nullptr && budget->is_spent())) {
-        if (budget != nullptr) budget->spend();
+      if (count == attempts || budget.is_spent()) {
+        budget.spend();
         throw Error("{} (tried {}{})", error.what(), counted(count, "time"),
                     count == attempts ? "" : ", and the job's other attempts have failed too");
       }
-      if (const auto* busy = dynamic_cast<const Busy*>(&error); busy != nullptr && busy->pause() > pause) {
-        pause = std::min(busy->pause(), patience * kMostPatiencesAskedFor);
+      if (error.pause > pause) {
+        pause = std::min(error.pause, patience * kMostPatiencesAskedFor);
         if (pause > kLongestSilentPause) {
           note(fmt::format("{}; waiting {} s, as the server asks", error.what(), pause / std::chrono::seconds(1)));
         }

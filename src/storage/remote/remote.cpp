@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <fstream>
 #include <initializer_list>
+#include <map>
 
 #include "base/error.h"
 #include "base/text.h"
@@ -69,11 +71,6 @@ std::shared_ptr<S3KeyRing> s3_key_ring() {
   return ring;
 }
 
-S3Access s3_access() {
-  const std::string region = variable({"AWS_REGION", "AWS_DEFAULT_REGION"}, is_unreserved);
-  return {region.empty() ? "us-east-1" : region, s3_key_ring()};
-}
-
 std::string bucket_url(std::string_view bucket, const std::string& region) {
   const std::string endpoint = variable({"AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "S3_ENDPOINT_URL"}, is_visible);
   if (!endpoint.empty()) {
@@ -91,6 +88,36 @@ std::string bucket_url(std::string_view bucket, const std::string& region) {
 }
 
 }  // namespace
+
+S3Keys S3KeyRing::keys() const {
+  const std::scoped_lock lock(mutex_);
+  return keys_;
+}
+
+bool S3KeyRing::reread() {
+  std::error_code missing;
+  if (!std::filesystem::is_regular_file(file_, missing)) return false;
+  std::map<std::string, std::string> values;
+  std::ifstream file(file_);
+  bool in_profile = false;
+  for (std::string whole; std::getline(file, whole);) {
+    const std::string_view line = trimmed(whole);
+    if (line.starts_with('[')) {
+      in_profile = trimmed(line.substr(1, line.find(']') - 1)) == profile_;
+    } else if (const size_t equals = line.find('='); in_profile && equals != std::string_view::npos) {
+      values[lower_case(trimmed(line.substr(0, equals)))] = trimmed(line.substr(equals + 1));
+    }
+  }
+  S3Keys keys{values["aws_access_key_id"], values["aws_secret_access_key"], values["aws_session_token"]};
+  // These two go into headers.
+  const bool is_plain = std::ranges::all_of(keys.id + keys.session_token, is_visible);
+  if (keys.id.empty() || keys.secret.empty() || !is_plain) return false;
+  const std::scoped_lock lock(mutex_);
+  keys_ = std::move(keys);
+  return true;
+}
+
+std::string S3KeyRing::source() const { return fmt::format("the profile [{}] of {}", profile_, file_.string()); }
 
 RemoteFolder::RemoteFolder(const std::string& location, std::string_view entry_file) {
   folder_.name = as_folder(without_secrets(location), entry_file);
@@ -115,10 +142,10 @@ void RemoteFolder::locate_in_s3(std::string_view bucket_and_prefix) {
     throw InputError("{}: write s3://BUCKET/FOLDER, and put any keys in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
                      folder_.name);
   }
-  const S3Access access = s3_access();
-  folder_.url = bucket_url(bucket, access.region) + percent_encoded(bucket_and_prefix.substr(bucket.size()));
+  const std::string region = variable({"AWS_REGION", "AWS_DEFAULT_REGION"}, is_unreserved);
+  folder_.s3 = S3Access{region.empty() ? "us-east-1" : region, s3_key_ring()};
+  folder_.url = bucket_url(bucket, folder_.s3->region) + percent_encoded(bucket_and_prefix.substr(bucket.size()));
   folder_.ca_bundle = variable({"AWS_CA_BUNDLE"});
-  folder_.s3 = access;
 }
 
 Request RemoteFolder::request(std::string_view file) const {

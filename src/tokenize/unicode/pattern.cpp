@@ -8,6 +8,7 @@
 #include <cctype>
 #include <cstdint>
 #include <new>
+#include <string>
 
 #include "base/error.h"
 #include "base/utf8.h"
@@ -154,7 +155,8 @@ Pattern::Pattern(std::string_view expression) {
   int error = 0;
   PCRE2_SIZE offset = 0;
   code_.reset(pcre2_compile(reinterpret_cast<PCRE2_SPTR>(translated.data()), translated.size(),
-                            PCRE2_UTF | PCRE2_NO_AUTO_CAPTURE, &error, &offset, nullptr));
+                            PCRE2_UTF | PCRE2_NO_AUTO_CAPTURE, &error, &offset, nullptr),
+              pcre2_code_free);
   if (!code_) throw InputError("{}", error_text(error));
   uint32_t matches_nothing = 0;
   pcre2_pattern_info(code_.get(), PCRE2_INFO_MATCHEMPTY, &matches_nothing);
@@ -174,7 +176,5 @@ std::optional<std::string_view> Pattern::find(std::string_view text) const {
   const PCRE2_SIZE* bounds = pcre2_get_ovector_pointer(matcher.data.get());
   return text.substr(bounds[0], bounds[1] - bounds[0]);
 }
-
-void Pattern::Free::operator()(pcre2_code* code) const { pcre2_code_free(code); }
 
 }  // namespace trainer

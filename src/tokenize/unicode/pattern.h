@@ -3,7 +3,6 @@
 
 #include <memory>
 #include <optional>
-#include <string>
 #include <string_view>
 
 struct pcre2_real_code_8;
@@ -19,10 +18,7 @@ class Pattern {
   std::optional<std::string_view> find(std::string_view text) const;
 
  private:
-  struct Free {
-    void operator()(pcre2_real_code_8* code) const;
-  };
-  std::unique_ptr<pcre2_real_code_8, Free> code_;
+  std::shared_ptr<pcre2_real_code_8> code_;
 };
 
 }  // namespace trainer

@@ -1,4 +1,4 @@
-// What a report shows of one run. Its size does not grow with the number of steps.
+// The steps of `trainer report`: finding the runs, summarising each, and making the page.
 #pragma once
 
 #include <map>
@@ -10,6 +10,15 @@
 
 namespace trainer {
 
+struct RunFile {
+  fs::path history;
+  std::string name = {};  // as much of the end of its path as tells it from the other runs
+};
+
+// Each path is a run's folder or its file of records. A run that is given twice counts once.
+std::vector<RunFile> find_runs(const std::vector<std::string>& paths);
+
+// What a report shows of one run. Its size does not grow with the number of steps.
 struct RunSummary {
   using SeriesByField = std::map<std::string, Series>;
 
@@ -39,5 +48,8 @@ struct RunSummary {
 
 // Reads a metrics.jsonl, which a run may be writing meanwhile. Errors name the file and line.
 RunSummary summarise_run(const fs::path& history, std::string name);
+
+// One HTML file that needs nothing else: the runs as JSON, and the style and scripts of report/page/ that draw them.
+std::string report_page(const std::vector<RunSummary>& runs);
 
 }  // namespace trainer

@@ -1,5 +1,7 @@
-#include "data/sampling/selection.h"
+// Some of a data set's rows, as a source of their own.
+#include <algorithm>
 
+#include "data/dataset.h"
 #include "storage/numbers.h"
 
 namespace trainer {
@@ -53,20 +55,14 @@ class Selection final : public Source {
   bool is_complement_;
 };
 
-Dataset select(const Dataset& rows, std::vector<int64_t> listed, bool is_complement) {
-  Dataset selected;
-  selected.add(std::make_shared<Selection>(rows, std::move(listed), is_complement));
-  return selected;
-}
-
 }  // namespace
 
 Dataset only_rows(const Dataset& rows, std::vector<int64_t> listed) {
-  return select(rows, std::move(listed), /*is_complement=*/false);
+  return Dataset(std::make_shared<Selection>(rows, std::move(listed), /*is_complement=*/false));
 }
 
 Dataset without_rows(const Dataset& rows, std::vector<int64_t> listed) {
-  return listed.empty() ? rows : select(rows, std::move(listed), /*is_complement=*/true);
+  return listed.empty() ? rows : Dataset(std::make_shared<Selection>(rows, std::move(listed), /*is_complement=*/true));
 }
 
 }  // namespace trainer
