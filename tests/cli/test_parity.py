@@ -31,6 +31,7 @@ MODELS = {
             "rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 50.0},
         },
     ),
+    "mistral": ("mistral", {"sliding_window": None}),
     "qwen2": ("qwen2", {"tie_word_embeddings": True, "pad_token_id": 0}),
     "qwen3": ("qwen3", {"rms_norm_eps": 1e-3}),
 }

@@ -28,6 +28,8 @@ constexpr const char* kLlama = R"({"model_type": "llama", "vocab_size": 128256, 
 TEST_CASE("published models have their published sizes") {
   CHECK(ModelSpec{parse(kGpt2)}.parameters().count_parameters() == 124'439'808);
   CHECK(ModelSpec{parse(kLlama)}.parameters().count_parameters() == 8'030'261'248);
+  const char* mistral_v3 = R"({"model_type": "mistral", "vocab_size": 32768, "sliding_window": null})";
+  CHECK(ModelSpec{parse(kLlama, mistral_v3)}.parameters().count_parameters() == 7'248'023'552);
 }
 
 TEST_CASE("a setting that would change the result is refused by name") {
@@ -36,6 +38,8 @@ TEST_CASE("a setting that would change the result is refused by name") {
   CHECK_THAT(refusal(kGpt2, R"({"add_cross_attention": true})"), ContainsSubstring("add_cross_attention"));
   CHECK_THAT(refusal(kGpt2, R"({"n_head": 7})"), ContainsSubstring("7 heads"));
   CHECK_THAT(refusal(kLlama, R"({"model_type": "mamba"})"), ContainsSubstring("model_type"));
+  CHECK_THAT(refusal(kLlama, R"({"model_type": "mistral"})"), ContainsSubstring("sliding_window"));
+  CHECK_THAT(refusal(kLlama, R"({"model_type": "mistral", "sliding_window": 64})"),
              ContainsSubstring("sliding_window"));
   CHECK_THAT(refusal(kLlama, R"({"rope_scaling": {"type": "yarn", "factor": 4}})"), ContainsSubstring("yarn"));
   CHECK_THAT(refusal(kLlama, R"({"rope_parameters": {"partial_rotary_factor": 0.5}})"), ContainsSubstring("partial"));

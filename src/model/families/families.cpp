@@ -5,6 +5,7 @@
 namespace trainer {
 
 constexpr std::pair<std::string_view, Family (*)()> kFamilies[] = {
+    {"gpt2", family<struct Gpt2>},   {"llama", family<struct Llama>}, {"mistral", family<struct Mistral>},
     {"qwen2", family<struct Qwen2>}, {"qwen3", family<struct Qwen3>},
 };
 
