@@ -1,4 +1,4 @@
-// A stretch of a run as the config gives it. train/timeline.h turns it into steps.
+// A stretch of a run as the config gives it. config/timeline.h turns it into steps.
 #pragma once
 
 #include <cstdint>

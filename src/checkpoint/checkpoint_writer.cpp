@@ -26,9 +26,11 @@ bool are_finite(std::span<const float> values) {
 
 }  // namespace
 
-CheckpointWriter::CheckpointWriter(const Recipe& recipe, Collector& collector, Backend& backend, RunIdentity& identity,
-                                   OutputFolder& output, Watchdog& watchdog, Job& job, Log& log)
+CheckpointWriter::CheckpointWriter(const Recipe& recipe, TrainingState& state, Collector& collector, Backend& backend,
+                                   RunIdentity& identity, OutputFolder& output, Watchdog& watchdog, Job& job, Log& log)
     : recipe_(recipe),
+      model_(state.model),
+      states_(state.plan_files()),
       collector_(collector),
       backend_(backend),
       options_(recipe.config.checkpoint),
@@ -45,6 +47,7 @@ bool CheckpointWriter::is_due() const {
 
 template <class Work>
 void CheckpointWriter::attempt(const Work& work) {
+  const SlowWork others_wait;
   try {
     if (failure_.empty()) work();
   } catch (const std::runtime_error& error) {
@@ -52,10 +55,27 @@ void CheckpointWriter::attempt(const Work& work) {
   }
 }
 
+template <class Take>
+void CheckpointWriter::for_my_files(const Take& take) {
+  const Watchdog::Watch watch(watchdog_, Watchdog::Kind::kExchange, "a save");
+  const Mesh& mesh = model_.shards().mesh();
+  for (const SavedState& saved : states_) {
+    const Tensor flat = model_.gathered(*saved.state, DType::kF32);
+    for (size_t i = 0; i < saved.files.size(); ++i) {
+      if (saved.writers[i] == job_.rank()) {
+        take(saved, saved.files[i], flat);
+      } else if (saved.writers[i] / mesh.tensor_parallel.count == mesh.data_parallel.index) {
+        for (const Parameter* parameter : saved.files[i].parameters) collector_.collect(*parameter, flat);
+      }
+    }
+  }
+  backend_.synchronize();
+}
+
 // It is taken only now, and only if it leaves as much again, so that it never keeps a run from fitting.
 bool CheckpointWriter::has_snapshot() {
   if (snapshot_) return true;
-  const int64_t elements = std::max<int64_t>(1, collector_.own_elements());
+  const int64_t elements = std::max<int64_t>(1, bytes_of(states_, job_.rank()) / size_of(DType::kF32));
   const bool has_room = 2 * elements * size_of(DType::kF32) <= open_cpu(1)->info().free_bytes / job_.local_size();
   if (std::ranges::count(job_.all_gather(has_room ? "room" : ""), "") > 0) return false;
   const SlowWork pinning;
@@ -69,16 +89,22 @@ void CheckpointWriter::start(const Progress& progress) {
     return log(progress.clock.step);
   }
   float* const snapshot = snapshot_->tensor().data<float>();
-  {
-    const Watchdog::Watch watch(watchdog_, Watchdog::Kind::kExchange, "a save");
-    collector_.finish(snapshot);
-  }
+  std::vector<std::pair<const SavedState*, const WeightFile*>> files;
+  int64_t copied = 0;
+  for_my_files([&](const SavedState& saved, const WeightFile& file, const Tensor& flat) {
+    files.emplace_back(&saved, &file);
+    for (const Parameter* parameter : file.parameters) {
+      collector_.collect(*parameter, flat, std::span(snapshot + copied, parameter->size()));
+      copied += parameter->size();
+    }
+  });
   pending_ = progress;
-  background_ = std::async(std::launch::async, [this, next = snapshot, step = progress.clock.step]() mutable {
-    const SlowWork others_wait;
-    write(step, [&](const Parameter& parameter) {
+  background_ = std::async(std::launch::async, [this, files, snapshot, step = progress.clock.step] {
+    const float* next = snapshot;
+    const ValuesOf from_snapshot = [&](const Parameter& parameter) {
       return std::span(std::exchange(next, next + parameter.size()), parameter.size());
-    });
+    };
+    for (const auto& [saved, file] : files) write(step, *saved, *file, from_snapshot);
     write_descriptions(step);
   });
 }
@@ -103,19 +129,16 @@ bool CheckpointWriter::finish() {
 void CheckpointWriter::log(int64_t step) { log_.checkpoint(step, checkpoint_path(output_.path(), step)); }
 
 void CheckpointWriter::write_directly(int64_t step) {
-  {
-    const Watchdog::Watch watch(watchdog_, Watchdog::Kind::kExchange, "a save");
-    // The disk may take any time, but a round of the collector may be stuck.
-    std::optional<SlowWork> on_disk(std::in_place);
-    write(step, [&](const Parameter& /*parameter*/) {
-      on_disk.reset();
-      const std::span<const float> rows = collector_.next();
-      on_disk.emplace();
-      return rows;
+  for_my_files([&](const SavedState& saved, const WeightFile& file, const Tensor& flat) {
+    size_t collected = 0;
+    write(step, saved, file, [&](const Parameter& parameter) {
+      ++collected;
+      return collector_.view(parameter, flat);
     });
-    on_disk.reset();
-    collector_.finish();  // also after a failure, since the other ranks wait for this one's share
-  }
+    // After a failure, the other ranks of the replica still offer their parts.
+    for (const Parameter* parameter : std::span(file.parameters).subspan(collected))
+      collector_.collect(*parameter, flat);
+  });
   write_descriptions(step);
 }
 
@@ -159,32 +182,27 @@ void CheckpointWriter::amend(const Progress& progress) {
   removal_.get();
 }
 
-void CheckpointWriter::write(int64_t step, const NextRows& next_rows) {
-  for (const SavedState& saved : collector_.states()) {
-    const fs::path folder = output_.partial(step) / saved.folder;
-    const auto checked_rows = [&](const Parameter& parameter) {
-      const std::span<const float> values = next_rows(parameter);
-      // An update may overflow although its gradient was finite, and after the last no loss would show that.
-      if (saved.stem == kModelStem && !are_finite(values))
-        throw Error("{} is not finite after step {}; {}", parameter.name, step, kOverflowAdvice);
-      return values;
-    };
-    for (size_t i = 0; i < saved.files.size(); ++i) {
-      if (saved.writers[i] != job_.rank()) continue;
-      attempt([&] {
-        fs::create_directories(folder);
-        checksums_[saved.folder / saved.files[i].name] = write_weight_file(folder, saved.files[i], checked_rows);
-      });
-    }
-  }
+void CheckpointWriter::write(int64_t step, const SavedState& saved, const WeightFile& file, const ValuesOf& values_of) {
+  const fs::path partial = output_.partial(step);
+  attempt([&] {
+    fs::create_directories(partial / saved.folder);
+    checksums_[saved.folder / file.name] =
+        write_weight_file(partial / saved.folder, file, [&](const Parameter& parameter) {
+          const std::span<const float> values = values_of(parameter);
+          // An update may overflow although its gradient was finite, and after the last no loss would show that.
+          if (saved.stem == kModelStem && !are_finite(values)) {
+            throw Error("{} is not finite after step {}; {}", parameter.name, step, kOverflowAdvice);
+          }
+          return values;
+        });
+  });
 }
 
 // The small files: indexes, and what makes a folder of weights a Hugging Face model.
 void CheckpointWriter::write_descriptions(int64_t step) {
   if (job_.rank() != 0) return;
-  const SlowWork others_wait;
   const fs::path partial = output_.partial(step);
-  for (const SavedState& saved : collector_.states()) {
+  for (const SavedState& saved : states_) {
     std::map<std::string, std::string> texts;
     if (saved.stem == kModelStem) {
       texts = recipe_.tokenizer.files();
@@ -213,7 +231,6 @@ std::string CheckpointWriter::publish(const Progress& progress) {
 
   const fs::path partial = output_.partial(progress.clock.step);
   attempt([&] {
-    const SlowWork others_wait;
     if (output_.is_lost()) throw Error("{} was removed or moved", output_.path().string());
     for (const std::string& report : reports) manifest.checksums.merge(Json::parse(report).get<Checksums>());
     for (const auto& [name, checksum] : manifest.checksums) {
@@ -221,7 +238,7 @@ std::string CheckpointWriter::publish(const Progress& progress) {
         throw Error("rank 0 cannot see {}; all ranks must share the output folder", name);
     }
     write_file(partial / Manifest::kFileName, manifest.to_text());
-    for (const SavedState& saved : collector_.states()) File::open(partial / saved.folder).sync();
+    for (const SavedState& saved : states_) File::open(partial / saved.folder).sync();
     log_.sync(output_.path());  // the history must reach as far as the checkpoint
     fs::rename(partial, checkpoint_path(output_.path(), progress.clock.step));
   });

@@ -23,8 +23,8 @@ class Overflow : public Error {
 // run's folder was lost and it had to take another.
 class CheckpointWriter {
  public:
-  CheckpointWriter(const Recipe& recipe, Collector& collector, Backend& backend, RunIdentity& identity,
-                   OutputFolder& output, Watchdog& watchdog, Job& job, Log& log);
+  CheckpointWriter(const Recipe& recipe, TrainingState& state, Collector& collector, Backend& backend,
+                   RunIdentity& identity, OutputFolder& output, Watchdog& watchdog, Job& job, Log& log);
 
   // By this rank's clock; or because the folder is lost.
   bool is_due() const;
@@ -47,19 +47,25 @@ class CheckpointWriter {
 
  private:
   using Checksums = std::map<std::string, std::string>;
+  using ValuesOf = std::function<std::span<const float>(const Parameter&)>;
 
+  // Calls `take(saved, file, flat)` for each file of this rank, with this rank's part of that state on the device.
+  // `take` must collect each of the file's parameters in turn, as the other ranks of the replica help it to.
+  template <class Take>
+  void for_my_files(const Take& take);
   // Does nothing after a failure, and keeps the first.
   template <class Work>
   void attempt(const Work& work);
   bool has_snapshot();
   void write_directly(int64_t step);
-  // All the files of this rank.
-  void write(int64_t step, const NextRows& next_rows);
+  void write(int64_t step, const SavedState& saved, const WeightFile& file, const ValuesOf& values_of);
   void write_descriptions(int64_t step);
   std::string publish(const Progress& progress);
   void settle(const Progress& progress);
 
   const Recipe& recipe_;
+  ModelInstance& model_;
+  std::vector<SavedState> states_;
   Collector& collector_;
   Backend& backend_;
   const CheckpointOptions& options_;

@@ -47,10 +47,11 @@ std::vector<SavedState> TrainingState::plan_files() {
   return states;
 }
 
-int64_t bytes_of(const std::vector<SavedState>& states) {
+int64_t bytes_of(const std::vector<SavedState>& states, std::optional<int> writer) {
   int64_t total = 0;
   for (const SavedState& saved : states) {
-    for (const WeightFile& file : saved.files) total += file.elements() * size_of(DType::kF32);
+    for (size_t i = 0; i < saved.files.size(); ++i)
+      total += !writer || saved.writers[i] == writer ? saved.files[i].elements() * size_of(DType::kF32) : 0;
   }
   return total;
 }

@@ -43,6 +43,7 @@ class TrainingState {
   std::deque<State> of_algorithms_;
 };
 
-int64_t bytes_of(const std::vector<SavedState>& states);
+// Of all their files, or of those that one rank writes.
+int64_t bytes_of(const std::vector<SavedState>& states, std::optional<int> writer = {});
 
 }  // namespace trainer

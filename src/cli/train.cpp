@@ -69,7 +69,7 @@ int train(Rank& rank, const Arguments& arguments, Job& job) {
   FailureRecord failure(rank.recipe(), job);
 
   Engine& engine = rank.build_engine();
-  if (job.rank() == 0) plan_disk(rank.recipe(), bytes_of(engine.collector->states())).require_room(config.output);
+  if (job.rank() == 0) plan_disk(rank.recipe(), bytes_of(engine.state->plan_files())).require_room(config.output);
   checkpoint ? load_checkpoint(config.output, *checkpoint, *engine.state) : rank.start_afresh();
   job.barrier();  // the history is cut only once every rank is ready to go on
   if (!checkpoint && job.rank() == 0) {
@@ -86,8 +86,8 @@ int train(Rank& rank, const Arguments& arguments, Job& job) {
 
   Spans spans(rank.backend().stopwatch(), config.trace ? kMostSpansInTrace / job.size() : 0);
   Watchdog watchdog(job, rank.device().kind, [&] { return spans.computation(); });
-  CheckpointWriter checkpoints(rank.recipe(), *engine.collector, rank.backend(), identity, output, watchdog, job,
-                               rank.log());
+  CheckpointWriter checkpoints(rank.recipe(), *engine.state, *engine.collector, rank.backend(), identity, output,
+                               watchdog, job, rank.log());
   Stepper stepper(rank.recipe(), *engine.state, *engine.objective, engine.statistics, *engine.events, spans, job);
   Loop loop(rank.recipe(), {progress, evaluation_logged, arguments.stop_after},
             {stepper, engine.evaluator, *engine.state, *engine.events, engine.statistics, rank.backend(), checkpoints,

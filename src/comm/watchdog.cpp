@@ -29,7 +29,7 @@ Watchdog::Watch::~Watch() {
   longest = std::max(longest, watchdog_.elapsed_);
 }
 
-// No other parameter computes more than a step. Nothing tells how long the first may take, and on a CPU that can be
+// No other piece computes more than a step. Nothing tells how long the first may take, and on a CPU that can be
 // hours.
 Seconds Watchdog::deadline() const {
   std::optional<Seconds> usual;

@@ -20,7 +20,7 @@ class Watchdog {
   // An exchange between the ranks, or with the device, computes next to nothing.
   enum class Kind : uint8_t { kStep, kEvaluation, kExchange };
 
-  // Watches one parameter of work, such as "step 12", for as long as it lives.
+  // Watches one piece of work, such as "step 12", for as long as it lives.
   class [[nodiscard]] Watch {
    public:
     Watch(Watchdog& watchdog, Kind kind, std::string work);
@@ -43,7 +43,7 @@ class Watchdog {
   std::string work_;  // empty while nothing is watched
   Seconds elapsed_{0};
   Kind kind_ = Kind::kStep;
-  std::map<Kind, Seconds> longest_;  // of the parameters that are done
+  std::map<Kind, Seconds> longest_;  // of the pieces that are done
   std::jthread thread_;              // last, so that it ends before what it uses
 };
 

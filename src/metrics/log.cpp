@@ -1,18 +1,12 @@
 #include "metrics/log.h"
 
 #include <fmt/format.h>
-#include <poll.h>
 #include <unistd.h>
 
-#include <cerrno>
-#include <climits>
-#include <future>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
 #include "base/printable.h"
-#include "base/process/signals.h"
-#include "base/process/wait.h"
 #include "base/progress.h"
 
 namespace trainer {
@@ -26,22 +20,6 @@ void add_metrics(const Metrics& metrics, Json& record) {
 
 Json end_record(int64_t step, std::string_view reason) {
   return {{"event", "end"}, {"step", step}, {"reason", reason}};
-}
-
-bool has_room(int descriptor, int milliseconds) {
-  pollfd output{descriptor, POLLOUT, 0};
-  return ::poll(&output, 1, milliseconds) > 0;
-}
-
-// Not through stdio, whose lock the exit would wait for.
-std::error_code write_all(std::string_view text) {
-  while (!text.empty()) {
-    const ssize_t count = ::write(STDOUT_FILENO, text.data(), text.size());
-    if (count < 0 && errno == EAGAIN && has_room(STDOUT_FILENO, /*milliseconds=*/-1)) continue;
-    if (count < 0 && errno != EINTR) return {errno, std::generic_category()};
-    if (count > 0) text.remove_prefix(count);
-  }
-  return {};
 }
 
 }  // namespace
@@ -59,7 +37,8 @@ bool Log::keep_history(const fs::path& output, int64_t resumed_step, bool tensor
   return history_->has_evaluation();
 }
 
-void Log::or_remember(const auto& write) {
+template <class Write>
+void Log::or_remember(const Write& write) {
   try {
     write();
   } catch (const std::runtime_error&) {
@@ -75,14 +54,14 @@ void Log::sync(const fs::path& output) {
 // Whoever closes the output of a run that has a history, as `head` does, has lost nothing.
 void Log::require_written() const {
   if (failure_) std::rethrow_exception(failure_);
-  const bool was_closed = print_error_ == std::errc::broken_pipe || print_error_ == std::errc::bad_file_descriptor ||
-                          print_error_ == std::errc::io_error;
-  if (print_error_ && !(history_ && was_closed))
-    throw Error("cannot write to standard output: {}", print_error_.message());
+  const std::error_code& error = console_.error();
+  const bool was_closed =
+      error == std::errc::broken_pipe || error == std::errc::bad_file_descriptor || error == std::errc::io_error;
+  if (error && !(history_ && was_closed)) throw Error("cannot write to standard output: {}", error.message());
 }
 
 void Log::introduce(const std::string& text) {
-  if (!settings_.silent && !settings_.json) print(text);
+  if (!settings_.silent && !settings_.json) console_.print(text);
 }
 
 void Log::start(const StartRecord& record) {
@@ -160,27 +139,7 @@ void Log::write(const Json& record) {
   const std::string line = to_text(record);
   if (history_) or_remember([&] { history_->append(line + "\n"); });
   if (tensorboard_) or_remember([&] { tensorboard_->add(record); });
-  print(settings_.json ? printable(line) + "\n" : table_.render(record));
-}
-
-// On a thread that can be left behind, since no call tells how much a terminal will take without blocking.
-void Log::print(std::string text) {
-  if (print_error_ || reader_is_abandoned_) return;
-  // A file, or a pipe that has room, takes this much at once. Starting a thread would slow a small model's steps.
-  if (text.size() <= PIPE_BUF && ::isatty(STDOUT_FILENO) == 0 && has_room(STDOUT_FILENO, 0)) {
-    print_error_ = write_all(text);
-    return;
-  }
-  std::packaged_task<std::error_code()> task([text = std::move(text)] { return write_all(text); });
-  std::future<std::error_code> written = task.get_future();
-  start_background_thread(std::move(task)).detach();
-  for (int ticks = 1; written.wait_for(std::chrono::milliseconds(200)) != std::future_status::ready; ++ticks) {
-    if (ticks == 50 && has_room(STDERR_FILENO, 0)) note("waiting for the reader of standard output");
-    ++wait_counts().here;
-    reader_is_abandoned_ = stop_signal() != 0 || stop_is_due();
-    if (reader_is_abandoned_) return;
-  }
-  print_error_ = written.get();
+  console_.print(settings_.json ? printable(line) + "\n" : table_.render(record));
 }
 
 }  // namespace trainer

@@ -4,11 +4,10 @@
 #include <atomic>
 #include <exception>
 #include <mutex>
-#include <optional>
-#include <system_error>
 
 #include "base/metric.h"
 #include "metrics/clock.h"
+#include "metrics/console.h"
 #include "metrics/history.h"
 #include "metrics/rank_timings.h"
 #include "metrics/table.h"
@@ -78,17 +77,14 @@ class Log {
   void fail() noexcept;
 
  private:
-  void or_remember(const auto& write);
+  template <class Write>
+  void or_remember(const Write& write);
   void emit(const Json& record);
   void write(const Json& record);
-  // Waits for the reader of standard output, unless the job has been asked to stop: mpirun reads no more once it has
-  // passed a signal on, and a pager reads only as far as it shows. Prints nothing more after that, or after an error.
-  void print(std::string text);
 
   Settings settings_;
   Table table_;
-  std::error_code print_error_;
-  bool reader_is_abandoned_ = false;
+  Console console_;
   std::optional<History> history_;
   std::optional<TensorBoardLog> tensorboard_;
   std::exception_ptr failure_;

@@ -131,7 +131,7 @@ std::string Table::step_lines(const Json& record) {
   column(columns_.examples ? "samples/s" : "tokens/s", 10, with_commas(std::llround(speed)));
   if (columns_.mfu) column("MFU", 6, cell(record, "mfu", "{:.1f}%", 100));
   column("left", 7, time_left());
-  if (columns_.hash) column(" weights", 0, " " + record["weights_hash"].get<std::string>());
+  if (columns_.hash) column(" weights", 0, fmt::format(" {}", record["weights_hash"].get<std::string>()));
   if (record.contains("skipped")) row += fmt::format("  {} skipped so far", counted(record["skipped"], "update"));
   if (!header_is_due) return row + "\n";
   return on_terminal_ ? fmt::format("\x1b[1m{}\x1b[0m\n{}\n", header, row) : fmt::format("{}\n{}\n", header, row);

@@ -28,7 +28,7 @@ ModelInstance::ModelInstance(const ModelSpec& spec, const Options& options, Back
     passes_ = std::move(transformer);
   }
 
-  if (parameters_.frozen().size() > 0) frozen_.emplace(parameters_, dtype_, backend, memory);
+  if (parameters_.frozen().size() > 0) frozen_.emplace(parameters_.frozen(), options.mesh, dtype_, backend, memory);
   if (!options.training) return;
   shards_.emplace(parameters_.trained(), options.mesh, training.shards_state);
   trained_.emplace(*shards_, dtype_, backend, memory);
@@ -43,12 +43,11 @@ void ModelInstance::load(const ParameterSource& source) {
   if (reference_) reference_->assign(trained_->master());
 }
 
-WeightView ModelInstance::view_of(const State& state) {
-  const ParameterTable& table = parameters_.trained();
-  if (state.is_whole() && dtype_ == DType::kF32) return view_with(&viewed_.emplace(table, state.values()));
-  const Tensor flat{gradients_->lend().address, dtype_, table.size()};
+Tensor ModelInstance::gathered(const State& state, DType dtype) {
+  if (state.is_whole() && dtype == DType::kF32) return state.values();
+  const Tensor flat{gradients_->lend().address, dtype, state.table().size()};
   state.gather_into(flat);
-  return view_with(&viewed_.emplace(table, flat));
+  return flat;
 }
 
 }  // namespace trainer

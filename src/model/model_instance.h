@@ -50,9 +50,11 @@ class ModelInstance {
   // Null unless it keeps one.
   Weights* reference() { return reference_ ? &*reference_ : nullptr; }
   WeightView reference_weights() { return view_with(&reference_->store()); }
-  // The model with a state, such as the average, in place of its trained weights. A state that has to be gathered or
-  // rounded goes where the gradients lie between updates, so the view lasts until the next one begins. Collective.
-  WeightView view_of(const State& state);
+  // All replicas' values of a state, as a flat vector. If they have to be gathered or rounded, they go where the
+  // gradients lie between updates, and last until the next call or update. Collective.
+  Tensor gathered(const State& state, DType dtype);
+  // The model with such a vector, as of the average, in place of its trained weights.
+  WeightView view_of(const State& state) { return view_with(&viewed_.emplace(state.table(), gathered(state, dtype_))); }
 
  private:
   WeightView view_with(WeightStore* trained) { return {&parameters_, trained, frozen_ ? &frozen_->store() : nullptr}; }

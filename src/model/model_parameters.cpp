@@ -12,7 +12,7 @@ ModelParameters::ModelParameters(const Mesh& mesh, bool splits_tokens, bool free
       splits_tokens_(splits_tokens),
       freezes_all_(freezes_all),
       trained_(Shards::granule(mesh.data_parallel.count), tensor_parallel_.count),
-      frozen_(/*granule=*/8, tensor_parallel_.count) {}
+      frozen_(trained_) {}
 
 ParameterId ModelParameters::declare(UnitId unit, Sharing sharing, std::vector<Parameter> stacked, int64_t multiple) {
   const ParameterId id{static_cast<int>(places_.size())};

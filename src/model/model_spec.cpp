@@ -17,8 +17,10 @@ ParameterTable ModelSpec::parameters() const {
 }
 
 double ModelSpec::flops_per_token(int64_t seq_len) const {
-  return transformer ? TransformerLayers::flops_per_token(*transformer, seq_len)
-                     : 6 * static_cast<double>(parameters().count_parameters());
+  if (!transformer) return 6 * static_cast<double>(parameters().count_parameters());
+  const int64_t block = AttentionLayer::multiply_adds_per_token(*transformer, seq_len) +
+                        FeedForward::multiply_adds_per_token(*transformer);
+  return 6 * static_cast<double>(layers() * block + transformer->width * transformer->vocab);
 }
 
 std::optional<UnsupportedShape> find_unsupported_shape(const TransformerSpec& model, const DeviceInfo& device) {

@@ -30,12 +30,6 @@ TransformerLayers::TransformerLayers(const TransformerSpec& spec, ModelParameter
       blocks(build_blocks(spec, parameters)),
       final_norm(spec, spec.names.final_norm, 2 * spec.layers(), {parameters, kVectorUnit, spec.layers()}) {}
 
-double TransformerLayers::flops_per_token(const TransformerSpec& spec, int64_t seq_len) {
-  const int64_t block =
-      AttentionLayer::multiply_adds_per_token(spec, seq_len) + FeedForward::multiply_adds_per_token(spec);
-  return 6.0 * static_cast<double>(spec.layers() * block + spec.width * spec.vocab);
-}
-
 Transformer::Transformer(const TransformerLayers& layers, const Capacity& capacity,
                          const TensorParallel::Options& parallel, Backend& backend, Memory& memory)
     : layers_(layers),

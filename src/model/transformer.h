@@ -10,9 +10,6 @@ namespace trainer {
 struct TransformerLayers {
   TransformerLayers(const TransformerSpec& spec, ModelParameters& parameters);
 
-  // Forward and backward.
-  static double flops_per_token(const TransformerSpec& spec, int64_t seq_len);
-
   const TransformerSpec& spec;
   Embedding embedding;
   Head head;

@@ -51,17 +51,16 @@ bool same_bytes(const SavedTensor& a, const SavedTensor& b) {
   return MappedFile(a.path).bytes().substr(a.offset, a.bytes) == MappedFile(b.path).bytes().substr(b.offset, b.bytes);
 }
 
-// Copies some rows of a matrix, from `first_row` on, into the columns of its transpose.
-void transpose_into(std::span<float> transposed, int64_t first_row, std::span<const float> values, int64_t cols) {
-  constexpr int64_t kTile = 16;  // a cache line of the result
-  const int64_t all_rows = std::ssize(transposed) / cols;
-  const int64_t rows = std::ssize(values) / cols;
-  for (int64_t tile = 0; tile < rows; tile += kTile) {
+std::vector<float> transposed(std::span<const float> values, int64_t rows, int64_t cols) {
+  constexpr int64_t kBand = 16;  // a cache line of the result
+  std::vector<float> result(values.size());
+  for (int64_t band = 0; band < rows; band += kBand) {
     for (int64_t col = 0; col < cols; ++col) {
-      for (int64_t row = tile; row < std::min(tile + kTile, rows); ++row)
-        transposed[col * all_rows + first_row + row] = values[row * cols + col];
+      for (int64_t row = band; row < std::min(band + kBand, rows); ++row)
+        result[col * rows + row] = values[row * cols + col];
     }
   }
+  return result;
 }
 
 }  // namespace
@@ -98,10 +97,9 @@ WeightReader::WeightReader(const fs::path& folder, const std::string& stem, cons
 void WeightReader::operator()(const Parameter& parameter, int64_t first, std::span<float> values) const {
   const SavedTensor& saved = tensors_.at(parameter.name);
   if (parameter.form != Parameter::Form::kTransposed) return saved.read(first, values);
-  std::vector<float> as_saved(parameter.size());
-  saved.read(0, as_saved);
   std::vector<float> whole(parameter.size());
-  transpose_into(whole, 0, as_saved, parameter.rows);
+  saved.read(0, whole);
+  whole = transposed(whole, parameter.cols, parameter.rows);
   std::copy_n(whole.begin() + first, values.size(), values.begin());
 }
 
@@ -156,7 +154,8 @@ std::pair<std::string, std::string> weight_index(const std::string& stem, const 
   return {index_name(stem), to_text(index, 2) + "\n"};
 }
 
-std::string write_weight_file(const fs::path& folder, const WeightFile& file, const NextRows& next_rows) {
+std::string write_weight_file(const fs::path& folder, const WeightFile& file,
+                              const std::function<std::span<const float>(const Parameter&)>& values_of) {
   File out = File::create(folder / file.name);
   Hasher checksum;
   const auto write = [&](auto values) {
@@ -168,13 +167,12 @@ std::string write_weight_file(const fs::path& folder, const WeightFile& file, co
   for (const Parameter* parameter : file.parameters) entries.emplace_back(parameter->name, parameter->saved_shape());
   write(std::span<const char>(safetensors_header(entries)));
   for (const Parameter* parameter : file.parameters) {
-    std::vector<float> transposed(parameter->form == Parameter::Form::kTransposed ? parameter->size() : 0);
-    for (int64_t done = 0; done < parameter->size();) {
-      const std::span<const float> rows = next_rows(*parameter);
-      transposed.empty() ? write(rows) : transpose_into(transposed, done / parameter->cols, rows, parameter->cols);
-      done += std::ssize(rows);
+    const std::span<const float> values = values_of(*parameter);
+    if (parameter->form == Parameter::Form::kTransposed) {
+      write(std::span<const float>(transposed(values, parameter->rows, parameter->cols)));
+    } else {
+      write(values);
     }
-    if (!transposed.empty()) write(std::span<const float>(transposed));
   }
   out.sync();
   return checksum.digest();

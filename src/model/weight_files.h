@@ -43,10 +43,8 @@ std::vector<WeightFile> plan_weight_files(const std::string& stem, const Paramet
 // The name and text of the index, which a set of several files needs.
 std::pair<std::string, std::string> weight_index(const std::string& stem, const std::vector<WeightFile>& files);
 
-// Supplies some whole rows of a parameter, at least one, going on from the last call.
-using NextRows = std::function<std::span<const float>(const Parameter&)>;
-
-// Writes the file to disk, one parameter after another, and returns its checksum.
-std::string write_weight_file(const fs::path& folder, const WeightFile& file, const NextRows& next_rows);
+// Writes the file to disk and returns its checksum. `values_of` is asked for one parameter after another.
+std::string write_weight_file(const fs::path& folder, const WeightFile& file,
+                              const std::function<std::span<const float>(const Parameter&)>& values_of);
 
 }  // namespace trainer

@@ -20,7 +20,7 @@ class DeviceSums {
   Tensor operator[](int64_t index) const { return device_.elements(index * exact_sum::kSlots, exact_sum::kSlots); }
 
   // Collective.
-  void add_up(const Group& group) { group.communicator->all_reduce(device_).wait(); }
+  void reduce(const Group& group) { group.communicator->all_reduce(device_).wait(); }
 
   // Waits for the device.
   std::vector<double> read() {

@@ -206,7 +206,7 @@ class Kfac final : public MatrixMethod {
     for (const MicroBatch& micro : context.mini.mine) {
       model_.add_curvatures(context.pass, micro, preconditioned_, velocity, {sums_[0], sums_[1], sums_[2]});
     }
-    sums_.add_up(shards_.mesh().data_parallel);
+    sums_.reduce(shards_.mesh().data_parallel);
     const std::vector<double> s = sums_.read();
     return Form{}.plus(1 / static_cast<double>(context.mini.divisor), {s[0], s[1], s[2]});
   }
@@ -217,7 +217,7 @@ class Kfac final : public MatrixMethod {
     pass.loss.score = {};
     sums_.clear();
     for (const MicroBatch& micro : context.mini.mine) model_.evaluate(pass, micro);
-    sums_.add_up(shards_.mesh().data_parallel);
+    sums_.reduce(shards_.mesh().data_parallel);
     return read_first_sum() / static_cast<double>(context.mini.divisor);
   }
 

@@ -218,7 +218,7 @@ double KroneckerFactors::curvature_along(const Tensor& vector, int64_t frozen_la
     sandwich(curved, layer, averages_, stacked);
     backend_.algebra().add_products(sums_[kCurvature], stacked, curved);
   }
-  sums_.add_up(shards_.mesh().data_parallel);
+  sums_.reduce(shards_.mesh().data_parallel);
   return sums_.read()[kCurvature];
 }
 

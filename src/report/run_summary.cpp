@@ -1,114 +1,15 @@
+#include "report/report.h"
+
 #include <algorithm>
 #include <cmath>
 #include <fstream>
-#include <nlohmann/json.hpp>
 
 #include "base/error.h"
-#include "base/json_tree.h"
-#include "base/metric.h"
 #include "base/text.h"
-#include "report/report.h"
+#include "report/logged_record.h"
 
 namespace trainer {
 namespace {
-
-// One line of metrics.jsonl. Lists, and objects other than `spans`, are left out.
-struct LoggedRecord {
-  struct Text {
-    std::string key;
-    std::string value;
-  };
-  struct SpanSeconds {
-    std::string name;
-    double mean = 0;
-    double max = 0;
-  };
-
-  Metrics numbers;
-  std::vector<Text> texts;
-  std::vector<SpanSeconds> spans;
-
-  std::optional<double> number(std::string_view key) const {
-    const auto found = std::ranges::find(numbers, key, &Metric::name);
-    return found == numbers.end() ? std::nullopt : found->value;
-  }
-
-  // Empty if it is absent.
-  std::string_view text(std::string_view key) const {
-    const auto found = std::ranges::find(texts, key, &Text::key);
-    return found == texts.end() ? std::string_view() : found->value;
-  }
-};
-
-// Fills a record straight from the parser's events, since a tree for each of a million lines would be slow. It
-// replaces the contents but keeps their memory, and throws InputError unless the line is one JSON object.
-class LoggedRecordBuilder final : public nlohmann::json_sax<Json> {
- public:
-  LoggedRecordBuilder(LoggedRecord& record, std::string_view line) : record_(record), line_(line) {
-    record_.numbers.clear();
-    record_.texts.clear();
-    record_.spans.clear();
-  }
-
-  bool start_object(size_t /*size*/) override {
-    ++depth_;
-    if (depth_ == kInSpans) in_spans_ = key_ == "spans";
-    if (depth_ == kInOneSpan && in_spans_) record_.spans.push_back({.name = key_});
-    return true;
-  }
-  bool end_object() override {
-    if (depth_ == kInSpans) in_spans_ = false;
-    return --depth_ >= 0;
-  }
-  bool start_array(size_t /*size*/) override { return check_place() && ++depth_ > 0; }
-  bool end_array() override { return --depth_ >= 0; }
-  bool key(std::string& name) override {
-    key_ = name;
-    return true;
-  }
-  bool null() override { return add_number(std::nullopt); }
-  bool number_integer(int64_t value) override { return add_number(static_cast<double>(value)); }
-  bool number_unsigned(uint64_t value) override { return add_number(static_cast<double>(value)); }
-  bool number_float(double value, const std::string& /*text*/) override { return add_number(value); }
-  bool string(std::string& value) override {
-    check_place();
-    if (depth_ == kInRecord) record_.texts.push_back({key_, value});
-    return true;
-  }
-  bool boolean(bool /*value*/) override { return check_place(); }
-  bool binary(binary_t& /*value*/) override { return check_place(); }
-  bool parse_error(size_t position, const std::string& /*token*/, const Json::exception& error) override {
-    throw InputError("not JSON: {}", why_not_json(line_, position, error));
-  }
-
- private:
-  static constexpr int kInRecord = 1, kInSpans = 2, kInOneSpan = 3;
-
-  bool add_number(std::optional<double> value) {
-    if (!in_spans_ || depth_ != kInOneSpan) {
-      check_place();
-      if (depth_ == kInRecord) record_.numbers.push_back({key_, value});
-    } else if (key_ == "mean") {
-      record_.spans.back().mean = value.value_or(0);
-    } else if (key_ == "max") {
-      record_.spans.back().max = value.value_or(0);
-    }
-    return true;
-  }
-
-  // For any value but an object or a span's seconds.
-  bool check_place() const {
-    if (depth_ < kInRecord) throw InputError("expected one JSON object on each line");
-    if (in_spans_) throw InputError("each of the spans must have the numbers mean and max");
-    return true;
-  }
-
-  LoggedRecord& record_;
-  std::string_view line_;
-  std::string key_;
-  int depth_ = 0;
-  bool in_spans_ = false;
-};
 
 int64_t step_of(const LoggedRecord& record) {
   constexpr double kLargestExact = 0x1p53;
@@ -178,8 +79,7 @@ void add_record(const LoggedRecord& record, RunSummary& run) {
 // False for a last line that the run is still writing, or was killed in.
 bool parse_unless_torn(std::string_view line, bool has_newline, LoggedRecord& record) {
   try {
-    LoggedRecordBuilder builder(record, line);
-    Json::sax_parse(line, &builder);
+    record.parse(line);
     return true;
   } catch (const InputError&) {
     if (has_newline) throw;

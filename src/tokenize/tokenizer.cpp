@@ -106,7 +106,7 @@ void Tokenizer::load(const fs::path& path, const TokenizerOptions& options,
   if (const auto text = stated_end_token(files_)) {
     end_token_ = encoder_->id_of(*text);
     if (!end_token_) throw InputError("the end token, {}, is not in {}", *text, definition.string());
-  } else if (const auto ids = models_end_tokens(model_folder.value_or(definition.parent_path()));
+  } else if (const auto ids = end_tokens_of_model(model_folder.value_or(definition.parent_path()));
              !ids.empty() && ids.front() < vocab_) {
     end_token_ = ids.front();
   }

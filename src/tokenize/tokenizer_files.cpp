@@ -86,7 +86,7 @@ std::optional<std::string> stated_end_token(const Files& files) {
   return std::nullopt;
 }
 
-std::vector<int32_t> models_end_tokens(const fs::path& folder) {
+std::vector<int32_t> end_tokens_of_model(const fs::path& folder) {
   return end_tokens_in(fs::exists(folder / "config.json") ? read_json(folder / "config.json") : Json());
 }
 
@@ -94,7 +94,7 @@ std::set<int32_t> stated_stop_tokens(const Files& files, const std::optional<fs:
   std::set<int32_t> ids;
   for (const int32_t id : end_tokens_in(object_in(files, kGenerationFile))) ids.insert(id);
   if (!model_folder) return ids;
-  for (const int32_t id : models_end_tokens(*model_folder)) ids.insert(id);
+  for (const int32_t id : end_tokens_of_model(*model_folder)) ids.insert(id);
   return ids;
 }
 

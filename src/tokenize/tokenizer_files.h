@@ -20,7 +20,7 @@ Tokenizer::Files read_tokenizer_files(const fs::path& path);
 // The `eos_token` of the settings, as text.
 std::optional<std::string> stated_end_token(const Tokenizer::Files& files);
 // Each `eos_token_id` of a model's config.json, if the folder has one.
-std::vector<int32_t> models_end_tokens(const fs::path& folder);
+std::vector<int32_t> end_tokens_of_model(const fs::path& folder);
 // Each `eos_token_id` of the generation settings, and of the model's config.json.
 std::set<int32_t> stated_stop_tokens(const Tokenizer::Files& files, const std::optional<fs::path>& model_folder);
 std::optional<std::string> stated_chat_template(const Tokenizer::Files& files);

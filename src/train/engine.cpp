@@ -43,7 +43,7 @@ Engine::Engine(const Recipe& recipe, const Layout& layout, Backend& backend, Mem
   if (recipe.task != Task::kTrain) return;
   state.emplace(recipe, layout, model, backend, memory);
   events.emplace(recipe, [&](const std::string& name) -> State& { return state->keep(name, backend, memory); });
-  collector.emplace(state->plan_files(), layout.mesh, backend, memory);
+  collector.emplace(state->plan_files(), layout.mesh.tensor_parallel, backend, memory);
 }
 
 }  // namespace trainer

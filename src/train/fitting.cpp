@@ -78,7 +78,7 @@ MemoryPlan plan_memory(const Recipe& recipe, const Layout& layout, const Device&
 }
 
 int64_t checkpoint_bytes(const Recipe& recipe, const Layout& layout, const Device& device) {
-  return bytes_of(counting_engine(recipe, layout, device).collector->states());
+  return bytes_of(counting_engine(recipe, layout, device).state->plan_files());
 }
 
 int64_t choose_micro_batch(const Recipe& recipe, Layout layout, const Device& device, int64_t free_bytes) {

@@ -131,12 +131,11 @@ TEST_CASE("prompts that cannot be read are refused", "[generate]") {
 }
 
 TEST_CASE("a generator's memory can be counted without taking it", "[generate]") {
-  const TransformerSpec model = tiny("qwen3");
-  const TransformerLayout layout(model);
+  const ModelSpec spec{tiny("qwen3")};
   const std::unique_ptr<Backend> backend = open_test_device(1);
   Memory counted = Memory::counting(*backend);
-  const FlatWeights weights(layout.table, DType::kF32, *backend, counted);
-  const Generator generator(model, layout, {.rows = 5, .context = kContext}, *backend, counted);
+  const ModelInstance model(spec, {}, *backend, counted);
+  const Generator generator(model.transformer_layers(), {.rows = 5, .context = kContext}, *backend, counted);
   CHECK(counted.plan().bytes == TinyGenerator("qwen3", 5).plan().bytes);
 }
 

@@ -61,7 +61,7 @@ class Head {
     for (int64_t first = 0; first < x.rows; first += per_chunk) {
       const Tensor rows = x.slice(first, std::min(per_chunk, x.rows - first));
       const Tensor values = logits(backend, weights, a, rows);
-      pass.criterion({values, batch, first, gradients != nullptr ? gradients->pass().scale : 0}, pass.loss);
+      pass.criterion({values, batch, first, gradients != nullptr ? gradients->backward().scale : 0}, pass.loss);
       if (gradients == nullptr) continue;
       linear_.backward(backend, weights, *gradients,
                        {.d_x = d_x.slice(first, rows.rows), .d_out = values, .x = rows, .is_continued = first > 0});

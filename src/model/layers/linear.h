@@ -86,8 +86,8 @@ class LinearLayer {
     bool is_continued = false;  // earlier rows of the same micro-batch have written the gradients already
   };
   void backward(Backend& backend, const UnitWeights& weights, const UnitGradients& gradients, const Flow& flow) const {
-    const bool is_observed = is_dense_ && gradients.pass().observe;
-    if (is_observed) gradients.pass().observe(gradients.slot_of(weight_), flow.x, flow.d_out);
+    const bool is_observed = is_dense_ && gradients.backward().observe;
+    if (is_observed) gradients.backward().observe(gradients.slot_of(weight_), flow.x, flow.d_out);
     backend.linear_backward({.d_x = flow.d_x,
                              .d_out = flow.d_out,
                              .x = flow.x,

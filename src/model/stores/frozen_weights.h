@@ -11,24 +11,24 @@ namespace trainer {
 
 class FrozenWeights {
  public:
-  FrozenWeights(const ModelParameters& parameters, DType dtype, Backend& backend, Memory& memory)
-      : parameters_(parameters),
+  FrozenWeights(const ParameterTable& table, const Mesh& mesh, DType dtype, Backend& backend, Memory& memory)
+      : shards_(table, mesh, /*split=*/true),
         backend_(backend),
-        store_(parameters.frozen(), memory.take(Use::kWeights, dtype, parameters.frozen().size())) {
-    if (dtype != DType::kF32)
-      unrounded_ = memory.take(Use::kWeights, DType::kF32, std::min(kChunk, parameters.frozen().size()));
-  }
+        store_(table, memory.take(Use::kWeights, dtype, table.size())),
+        unrounded_(memory.take(Use::kWeights, DType::kF32,
+                               dtype == DType::kF32 ? 0 : std::min(kChunk, shards_.owned_size()))) {}
 
+  // The replicas share the reading. Collective.
   void load(const ParameterSource& source) {
     const Tensor& flat = store_.flat();
     backend_.zero(flat);  // for the padding
-    read_slices(source, parameters_.frozen(), parameters_.tensor_parallel().index, {{.size = flat.size()}}, kChunk,
-                [&](const Slice& /*all*/, int64_t first, const Tensor& on_host) {
-                  const Tensor place = flat.elements(first, on_host.rows);
-                  backend_.copy(unrounded_ ? unrounded_.head(place.rows) : place, on_host);
-                  if (unrounded_) backend_.convert(place, unrounded_.head(place.rows));
-                  backend_.synchronize();
-                });
+    read_owned(source, shards_, kChunk, [&](const Slice& /*slice*/, int64_t first, const Tensor& on_host) {
+      const Tensor place = flat.elements(first, on_host.rows);
+      backend_.copy(unrounded_ ? unrounded_.head(place.rows) : place, on_host);
+      if (unrounded_) backend_.convert(place, unrounded_.head(place.rows));
+      backend_.synchronize();
+    });
+    shards_.gather(flat);
   }
 
   WeightStore& store() { return store_; }
@@ -36,7 +36,7 @@ class FrozenWeights {
  private:
   static constexpr int64_t kChunk = 1 << 24;
 
-  const ModelParameters& parameters_;
+  Shards shards_;
   Backend& backend_;
   ResidentWeights store_;
   Tensor unrounded_;  // a chunk on its way to bf16

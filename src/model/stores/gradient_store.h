@@ -12,6 +12,7 @@ class GradientStore {
   // The fp32 memory for a unit's gradients, which is the same until `close`. It is absent if the unit does not learn.
   virtual UnitMemory open(UnitId unit) = 0;
   // Says that all work on this unit, and on those before it in the table, is queued. Their reduction may then start.
+  // The vectors come last, so closing them ends a pass.
   virtual void close(UnitId unit) = 0;
 };
 
@@ -40,7 +41,7 @@ class UnitGradients {
     return place.is_frozen ? Tensor{} : (place.unit == kVectorUnit ? vectors_ : matrices_)[place.slot];
   }
   Slot slot_of(ParameterId id) const { return parameters_[id].slot; }
-  const Backward& pass() const { return pass_; }
+  const Backward& backward() const { return pass_; }
   bool accumulate() const { return pass_.accumulate; }
 
  private:

@@ -22,7 +22,7 @@ class ResidentGradients final : public GradientStore {
   // The flat gradient, which is right in the slices that this replica owns. Collective.
   Tensor finish();
 
-  // The memory, until the next `begin`. See ModelInstance::view_of, its one borrower.
+  // The memory, until the next `begin`. See ModelInstance::gathered, its one borrower.
   Tensor lend();
 
  private:

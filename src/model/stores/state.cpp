@@ -4,13 +4,13 @@
 
 namespace trainer {
 
-void read_slices(const ParameterSource& source, const ParameterTable& table, int rank, const std::vector<Slice>& slices,
-                 int64_t most, const std::function<void(const Slice&, int64_t, const Tensor&)>& put) {
+void read_owned(const ParameterSource& source, const Shards& shards, int64_t most,
+                const std::function<void(const Slice&, int64_t, const Tensor&)>& put) {
   std::vector<float> values;
-  for (const Parameter& parameter : table.parameters()) {
+  for (const Parameter& parameter : shards.table().parameters()) {
     for (int64_t section = 0; section < parameter.sections; ++section) {
-      const LocalPart part = parameter.local_part(section, rank);
-      for (const Slice& slice : slices) {
+      const LocalPart part = parameter.local_part(section, shards.mesh().tensor_parallel.index);
+      for (const Slice& slice : shards.owned()) {
         const int64_t end = std::min(part.slot.offset + part.slot.size(), slice.first + slice.size);
         for (int64_t first = std::max(part.slot.offset, slice.first); first < end; first += most) {
           values.resize(std::min(most, end - first));
@@ -30,11 +30,10 @@ State::State(const Shards& shards, Backend& backend, Memory& memory, Use use, bo
 
 void State::load(const ParameterSource& source) {
   clear();  // padding must be zero, and stays so
-  read_slices(source, table(), shards_.mesh().tensor_parallel.index, shards_.owned(), table().size(),
-              [&](const Slice& slice, int64_t first, const Tensor& on_host) {
-                backend_.copy((*this)[slice].elements(first - slice.first, on_host.rows), on_host);
-                backend_.synchronize();
-              });
+  read_owned(source, shards_, table().size(), [&](const Slice& slice, int64_t first, const Tensor& on_host) {
+    backend_.copy((*this)[slice].elements(first - slice.first, on_host.rows), on_host);
+    backend_.synchronize();
+  });
 }
 
 void State::copy_from(const State& other) {
@@ -68,20 +67,6 @@ void State::gather_into(const Tensor& flat) const {
     }
   }
   shards_.gather(flat);
-}
-
-Tensor State::gather(int64_t first, int64_t count, const Tensor& staging) const {
-  if (whole_) return values_.elements(first, count);
-  // Each element has one owner, and the others add zeros to it. They add as integers, which keeps every bit.
-  const Tensor words{staging.head(round_up(count, 2)).address, DType::kI64, ceil_div(count, 2)};
-  backend_.zero(words);
-  for (const Slice& slice : shards_.owned()) {
-    const int64_t start = std::max(first, slice.first);
-    const int64_t own = std::min(first + count, slice.first + slice.size) - start;
-    if (own > 0) backend_.copy(staging.elements(start - first, own), (*this)[slice].elements(start - slice.first, own));
-  }
-  shards_.mesh().data_parallel.communicator->all_reduce(words).wait();
-  return staging.head(count);
 }
 
 Weights::Weights(const Shards& shards, DType dtype, Backend& backend, Memory& memory)

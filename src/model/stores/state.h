@@ -33,9 +33,6 @@ class State {
 
   // Writes all replicas' values into a flat vector, fp32 or bf16. Collective.
   void gather_into(const Tensor& flat) const;
-  // Some elements of one bucket, whichever replicas own them: a view of its own memory if it is whole, and else of
-  // `staging`, whose size is even. Only then is it collective.
-  Tensor gather(int64_t first, int64_t count, const Tensor& staging) const;
 
  private:
   const Shards& shards_;
@@ -66,11 +63,9 @@ class Weights {
   ResidentWeights store_;
 };
 
-// Hands `put` the values of a rank's part of each parameter, in runs of at most `most`, with their places in a flat
-// vector. What lies outside the slices is not read.
-void read_slices(const ParameterSource& source, const ParameterTable& table, int rank, const std::vector<Slice>& slices,
-                 int64_t most,
-                 const std::function<void(const Slice& slice, int64_t first, const Tensor& on_host)>& put);
+// Hands `put` the values that this rank owns, in runs of at most `most`, with their places in a flat vector.
+void read_owned(const ParameterSource& source, const Shards& shards, int64_t most,
+                const std::function<void(const Slice& slice, int64_t first, const Tensor& on_host)>& put);
 
 // A state beyond the weights, their moments and their average, which checkpoints hold too.
 struct KeptState {

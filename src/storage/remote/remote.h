@@ -1,4 +1,4 @@
-// Turns an http://, https:// or s3:// location, and the environment, into requests. Sends nothing.
+// Turns an http://, https:// or s3:// location, and the environment, into requests with their keys. Sends nothing.
 #pragma once
 
 #include <filesystem>
