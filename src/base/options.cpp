@@ -253,6 +253,7 @@ std::vector<Section> Section::list(std::string_view key, std::string_view meanin
   const Json entries = *resolve(key, Json::array());
   if (!entries.is_array()) refuse(key, fmt::format("must be a list, [...], not {}", kind_of(entries)));
   std::vector<Section> sections;
+  sections.reserve(entries.size());
   for (size_t i = 0; i < entries.size(); ++i) {
     sections.push_back(child(given_->at(std::string(key))[i], fmt::format("{}[{}]", path_of(key), i),
                              fmt::format("{}/{}", pointer_to(key), i)));

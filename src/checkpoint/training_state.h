@@ -3,7 +3,6 @@
 
 #include <deque>
 
-#include "config/layout.h"
 #include "config/manifest.h"
 #include "config/recipe.h"
 #include "model/model_instance.h"

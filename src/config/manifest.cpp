@@ -134,7 +134,7 @@ std::vector<int64_t> list_checkpoints(const fs::path& output) {
 std::optional<fs::path> newest_checkpoint(const fs::path& output) {
   if (std::error_code absent; !fs::is_directory(output, absent)) return std::nullopt;
   for (const int64_t step : list_checkpoints(output)) {
-    const fs::path checkpoint = checkpoint_path(output, step);
+    fs::path checkpoint = checkpoint_path(output, step);
     if (fs::exists(checkpoint / "config.json") && Manifest::read(checkpoint)) return checkpoint;
   }
   return std::nullopt;

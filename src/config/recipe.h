@@ -1,6 +1,7 @@
-// What a run computes. It follows from the config and the files that the config names, and from nothing else.
+// A run: what it computes, and how that is laid out on the ranks.
 #pragma once
 
+#include "comm/mesh.h"
 #include "config/config.h"
 #include "config/timeline.h"
 #include "data/corpus.h"
@@ -11,6 +12,7 @@ namespace trainer {
 
 enum class Task : uint8_t { kTrain, kEvaluate };
 
+// It follows from the config and the files that the config names, and from nothing else.
 struct Recipe {
   Recipe(Config given, Task task);
   Recipe(const Recipe&) = delete;  // the timeline refers to the corpus
@@ -44,6 +46,15 @@ struct Recipe {
   Corpus corpus;
   std::optional<Timeline> timeline;  // this and the schedule are for training only
   Schedule schedule;
+};
+
+// How a recipe is run here. None of it changes what is computed, beyond rounding.
+struct Layout {
+  Mesh mesh;
+  DType dtype = DType::kF32;
+  int64_t micro = 0;
+
+  std::string precision() const { return dtype == DType::kF32 ? "fp32" : "bf16"; }
 };
 
 }  // namespace trainer

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "config/input_digests.h"
-#include "config/layout.h"
 #include "config/manifest.h"
+#include "config/recipe.h"
 
 namespace trainer {
 

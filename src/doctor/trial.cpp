@@ -76,6 +76,7 @@ std::vector<double> Trial::read(const Tensor& tensor) const {
 
 std::vector<std::vector<double>> Trial::results() const {
   std::vector<std::vector<double>> all;
+  all.reserve(results_.size());
   for (const auto& [tensor, is_sum] : results_) {
     all.push_back(is_sum ? std::vector{exact_sum::value_of(download<int64_t>(tensor).data())} : read(tensor));
   }

@@ -164,6 +164,7 @@ std::string write_weight_file(const fs::path& folder, const WeightFile& file,
     out.write(bytes);
   };
   std::vector<std::pair<std::string, std::vector<int64_t>>> entries;
+  entries.reserve(file.parameters.size());
   for (const Parameter* parameter : file.parameters) entries.emplace_back(parameter->name, parameter->saved_shape());
   write(std::span<const char>(safetensors_header(entries)));
   for (const Parameter* parameter : file.parameters) {

@@ -4,7 +4,6 @@
 #include <exception>
 
 #include "base/metric.h"
-#include "config/layout.h"
 #include "config/recipe.h"
 #include "metrics/spans.h"
 #include "model/model_instance.h"

@@ -32,7 +32,7 @@ double read_min_lr(Section& schedule, const Common& common, double fallback = 0)
 
 // Rises in a line from 0 to the peak, then follows `after(done, warmup, horizon)`.
 template <class After>
-ScheduleOptions after_warmup(const Common& common, After after) {
+ScheduleOptions after_warmup(const Common& common, const After& after) {
   return [=](const Horizon& horizon) -> Schedule {
     return [=, warmup = horizon.updates_in(common.warmup)](int64_t done) {
       return done < warmup ? common.peak * ratio(done, warmup) : after(done, warmup, horizon);

@@ -101,7 +101,7 @@ std::set<int32_t> stated_stop_tokens(const Files& files, const std::optional<fs:
 std::optional<std::string> stated_chat_template(const Files& files) {
   if (files.contains(kTemplateFile)) return files.at(kTemplateFile);
   const Json stated = object_in(files, kSettingsFile).value("chat_template", Json());
-  if (stated.is_string()) return stated;
+  if (stated.is_string()) return stated.get<std::string>();
   for (const Json& named : stated) {
     if (named.is_object() && named.value("name", Json()) == "default" && named.value("template", Json()).is_string()) {
       return named["template"];

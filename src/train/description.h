@@ -1,7 +1,6 @@
 // A run in a few lines, as `train` begins and as `plan` shows it.
 #pragma once
 
-#include "config/layout.h"
 #include "config/recipe.h"
 
 namespace trainer {

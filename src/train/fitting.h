@@ -1,7 +1,6 @@
 // Fits a recipe to the machine: precision, split and micro-batch size.
 #pragma once
 
-#include "config/layout.h"
 #include "config/recipe.h"
 
 namespace trainer {

@@ -54,6 +54,7 @@ Json integers_by_threads(const MdsReader& reader, const std::string& column, con
     for (size_t i = first; i < indices.size(); i += threads) rows[i] = integers(reader, column, indices[i]);
   };
   std::vector<std::future<void>> shares;
+  shares.reserve(threads);
   for (size_t first = 0; first < threads; ++first) shares.push_back(std::async(std::launch::async, read_share, first));
   for (std::future<void>& share : shares) share.get();
   return rows;
@@ -138,6 +139,6 @@ int main() {  // NOLINT(bugprone-exception-escape)
     } catch (const Error& error) {
       answer = {{"error", error.what()}, {"status", exit_status(error)}};
     }
-    std::cout << to_text(answer) << std::endl;
+    std::cout << to_text(answer) << '\n' << std::flush;
   }
 }

@@ -88,6 +88,7 @@ class CsvExamples final : public ExampleSource {
     const DataColumn& first = roles_.labels.front();
     if (roles_.labels.size() == 1 && may_be_name(row.cell(first.index))) return class_name(row.cell(first.index));
     std::vector<double> numbers;
+    numbers.reserve(roles_.labels.size());
     for (const DataColumn& column : roles_.labels) numbers.push_back(number_in(row, column));
     if (rules().options.classes.empty() && !labels_.empty() && std::holds_alternative<std::string>(labels_.front())) {
       refuse(row, first,
