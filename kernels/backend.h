@@ -13,6 +13,8 @@
 namespace trainer {
 
 class Decoding;
+class Experts;
+class FamilyOperations;
 class Fp8;
 class MatrixAlgebra;
 class Objectives;
@@ -125,6 +127,8 @@ class Backend : public Device {
   virtual Decoding& decoding() = 0;
   virtual MatrixAlgebra& algebra() = 0;
   virtual Objectives& objectives() = 0;
+  virtual Experts& experts() { throw std::logic_error("this device has no experts"); }
+  virtual FamilyOperations& family_operations() { throw std::logic_error("this device lacks those operations"); }
   // Only where DeviceInfo::multiplies_fp8.
   virtual Fp8& fp8() { throw std::logic_error("this device has no fp8"); }
   virtual std::unique_ptr<Stopwatch> stopwatch() = 0;

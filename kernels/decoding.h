@@ -8,7 +8,8 @@
 
 namespace trainer {
 
-// One layer's keys and values. A sequence has a slot, in which the positions of each head lie together.
+// One layer's keys and values. A sequence has a slot, in which the positions of each head lie together. Position p lies
+// at p % context, so a layer with a sliding window needs a context of only that window.
 struct KeyValueCache {
   Tensor keys;    // [slots x key-value heads x context, head size]
   Tensor values;  // the same
@@ -33,9 +34,12 @@ struct AppendToCache {
   Tensor q_weight = {};
   Tensor k_weight = {};
   float eps = 0;
+  float weight_offset = 0;
+  Rows prompts = {};  // optional: of each of these rows, only the last `cache.context` tokens are stored
 };
 
-// Each token's queries attend to its slot from position 0 up to its own, which must have been appended already.
+// Each token's queries attend to the last `cache.context` positions of its slot, up to its own, which must have been
+// appended already.
 struct CachedAttention {
   Tensor out;  // [N, out_width]
   Tensor qkv;  // [N, qkv_width], of which only the queries are read
@@ -45,6 +49,7 @@ struct CachedAttention {
   Tensor positions;     // [N] int32
   int64_t longest = 0;  // more than any position
   float scale = 0;
+  float soft_cap = 0;  // as in Attention
 };
 
 // As in transformers, and in this order. Tokens with equal logits are kept or dropped together.

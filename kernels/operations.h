@@ -90,9 +90,11 @@ struct LinearBackward {
   bool accumulate = false;
 };
 
-enum class NormKind : uint8_t { kLayer, kRms };
+// With kNone, a norm passes its input on, and has neither weights nor moments.
+enum class NormKind : uint8_t { kLayer, kRms, kNone };
 
-// sum = stream + dropout(branch); out = norm(sum) * weight + bias, from `sum` as it was stored.
+// sum = stream + branch_scale * dropout(branch)
+// out = norm(sum) * (weight_offset + weight) + bias, from `sum` as it was stored.
 // Without `stream` it counts as zero. Without `branch`, `stream` itself is normalised and `sum` is not written.
 struct AddNorm {
   NormKind kind = NormKind::kLayer;
@@ -106,14 +108,16 @@ struct AddNorm {
   Tensor weight;     // [C]
   Tensor bias = {};  // [C], for layer norm only
   Tensor amax = {};  // of `out`
+  float branch_scale = 1;
+  float weight_offset = 0;
 };
 
-// d_stream (+)= the gradient that reaches `sum` through the norm; d_branch = dropout(d_stream).
+// d_stream (+)= the gradient that reaches `sum` through the norm; d_branch = branch_scale * dropout(d_stream).
 struct AddNormBackward {
   NormKind kind = NormKind::kLayer;
   Tensor d_stream;
   bool add_to_stream = true;  // false for the model's last norm, which starts the stream's gradient
-  Tensor d_branch = {};       // present only with dropout: otherwise it would equal `d_stream`
+  Tensor d_branch = {};       // present only with dropout or a scale: otherwise it would equal `d_stream`
   Tensor d_out;
   Tensor sum;  // what was normalised
   Tensor moments;
@@ -124,6 +128,8 @@ struct AddNormBackward {
   Tensor d_branch_bias = {};  // optional: column sums of the branch's gradient, for the bias of the layer that made it
   bool accumulate = false;
   Tensor amax = {};  // of the branch's gradient
+  float branch_scale = 1;
+  float weight_offset = 0;
 };
 
 enum class Activation : uint8_t {
@@ -132,7 +138,10 @@ enum class Activation : uint8_t {
   kRelu,
   kTanh,
   kSigmoid,
+  kGeGlu,  // as kSwiGlu, with kGelu in place of silu
 };
+
+constexpr bool is_gated(Activation kind) { return kind == Activation::kSwiGlu || kind == Activation::kGeGlu; }
 
 struct Activate {
   Activation kind = Activation::kGelu;
@@ -163,17 +172,18 @@ struct Heads {
   int64_t out_width() const { return query * size; }
 };
 
-// Rotary position embedding of queries and keys, in place. Element i of a head pairs with element i + size / 2.
-// With `q_weight` and `k_weight`, each head is first RMS-normalised.
+// Rotary position embedding of queries and keys, in place. The first R elements of a head turn, and element i pairs
+// with element i + R / 2. With `q_weight` and `k_weight`, each head is first RMS-normalised.
 struct Rope {
   Tensor qkv;  // [N, qkv_width]
   Heads heads;
   Rows rows;
-  Tensor angles;         // [P, size] fp32: for each position, size / 2 cosines and then as many sines
+  Tensor angles;         // [P, R] fp32: for each position, R / 2 cosines and then as many sines
   Tensor q_weight = {};  // [size], optional
   Tensor k_weight;
   float eps = 0;
-  Tensor unnormed = {};  // [N, rotated_width], with the weights only: receives the queries and keys as they came
+  Tensor unnormed = {};     // [N, rotated_width], with the weights only: receives the queries and keys as they came
+  float weight_offset = 0;  // as in AddNorm
 };
 
 // Turns the gradient of Rope's result into that of its input, in place.
@@ -194,10 +204,13 @@ struct Attention {
   Heads heads;
   Rows rows;
   float scale = 0;
-  Tensor amax = {};  // of `out`
+  Tensor amax = {};    // of `out`
+  int64_t window = 0;  // above 0, a token sees only so many: itself and those just before it
+  float soft_cap = 0;  // above 0, a scaled score s becomes soft_cap * tanh(s / soft_cap)
 };
 
-// With `angles`, it ends with RopeBackward for heads that were not normalised, which saves a pass over `d_qkv`.
+// With `angles`, it ends with RopeBackward for heads that turn as a whole and were not normalised, which saves a pass
+// over `d_qkv`.
 struct AttentionBackward {
   Attention forward;  // as it was run
   Tensor d_qkv;       // overwritten
