@@ -89,6 +89,8 @@ void with_function(Activation kind, Use use) {
       return use(Tanh{});
     case Activation::kSigmoid:
       return use(Sigmoid{});
+    case Activation::kGeGlu:
+      return use(GeGlu{});
   }
 }
 

@@ -33,6 +33,13 @@ struct SwiGlu {
   }
 };
 
+struct GeGlu {
+  static constexpr int kInputs = 2;
+
+  static DEVICE float value(Floats<2> x) { return Gelu::value({x[0]}) * x[1]; }
+  static DEVICE Floats<2> slopes(Floats<2> x) { return {x[1] * Gelu::slopes({x[0]})[0], Gelu::value({x[0]})}; }
+};
+
 struct Relu {
   static constexpr int kInputs = 1;
 
