@@ -8,6 +8,7 @@
 #define HWY_TARGET_INCLUDE "kernels/cpu/activation.cpp"
 #include <hwy/foreach_target.h>
 
+#include "kernels/cpu/curves.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/reduction.h"
 #include "kernels/cpu/simd.h"
@@ -15,19 +16,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace trainer::cpu::HWY_NAMESPACE {
 namespace {
-
-struct Curve {
-  Floats value;
-  Floats slope;
-};
-
-// Built on exp(-|x|), which cannot overflow.
-HWY_INLINE Curve sigmoid(Floats x) {
-  const Floats decay = power_of_two(Abs(x) * splat(-kLog2E));
-  const Floats upper = splat(1) / (splat(1) + decay);
-  const Floats lower = decay * upper;
-  return {IfThenElse(x < splat(0), lower, upper), lower * upper};
-}
 
 HWY_INLINE Curve silu(Floats x) {
   const Curve gate = sigmoid(x);
@@ -44,15 +32,6 @@ HWY_INLINE Curve gelu(Floats x) {
 }
 
 HWY_INLINE Curve relu(Floats x) { return {IfThenZeroElse(x < splat(0), x), IfThenElseZero(x > splat(0), splat(1))}; }
-
-HWY_INLINE Curve hyperbolic_tangent(Floats x) {
-  const Curve gate = sigmoid(x + x);
-  // Near zero, subtracting 1 would leave few good digits.
-  const Floats square = x * x;
-  const Floats series = MulAdd(MulAdd(square, splat(-17.0F / 315), splat(2.0F / 15)), square, splat(-1.0F / 3));
-  return {IfThenElse(square < splat(0.04F), MulAdd(x * square, series, x), MulSub(gate.value, splat(2), splat(1))),
-          gate.slope * splat(4)};
-}
 
 // Calls `use(curve)` with the function of an activation that has one input.
 template <class Use>

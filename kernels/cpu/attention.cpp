@@ -4,6 +4,7 @@
 // are read where they lie in `qkv`. Scores and the log-sum-exp are in base 2; the latter is stored head by head.
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 #include "kernels/cpu/dispatch.h"
 
@@ -11,6 +12,7 @@
 #define HWY_TARGET_INCLUDE "kernels/cpu/attention.cpp"
 #include <hwy/foreach_target.h>
 
+#include "kernels/cpu/curves.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/simd.h"
 #include "kernels/cpu/tiles.h"
@@ -20,7 +22,8 @@ namespace trainer::cpu::HWY_NAMESPACE {
 namespace {
 
 constexpr int64_t kTile = 64;
-// On the diagonal, keys come in strips of this many, each of which skips the queries before it.
+// On the diagonal and at a window's far edge, keys come in strips of this many, each of which skips the queries that
+// see none of it.
 constexpr int64_t kStrip = kLineFloats;
 // A task of the backward pass pairs this many queries with this many keys.
 constexpr int64_t kSegment = 8 * kTile;
@@ -39,6 +42,9 @@ Span span_of(const Rows& rows, int64_t row) {
   const int32_t* starts = rows.starts.data<int32_t>();
   return {starts[row], starts[row + 1] - starts[row]};
 }
+
+// Without a window, one that hides nothing even from the lanes after a row's end.
+int64_t window_of(const Attention& op) { return op.window > 0 ? std::min<int64_t>(op.window, INT32_MAX) : INT32_MAX; }
 
 // The columns of each head in a tensor that is laid out like `qkv`.
 struct HeadColumns {
@@ -91,6 +97,7 @@ struct Block {
   int64_t first_lane;
   int64_t end_lane;
   bool diagonal;
+  int64_t reach;  // from this lane on, the first key lies before the window
 
   int64_t lanes() const { return end_lane - first_lane; }
   Tile of(Tile tile_t) const { return tile_t.from(0, first_lane); }
@@ -101,18 +108,30 @@ struct Block {
     if (!diagonal || hidden <= 0) return scores;
     return IfThenElse(hn::FirstN(kFloats, hidden), splat(-kInfinity), scores);
   }
+
+  // Overwrites what belongs to the keys that lie before their query's window.
+  void hide_old_keys(Tile tile_t, float filler) const {
+    for (int64_t key = 0; key < std::min(keys.count, end_lane - reach); ++key) {
+      std::fill(tile_t.row(key) + std::max<int64_t>(reach + key, 0), tile_t.row(key) + end_lane, filler);
+    }
+  }
 };
 
 // Visits those of `keys` that a tile of queries sees. Both spans start at the edge of a tile.
 template <class Visit>
-HWY_INLINE void for_blocks(Span queries, Span keys, const Visit& visit) {
-  const int64_t end_lane = round_up(queries.count, kLanes);
-  for (int64_t key = keys.first; key < std::min(keys.end(), queries.first); key += kTile) {
-    visit(Block{{key, kTile}, 0, end_lane, false});
-  }
-  if (keys.end() <= queries.first) return;
-  for (int64_t lane = 0; lane < queries.count; lane += kStrip) {
-    visit(Block{queries.part(lane, kStrip), lane, end_lane, true});
+HWY_INLINE void for_blocks(Span queries, Span keys, int64_t window, const Visit& visit) {
+  const auto block_of = [&](Span some) {
+    const int64_t lane = some.first - queries.first;
+    const int64_t end_lane = round_up(std::min(queries.count, lane + some.count - 1 + window), kLanes);
+    return Block{some, std::max<int64_t>(lane, 0), end_lane, lane >= 0, lane + window};
+  };
+  const int64_t unseen = std::max<int64_t>(queries.first + 1 - window - keys.first, 0);
+  for (int64_t offset = unseen / kStrip * kStrip; keys.first + offset < std::min(keys.end(), queries.end());) {
+    const int64_t key = keys.first + offset;
+    const bool whole_tile = offset % kTile == 0 && key < queries.first && key + window >= queries.end();
+    const Span some{key, whole_tile ? kTile : std::min(kStrip, queries.end() - key)};
+    visit(block_of(some));
+    offset += some.count;
   }
 }
 
@@ -132,6 +151,13 @@ void load_padded(Tile to, Tile from, int64_t queries, int64_t size) {
 void load_queries(const Workspace& w, Tile query, int64_t count, int64_t size, float scale) {
   load_transposed(w.query_t, query, count, size);
   copy_scaled(w.query_t, false, w.query_t, size, round_up(count, kLanes), scale * kLog2E);
+}
+
+void cap_scores(const Workspace& w, const Block& block, float cap) {
+  for (int64_t key = 0; key < block.keys.count; ++key) {
+    float* scores = block.of(w.weights_t).row(key);
+    for_vectors(block.lanes(), [&](auto at) HWY_ATTR { at.set(scores, soft_capped(at.get(scores), cap).value); });
+  }
 }
 
 // Turns a block's scores into weights relative to the new peak, and brings the sums so far to that peak too.
@@ -162,13 +188,16 @@ void attend(const Attention& op, const Workspace& w, Span row, Span queries, int
 
   load_queries(w, qkv.query(head, queries.first), queries.count, size, op.scale);
   clear(w.result_t, size);
-  std::fill_n(w.peak, kTile, -kInfinity);
+  // Finite, since a query may see no key of the first blocks.
+  std::fill_n(w.peak, kTile, std::numeric_limits<float>::lowest());
   std::fill_n(w.total, kTile, 0.0F);
 
-  for_blocks(queries, row, [&](const Block& block) HWY_ATTR {
+  for_blocks(queries, row, window_of(op), [&](const Block& block) HWY_ATTR {
     const Span keys = block.keys;
     multiply(block.of(w.weights_t), false, as_is(qkv.key(kv_head, keys.first)), block.of(w.query_t),
              {keys.count, block.lanes(), size});
+    if (op.soft_cap > 0) cap_scores(w, block, op.soft_cap * kLog2E);
+    block.hide_old_keys(w.weights_t, -kInfinity);
     advance_softmax(w, block, size);
     multiply(block.of(w.result_t), true, transposed(qkv.value(kv_head, keys.first)), block.of(w.weights_t),
              {size, block.lanes(), keys.count});
@@ -195,17 +224,23 @@ void attention(const Team& team, const Attention& op) {
 }
 
 // Turns a block's scores into weights, and the weights' gradients into those of the scores.
-void softmax_backward(const Workspace& w, const Block& block) {
+template <bool kCapped>
+void softmax_backward(const Workspace& w, const Block& block, float cap) {
   for (int64_t lane = block.first_lane; lane < block.end_lane; lane += kLanes) {
     const WholeVector at{lane};
     const Floats log_sum_exp = at.get(w.peak);
     const Floats d_mean = at.get(w.d_mean);
     for (int64_t key = 0; key < block.keys.count; ++key) {
-      const Floats weight = power_of_two(block.mask(at.get(w.weights_t.row(key)), key, lane) - log_sum_exp);
+      const Floats raw = at.get(w.weights_t.row(key));
+      const Curve score = kCapped ? soft_capped(raw, cap) : Curve{raw, splat(1)};
+      const Floats weight = power_of_two(block.mask(score.value, key, lane) - log_sum_exp);
+      const Floats d_score = weight * (at.get(w.d_scores_t.row(key)) - d_mean);
       at.set(w.weights_t.row(key), weight);
-      at.set(w.d_scores_t.row(key), weight * (at.get(w.d_scores_t.row(key)) - d_mean));
+      at.set(w.d_scores_t.row(key), kCapped ? d_score * score.slope : d_score);
     }
   }
+  block.hide_old_keys(w.weights_t, 0);
+  block.hide_old_keys(w.d_scores_t, 0);
 }
 
 void load_for_backward(const AttentionBackward& op, const Workspace& w, Span queries, int64_t head) {
@@ -233,7 +268,7 @@ void attend_backward(const AttentionBackward& op, const Workspace& w, Span queri
   load_for_backward(op, w, queries, head);
   clear(w.result_t, size);
 
-  for_blocks(queries, segment, [&](const Block& block) HWY_ATTR {
+  for_blocks(queries, segment, window_of(op.forward), [&](const Block& block) HWY_ATTR {
     const Span keys = block.keys;
     const Tile key = qkv.key(kv_head, keys.first);
     const Tile weights_t = block.of(w.weights_t);
@@ -242,9 +277,11 @@ void attend_backward(const AttentionBackward& op, const Workspace& w, Span queri
     const ProductShape per_score{keys.count, block.lanes(), size};
     multiply(weights_t, false, as_is(key), block.of(w.query_t), per_score);
     multiply(d_scores_t, false, as_is(qkv.value(kv_head, keys.first)), block.of(w.d_out_t), per_score);
-    softmax_backward(w, block);
+    (op.forward.soft_cap > 0 ? softmax_backward<true> : softmax_backward<false>)(w, block,
+                                                                                 op.forward.soft_cap * kLog2E);
 
-    const ProductShape per_key{keys.count, round_up(size, kLanes), queries.count - block.first_lane};
+    const int64_t seeing = std::min(queries.count, block.end_lane) - block.first_lane;
+    const ProductShape per_key{keys.count, round_up(size, kLanes), seeing};
     const int64_t place = keys.first - segment.first;
     multiply(w.d_value.from(place, 0), true, as_is(weights_t), w.d_out.from(block.first_lane, 0), per_key);
     multiply(w.d_key.from(place, 0), true, as_is(d_scores_t), w.query.from(block.first_lane, 0), per_key);
@@ -259,11 +296,12 @@ void pair_segments(const AttentionBackward& op, const Workspace& w, Span queries
   const int64_t size = op.forward.heads.size;
   const int64_t group = op.forward.heads.query / op.forward.heads.key_value;
   const bool accumulate = queries.first != keys.first;
+  const int64_t seeing = std::min(queries.count, keys.end() - 1 + window_of(op.forward) - queries.first);
 
   clear(w.d_key, keys.count);
   clear(w.d_value, keys.count);
   for (int64_t head = kv_head * group; head < (kv_head + 1) * group; ++head) {
-    for (int64_t offset = 0; offset < queries.count; offset += kTile) {
+    for (int64_t offset = 0; offset < seeing; offset += kTile) {
       const Span tile = queries.part(offset, kTile);
       attend_backward(op, w, tile, keys, head, kv_head);
       copy_scaled(d_qkv.query(head, tile.first), accumulate, w.query, tile.count, size, op.forward.scale);
@@ -277,7 +315,8 @@ void pair_segments(const AttentionBackward& op, const Workspace& w, Span queries
 // add to `d_qkv` directly and in a fixed order, and no score is computed twice. Round 0 writes all of it first.
 void attention_backward(const Team& team, const AttentionBackward& op) {
   const int64_t segments = ceil_div(op.forward.rows.longest, kSegment);
-  for (int64_t distance = 0; distance < segments; ++distance) {
+  const int64_t distances = std::min(segments, 1 + ceil_div(window_of(op.forward) - 1, kSegment));
+  for (int64_t distance = 0; distance < distances; ++distance) {
     const int64_t pairs = segments - distance;
     team.for_tasks(op.forward.rows.count() * pairs * op.forward.heads.key_value,
                    [&](int64_t task, int thread) HWY_ATTR {

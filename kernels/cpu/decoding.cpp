@@ -11,6 +11,7 @@
 #define HWY_TARGET_INCLUDE "kernels/cpu/decoding.cpp"
 #include <hwy/foreach_target.h>
 
+#include "kernels/cpu/curves.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/sampling.h"
 #include "kernels/cpu/simd.h"
@@ -22,7 +23,8 @@ namespace {
 // The softmax keeps a running maximum and sum, so that only a block of scores exists at a time.
 void attend(const CachedAttention& op, int64_t token, int64_t head) {
   const int64_t size = op.heads.size;
-  const int64_t length = op.positions.data<int32_t>()[token] + 1;
+  // A full ring is read as it lies: attention does not care for the order.
+  const int64_t length = std::min<int64_t>(op.positions.data<int32_t>()[token] + 1, op.cache.context);
   const int64_t offset =
       op.cache.offset(op.heads, op.slots.data<int32_t>()[token], head / (op.heads.query / op.heads.key_value));
   const float* query = row_of(op.qkv, token) + head * size;
@@ -40,6 +42,11 @@ void attend(const CachedAttention& op, int64_t token, int64_t head) {
     const float* keys = op.cache.keys.data<float>() + offset + first * size;
     const float* values = op.cache.values.data<float>() + offset + first * size;
     for (int64_t i = 0; i < count; ++i) scores[i] = dot(query, keys + i * size, size) * op.scale * kLog2E;
+    if (op.soft_cap > 0) {
+      for_vectors(count, [&](auto at) HWY_ATTR {
+        at.set(scores.data(), soft_capped(at.get(scores.data()), op.soft_cap * kLog2E).value);
+      });
+    }
 
     const float raised = std::max(largest, max_of(scores.data(), count));
     const float shrink = GetLane(power_of_two(splat(largest - raised)));
@@ -59,7 +66,7 @@ void attend(const CachedAttention& op, int64_t token, int64_t head) {
 }
 
 void cached_attention(const Team& team, const CachedAttention& op) {
-  team.for_rows(op.qkv.rows * op.heads.query, 2 * op.longest * op.heads.size,
+  team.for_rows(op.qkv.rows * op.heads.query, 2 * std::min(op.longest, op.cache.context) * op.heads.size,
                 [&](int64_t index) HWY_ATTR { attend(op, index / op.heads.query, index % op.heads.query); });
 }
 
@@ -73,15 +80,23 @@ namespace {
 
 TRAINER_DISPATCH(cached_attention, CachedAttention)
 
+// Whether the token that comes a whole context later, and takes the same place, is of the same prompt.
+bool is_superseded(const AppendToCache& op, int64_t token) {
+  const int64_t later = token + op.cache.context;
+  return op.prompts.positions && later < op.qkv.rows && op.prompts.positions.data<int32_t>()[later] >= op.cache.context;
+}
+
 void append_token(const AppendToCache& op, int64_t token) {
+  if (is_superseded(op, token)) return;
   const Heads& heads = op.heads;
   const float* keys = row_of(op.qkv, token) + heads.out_width();
   const float* values = row_of(op.qkv, token) + heads.rotated_width();
   const int64_t first_slot = op.slots.data<int32_t>()[token];
   const int64_t copies = op.copies ? op.copies.data<int32_t>()[token] : 1;
+  const int64_t place = op.positions.data<int32_t>()[token] % op.cache.context;
   for (int64_t slot = first_slot; slot < first_slot + copies; ++slot) {
     for (int64_t head = 0; head < heads.key_value; ++head) {
-      const int64_t to = op.cache.offset(heads, slot, head) + op.positions.data<int32_t>()[token] * heads.size;
+      const int64_t to = op.cache.offset(heads, slot, head) + place * heads.size;
       std::copy_n(keys + head * heads.size, heads.size, op.cache.keys.data<float>() + to);
       std::copy_n(values + head * heads.size, heads.size, op.cache.values.data<float>() + to);
     }
@@ -104,7 +119,10 @@ class CpuDecoding final : public Decoding {
   explicit CpuDecoding(const Team& team) : team_(team) {}
 
   void append_to_cache(const AppendToCache& op) override {
-    if (op.angles) rope(team_, {op.qkv, op.heads, {{}, op.positions}, op.angles, op.q_weight, op.k_weight, op.eps});
+    if (op.angles || op.q_weight) {
+      rope(team_,
+           {op.qkv, op.heads, {{}, op.positions}, op.angles, op.q_weight, op.k_weight, op.eps, {}, op.weight_offset});
+    }
     team_.for_rows(op.qkv.rows, op.qkv.cols, [&](int64_t token) { append_token(op, token); });
   }
   void cached_attention(const CachedAttention& op) override { cpu::cached_attention(team_, op); }

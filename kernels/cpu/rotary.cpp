@@ -1,6 +1,7 @@
 // Rotary position embedding, with the optional norm of each head before it.
 #include <algorithm>
 #include <array>
+#include <vector>
 
 #include "kernels/cpu/dispatch.h"
 
@@ -18,8 +19,10 @@ namespace trainer::cpu::HWY_NAMESPACE {
 namespace {
 
 // The gradient of a rotation is the rotation back: a `direction` of -1.
-HWY_INLINE void turn(float* head, int64_t size, const float* angles, float direction) {
-  const int64_t half = size / 2;
+HWY_INLINE void turn(const Rope& op, int64_t token, float* head, float direction) {
+  if (!op.angles) return;
+  const float* angles = row_of(op.angles, op.rows.positions.data<int32_t>()[token]);
+  const int64_t half = op.angles.cols / 2;
   for_vectors(half, [&](auto at) HWY_ATTR {
     const Floats cosine = at.get(angles);
     const Floats sine = at.get(angles + half) * splat(direction);
@@ -30,36 +33,46 @@ HWY_INLINE void turn(float* head, int64_t size, const float* angles, float direc
   });
 }
 
+// What the norm multiplies queries and keys by.
+std::array<std::vector<float>, 2> gains_of(const Rope& op) {
+  if (!op.q_weight) return {};
+  const auto gain = [&](const Tensor& weight) {
+    std::vector<float> values(weight.data<float>(), weight.data<float>() + op.heads.size);
+    for (float& value : values) value += op.weight_offset;
+    return values;
+  };
+  return {gain(op.q_weight), gain(op.k_weight)};
+}
+
 void rope(const Team& team, const Rope& op) {
   const int64_t size = op.heads.size;
+  const auto gains = gains_of(op);
   team.for_rows(op.qkv.rows, op.heads.rotated_width(), [&](int64_t token) HWY_ATTR {
-    const float* angles = row_of(op.angles, op.rows.positions.data<int32_t>()[token]);
     if (op.unnormed) std::copy_n(row_of(op.qkv, token), op.heads.rotated_width(), row_of(op.unnormed, token));
     for (int64_t column = 0; column < op.heads.rotated_width(); column += size) {
       float* head = row_of(op.qkv, token) + column;
       if (op.q_weight) {
-        const Tensor& weight = column < op.heads.out_width() ? op.q_weight : op.k_weight;
-        normalize(head, head, size, moments_of(NormKind::kRms, head, size, op.eps), weight.data<float>(), nullptr);
+        const float* gain = gains[column < op.heads.out_width() ? 0 : 1].data();
+        normalize(head, head, size, moments_of(NormKind::kRms, head, size, op.eps), gain, nullptr);
       }
-      turn(head, size, angles, 1);
+      turn(op, token, head, 1);
     }
   });
 }
 
 void rope_backward(const Team& team, const RopeBackward& op) {
   const int64_t size = op.forward.heads.size;
-  const std::array weights{op.forward.q_weight, op.forward.k_weight};
+  const auto gains = gains_of(op.forward);
   const std::array totals{op.d_q_weight, op.d_k_weight};
   sum_over_tokens(team, op.d_qkv.rows, totals, op.accumulate, [&](int64_t token, const auto& d_weights) HWY_ATTR {
-    const float* angles = row_of(op.forward.angles, op.forward.rows.positions.data<int32_t>()[token]);
     for (int64_t column = 0; column < op.forward.heads.rotated_width(); column += size) {
       float* d_head = row_of(op.d_qkv, token) + column;
-      turn(d_head, size, angles, -1);
+      turn(op.forward, token, d_head, -1);
       if (!op.forward.q_weight) continue;
       const size_t which = column < op.forward.heads.out_width() ? 0 : 1;
       const float* head = row_of(op.forward.unnormed, token) + column;
       normalize_backward(NormKind::kRms, d_head, false, d_weights[which], d_head, head, size,
-                         moments_of(NormKind::kRms, head, size, op.forward.eps), row_of(weights[which], 0));
+                         moments_of(NormKind::kRms, head, size, op.forward.eps), gains[which].data());
     }
   });
 }

@@ -37,13 +37,24 @@ HeadRange queries_of(const Heads& heads) { return {0, heads.query, heads.size}; 
 HeadRange keys_of(const Heads& heads) { return {heads.query, heads.key_value, heads.size}; }
 
 Matrix turned(const Rotary& rotary, const Matrix& qkv, double direction) {
-  const int64_t half = rotary.heads.size / 2;
+  const int64_t half = rotary.angles.cols / 2;
   return tabulate(qkv.rows, qkv.cols, [&](int64_t n, int64_t c) {
-    if (c >= rotary.heads.rotated_width()) return qkv(n, c);
-    const Real cosine = rotary.angles(rotary.positions[n], c % half);
-    const Real sine = direction * rotary.angles(rotary.positions[n], half + c % half).value;
-    return qkv(n, c) * cosine + (c / half % 2 == 0 ? -qkv(n, c + half) : qkv(n, c - half)) * sine;
+    const int64_t i = c % rotary.heads.size;
+    if (c >= rotary.heads.rotated_width() || i >= 2 * half) return qkv(n, c);
+    const Real cosine = rotary.angles(rotary.positions[n], i % half);
+    const Real sine = direction * rotary.angles(rotary.positions[n], half + i % half).value;
+    return qkv(n, c) * cosine + (i < half ? -qkv(n, c + half) : qkv(n, c - half)) * sine;
   });
+}
+
+Matrix between_norm_and_turn(const Rotary& rotary, const Matrix& qkv, const Matrix& weight) {
+  const bool is_partial = rotary.angles && rotary.angles.cols < rotary.heads.size;
+  return weight && is_partial ? stored(qkv, rotary.dtype) : qkv;
+}
+
+Matrix gain_of(const Rotary& rotary, const Matrix& weight) {
+  if (rotary.weight_offset == 0) return weight;
+  return tabulate(weight.rows, 1, [&](int64_t i, int64_t) { return rotary.weight_offset + weight[i]; });
 }
 
 Real log_sum_exp(const Real* scores, int64_t count) {
@@ -60,9 +71,13 @@ struct Gaze {
   int64_t key;
   int64_t value;
   std::vector<Real> weights;
+  std::vector<Real> slopes;  // of the soft cap, if there is one
 
   Gaze(const CausalAttention& attention, const Matrix& qkv, int64_t token, int64_t head)
-      : first_token(token - attention.positions[token]), count(token - first_token + 1), weights(count) {
+      : first_token(token - attention.positions[token]) {
+    if (attention.window > 0) first_token = std::max(first_token, token - attention.window + 1);
+    count = token - first_token + 1;
+    weights.resize(count);
     const Heads& heads = attention.heads;
     query = head * heads.size;
     key = heads.out_width() + head / (heads.query / heads.key_value) * heads.size;
@@ -70,6 +85,10 @@ struct Gaze {
     for (int64_t j = 0; j < count; ++j) {
       weights[j] = attention.scale *
                    sum(heads.size, [&](int64_t i) { return qkv(token, query + i) * qkv(first_token + j, key + i); });
+      if (attention.soft_cap == 0) continue;
+      const Real level = tanh(weights[j] / attention.soft_cap);
+      slopes.push_back(1 - level * level);
+      weights[j] = soft_capped(weights[j], attention.soft_cap);
     }
     const Real normalizer = log_sum_exp(weights.data(), count);
     for (Real& weight : weights) weight = exp(weight - normalizer);
@@ -173,19 +192,20 @@ Matrix activate_backward(Activation kind, const Matrix& d_out, const Matrix& x) 
 Matrix Rotary::forward(const Matrix& qkv, const Matrix& q_weight, const Matrix& k_weight) const {
   Matrix normed = qkv;
   const auto normalize = [&](HeadRange range, const Matrix& weight) {
-    if (weight) range.put(normed, Norm{NormKind::kRms, eps}.forward(range.take(qkv), weight));
+    if (weight) range.put(normed, Norm{NormKind::kRms, eps}.forward(range.take(qkv), gain_of(*this, weight)));
   };
   normalize(queries_of(heads), q_weight);
   normalize(keys_of(heads), k_weight);
-  return turned(*this, normed, 1);
+  return turned(*this, between_norm_and_turn(*this, normed, q_weight), 1);
 }
 
 Rotary::Gradients Rotary::backward(const Matrix& d_out, const Matrix& qkv, const Matrix& q_weight,
                                    const Matrix& k_weight) const {
-  Matrix d_qkv = turned(*this, d_out, -1);
+  Matrix d_qkv = between_norm_and_turn(*this, turned(*this, d_out, -1), q_weight);
   const auto through_norm = [&](HeadRange range, const Matrix& weight) {
     if (!weight) return Matrix();
-    const Norm::Gradients norm = Norm{NormKind::kRms, eps}.backward(range.take(d_qkv), range.take(qkv), weight);
+    const Norm::Gradients norm =
+        Norm{NormKind::kRms, eps}.backward(range.take(d_qkv), range.take(qkv), gain_of(*this, weight));
     range.put(d_qkv, norm.d_x);
     return norm.d_weight;
   };
@@ -193,6 +213,8 @@ Rotary::Gradients Rotary::backward(const Matrix& d_out, const Matrix& qkv, const
   const Matrix d_k_weight = through_norm(keys_of(heads), k_weight);
   return {d_qkv, d_q_weight, d_k_weight};
 }
+
+Real soft_capped(Real score, float cap) { return cap > 0 ? cap * tanh(score / cap) : score; }
 
 Matrix CausalAttention::forward(const Matrix& qkv) const {
   Matrix out(qkv.rows, heads.out_width());
@@ -223,7 +245,8 @@ Matrix CausalAttention::backward(const Matrix& d_out, const Matrix& qkv) const {
       for (int64_t j = 0; j < gaze.count; ++j) {
         const int64_t other = gaze.first_token + j;
         const Real weight = stored(gaze.weights[j], dtype);
-        const Real d_score = stored(weight * (along_d_out(&qkv(other, gaze.value)) - mean) * scale, dtype);
+        const Real d_capped = weight * (along_d_out(&qkv(other, gaze.value)) - mean) * scale;
+        const Real d_score = stored(soft_cap > 0 ? d_capped * gaze.slopes[j] : d_capped, dtype);
         for (int64_t i = 0; i < heads.size; ++i) {
           d_qkv(token, gaze.query + i) += d_score * qkv(other, gaze.key + i);
           d_qkv(other, gaze.key + i) += d_score * qkv(token, gaze.query + i);

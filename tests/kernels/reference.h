@@ -45,6 +45,8 @@ struct Rotary {
   Indices positions;
   Matrix angles;
   float eps;
+  float weight_offset = 0;
+  DType dtype = DType::kF32;  // a GPU stores heads between their norm and a rotation of only a part
 
   struct Gradients {
     Matrix d_qkv;
@@ -55,11 +57,15 @@ struct Rotary {
   Gradients backward(const Matrix& d_out, const Matrix& qkv, const Matrix& q_weight, const Matrix& k_weight) const;
 };
 
+Real soft_capped(Real score, float cap);
+
 struct CausalAttention {
   Heads heads;
   Indices positions;
   float scale;
   DType dtype;  // tensor cores take the softmax's weights and their gradients in the run's type
+  int64_t window = 0;
+  float soft_cap = 0;
 
   Matrix forward(const Matrix& qkv) const;
   Matrix backward(const Matrix& d_out, const Matrix& qkv) const;
