@@ -50,7 +50,7 @@ CheckpointWriter::CheckpointWriter(const Recipe& recipe, TrainingState& state, C
 
 bool CheckpointWriter::is_due() const {
   const std::chrono::duration<double, std::ratio<60>> since = std::chrono::steady_clock::now() - last_save_;
-  return (options_.minutes && !pending_ && since.count() >= *options_.minutes) || output_.is_lost();
+  return (options_.minutes && !pending_ && since.count() >= *options_.minutes) || is_owed_ || output_.is_lost();
 }
 
 template <class Work>
@@ -63,7 +63,7 @@ void CheckpointWriter::attempt(const Work& work) {
   }
 }
 
-void CheckpointWriter::for_my_files(const TakeFile& take) {
+void CheckpointWriter::for_my_files(Kind kind, const TakeFile& take) {
   const Watchdog::Watch watch(watchdog_, Watchdog::Kind::kExchange, "a save");
   const Mesh& mesh = model_.shards().mesh();
   if (model_.shards().splits_gradients()) {
@@ -71,7 +71,7 @@ void CheckpointWriter::for_my_files(const TakeFile& take) {
     model_.finish_gather();
     std::vector<std::vector<DealtFile>> turns;
     std::vector<size_t> turns_taken(job_.size());
-    for (const SavedState& saved : states_) {
+    for (const SavedState& saved : states_of(kind)) {
       for (size_t i = 0; i < saved.files.size(); ++i) {
         const size_t turn = turns_taken[saved.writers[i]]++;
         if (turn == turns.size()) turns.emplace_back();
@@ -80,7 +80,7 @@ void CheckpointWriter::for_my_files(const TakeFile& take) {
     }
     for (const std::vector<DealtFile>& files : turns) collect_side_by_side(files, /*flat=*/{}, take);
   } else {
-    for (const SavedState& saved : states_) {
+    for (const SavedState& saved : states_of(kind)) {
       const Tensor flat = model_.gathered(*saved.state, DType::kF32);
       for (size_t i = 0; i < saved.files.size(); ++i) {
         if (saved.writers[i] / mesh.tensor_parallel.count == mesh.data_parallel.index)
@@ -143,7 +143,7 @@ void CheckpointWriter::start(const Progress& progress) {
   float* const snapshot = snapshot_->tensor().data<float>();
   std::vector<std::pair<const SavedState*, const WeightFile*>> files;
   int64_t copied = 0;
-  for_my_files([&](const SavedState& saved, const WeightFile& file, const CollectNext& next) {
+  for_my_files(Kind::kCheckpoint, [&](const SavedState& saved, const WeightFile& file, const CollectNext& next) {
     files.emplace_back(&saved, &file);
     for (const Parameter* parameter : file.parameters) {
       next(std::span(snapshot + copied, parameter->size()));
@@ -157,7 +157,7 @@ void CheckpointWriter::start(const Progress& progress) {
       return std::span(std::exchange(next, next + parameter.size()), parameter.size());
     };
     for (const auto& [saved, file] : files) write(step, *saved, *file, from_snapshot);
-    write_descriptions(step);
+    write_descriptions(Kind::kCheckpoint, step);
   });
 }
 
@@ -169,7 +169,7 @@ bool CheckpointWriter::finish() {
   if (!pending_) return true;
   background_.get();
   const Progress progress = *std::exchange(pending_, std::nullopt);
-  const std::string failure = publish(progress);
+  const std::string failure = publish(Kind::kCheckpoint, progress);
   if (failure.empty()) {
     log(progress.clock.step);
   } else if (job_.rank() == 0) {
@@ -180,28 +180,45 @@ bool CheckpointWriter::finish() {
 
 void CheckpointWriter::log(int64_t step) { log_.checkpoint(step, checkpoint_path(output_.path(), step)); }
 
-void CheckpointWriter::write_directly(int64_t step) {
-  for_my_files([&](const SavedState& saved, const WeightFile& file, const CollectNext& next) {
+// The trained weights are the first state.
+std::span<const SavedState> CheckpointWriter::states_of(Kind kind) const {
+  return std::span(states_).first(kind == Kind::kMilestone ? 1 : states_.size());
+}
+
+fs::path CheckpointWriter::destination(Kind kind, int64_t step) const {
+  return checkpoint_path(kind == Kind::kMilestone ? output_.path() / kMilestonesFolder : output_.path(), step);
+}
+
+void CheckpointWriter::write_directly(Kind kind, int64_t step) {
+  for_my_files(kind, [&](const SavedState& saved, const WeightFile& file, const CollectNext& next) {
     write(step, saved, file, [&](const Parameter& /*parameter*/) { return next({}); });
   });
-  write_descriptions(step);
+  write_descriptions(kind, step);
 }
 
 void CheckpointWriter::save_and_wait(const Progress& progress) {
   finish();
+  if (!write_until_published(Kind::kCheckpoint, progress)) return;
+  throw Error("output: {} was removed or moved while the job ran. Step {} is saved in {}, from which it can go on",
+              recipe_.config.output.string(), progress.clock.step, output_.path().string());
+}
+
+void CheckpointWriter::save_milestone(const Progress& progress) {
+  is_owed_ |= !finish();
+  is_owed_ |= write_until_published(Kind::kMilestone, progress);
+  log_.milestone(progress.clock.step, destination(Kind::kMilestone, progress.clock.step));
+}
+
+bool CheckpointWriter::write_until_published(Kind kind, const Progress& progress) {
   const int64_t step = progress.clock.step;
   const Seconds patience = std::min<Seconds>(job_.timeout(), 30s);
   const auto began = std::chrono::steady_clock::now();
   for (bool is_first = true;; is_first = false) {
     const bool is_rescue = output_.replace_if_lost();
-    write_directly(step);
-    const std::string failure = publish(progress);
+    write_directly(kind, step);
+    const std::string failure = publish(kind, progress);
     if (const SlowWork others_wait; removal_.valid()) removal_.get();
-    if (failure.empty() && !is_rescue) return;
-    if (failure.empty()) {
-      throw Error("output: {} was removed or moved while the job ran. Step {} is saved in {}, from which it can go on",
-                  recipe_.config.output.string(), step, output_.path().string());
-    }
+    if (failure.empty()) return is_rescue;
     if (failure.ends_with(kOverflowAdvice)) throw Overflow("{}", failure);
     const bool is_over = std::chrono::steady_clock::now() - began >= patience;
     if (std::ranges::count(job_.all_gather(is_over ? "over" : ""), "over") > 0)
@@ -244,10 +261,10 @@ void CheckpointWriter::write(int64_t step, const SavedState& saved, const Weight
 }
 
 // The small files: indexes, and what makes a folder of weights a Hugging Face model or adapter.
-void CheckpointWriter::write_descriptions(int64_t step) {
+void CheckpointWriter::write_descriptions(Kind kind, int64_t step) {
   if (job_.rank() != 0) return;
   const fs::path partial = output_.partial(step);
-  for (const SavedState& saved : states_) {
+  for (const SavedState& saved : states_of(kind)) {
     std::map<std::string, std::string> texts;
     if (saved.is_model) {
       texts = recipe_.tokenizer.files();
@@ -265,12 +282,16 @@ void CheckpointWriter::write_descriptions(int64_t step) {
 }
 
 // Returns the failure of any rank, on all of them, or else nothing.
-std::string CheckpointWriter::publish(const Progress& progress) {
+std::string CheckpointWriter::publish(Kind kind, const Progress& progress) {
   const auto agree = [&] { return std::ranges::max(job_.all_gather(std::exchange(failure_, {}))); };
   const std::vector<std::string> reports = job_.gather(to_text(std::exchange(checksums_, {})));
   Manifest manifest = identity_.manifest(progress);
   manifest.keep = options_.keep;
-  last_save_ = std::chrono::steady_clock::now();
+  manifest.is_milestone = kind == Kind::kMilestone;
+  if (kind == Kind::kCheckpoint) {
+    last_save_ = std::chrono::steady_clock::now();
+    is_owed_ = false;
+  }
   failure_ = agree();
   if (job_.rank() != 0) return agree();
 
@@ -283,12 +304,17 @@ std::string CheckpointWriter::publish(const Progress& progress) {
         throw Error("rank 0 cannot see {}; all ranks must share the output folder", name);
     }
     write_file(partial / Manifest::kFileName, manifest.to_text());
-    for (const SavedState& saved : states_) File::open(partial / saved.folder).sync();
+    for (const SavedState& saved : states_of(kind)) File::open(partial / saved.folder).sync();
     log_.sync(output_.path());  // the history must reach as far as the checkpoint
-    fs::rename(partial, checkpoint_path(output_.path(), progress.clock.step));
+    const fs::path folder = destination(kind, progress.clock.step);
+    fs::create_directories(folder.parent_path());
+    // A launch that died after a milestone has gone back to the checkpoint before it.
+    if (kind == Kind::kMilestone && fs::exists(folder)) vacate(folder, output_.partial(0));
+    fs::rename(partial, folder);
+    if (kind == Kind::kMilestone) File::open(folder.parent_path()).sync();
   });
   if (failure_.empty()) {
-    settle(progress);
+    if (kind == Kind::kCheckpoint) settle(progress);
   } else if (std::error_code ignored; !output_.is_lost()) {
     fs::remove_all(partial, ignored);  // a full disk should at least get back the space of the save that filled it
   }

@@ -26,7 +26,7 @@ class CheckpointWriter {
   CheckpointWriter(const Recipe& recipe, TrainingState& state, Collector& collector, Backend& backend,
                    RunIdentity& identity, OutputFolder& output, Watchdog& watchdog, Job& job, Log& log);
 
-  // By this rank's clock; or because the folder is lost.
+  // By this rank's clock; or because the folder is lost, or a save has failed.
   bool is_due() const;
 
   // Copies this rank's files to the host, and writes them while training goes on. Waits for the save before. Where
@@ -44,8 +44,12 @@ class CheckpointWriter {
   // Rewrites only run.json, after the evaluation of a step that is saved already. If that is gone, it saves again.
   void amend(const Progress& progress);
   void log(int64_t step);
+  // Writes the model alone, in the way of `save_and_wait`, and logs that.
+  void save_milestone(const Progress& progress);
 
  private:
+  enum class Kind : uint8_t { kCheckpoint, kMilestone };
+
   using Checksums = std::map<std::string, std::string>;
   using ValuesOf = std::function<std::span<const float>(const Parameter&)>;
 
@@ -60,17 +64,21 @@ class CheckpointWriter {
   };
 
   // Calls `take` for each file of this rank, while the other ranks help it to the values.
-  void for_my_files(const TakeFile& take);
+  void for_my_files(Kind kind, const TakeFile& take);
   // For files with different writers. `flat` is as in Collector::Source.
   void collect_side_by_side(const std::vector<DealtFile>& files, const Tensor& flat, const TakeFile& take);
   // Does nothing after a failure, and keeps the first.
   template <class Work>
   void attempt(const Work& work);
   bool has_snapshot();
-  void write_directly(int64_t step);
+  std::span<const SavedState> states_of(Kind kind) const;
+  fs::path destination(Kind kind, int64_t step) const;
+  // Returns whether it had to take another folder for the run.
+  bool write_until_published(Kind kind, const Progress& progress);
+  void write_directly(Kind kind, int64_t step);
   void write(int64_t step, const SavedState& saved, const WeightFile& file, const ValuesOf& values_of);
-  void write_descriptions(int64_t step);
-  std::string publish(const Progress& progress);
+  void write_descriptions(Kind kind, int64_t step);
+  std::string publish(Kind kind, const Progress& progress);
   void settle(const Progress& progress);
 
   const Recipe& recipe_;
@@ -88,6 +96,7 @@ class CheckpointWriter {
   std::chrono::steady_clock::time_point last_save_ = std::chrono::steady_clock::now();
   std::optional<Buffer> snapshot_;  // host memory for the files that this rank writes while training goes on
   std::optional<Progress> pending_;
+  bool is_owed_ = false;
   std::string failure_;  // of this rank's part in the save under way
   Checksums checksums_;  // of the files that this rank has written for the save under way
   std::future<void> background_;

@@ -16,7 +16,7 @@ FailureRecord::FailureRecord(const Recipe& recipe, Job& job) : job_(job), path_(
   if (job.rank() == 0 && fs::exists(path_)) {
     // An empty one is what a full disk leaves.
     if (!fs::is_empty(path_)) record = read_json(path_);
-    if (!record.contains("config") || record["config"] != config_) {
+    if (!record.contains("config") || record["config"] != config_ || recipe.config.start.overwrites) {
       record = Json::object();
       clear();
     }

@@ -3,9 +3,12 @@
 #include <sys/stat.h>
 
 #include <cerrno>
+#include <nlohmann/json.hpp>
 #include <thread>
 
+#include "base/json_tree.h"
 #include "base/process/wait.h"
+#include "config/repeatable_config.h"
 
 namespace trainer {
 namespace {
@@ -13,7 +16,6 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr std::string_view kPartialPrefix = ".partial-";
-constexpr const char* kLockName = ".lock";
 
 // Waits a moment: the ranks of a launch that was just killed may not be quite gone.
 File lock_output(const fs::path& output) {
@@ -21,7 +23,7 @@ File lock_output(const fs::path& output) {
   std::error_code error;
   fs::create_directories(output, error);
   if (error) throw InputError("output: cannot make the folder {}: {}", output.string(), error.message());
-  File lock = File::append_to(output / kLockName);
+  File lock = File::append_to(output / kLockFile);
   for (int tries = 1; !lock.try_lock(); ++tries) {
     if (tries == kTries) throw InputError("output: another job is using {}", output.string());
     std::this_thread::sleep_for(50ms);
@@ -33,13 +35,27 @@ std::string rescue_folder(const fs::path& output, int number) {
   return fmt::format("{}.rescued-{}", (fs::absolute(output) / "").lexically_normal().parent_path().string(), number);
 }
 
+bool was_written_by_a_run(const fs::path& config) {
+  if (!fs::is_regular_file(fs::symlink_status(config))) return false;
+  const std::string text = read_file(config);
+  const Json settings = json_or_null(text);
+  return settings.contains("branch") && settings.contains("log") && to_text(settings, 2) + "\n" == text;
+}
+
 }  // namespace
+
+fs::path unused_name(const fs::path& stem, std::string_view extension) {
+  for (int number = 1;; ++number) {
+    fs::path path = fmt::format("{}-{}{}", stem.string(), number, extension);
+    if (!fs::exists(fs::symlink_status(path))) return path;
+  }
+}
 
 OutputFolder::OutputFolder(fs::path path, Job& job) : path_(std::move(path)), job_(job) {
   claim();
   // A network file system may take a moment to show a new folder.
   Wait wait(path_.string() + " to appear");
-  for (int tries = 0; !fs::exists(path_ / kLockName); ++tries) {
+  for (int tries = 0; !fs::exists(path_ / kLockFile); ++tries) {
     if (tries == 600) throw InputError("output: this rank cannot see {}; all ranks must share it", path_.string());
     wait.go_on();
     std::this_thread::sleep_for(100ms);
@@ -63,7 +79,7 @@ bool OutputFolder::is_lost() const {
   struct stat held {
   }, found{};
   if (!lock_ || ::fstat(lock_->descriptor(), &held) != 0) return false;
-  if (::stat((path_ / kLockName).c_str(), &found) != 0) return errno == ENOENT || errno == ENOTDIR;
+  if (::stat((path_ / kLockFile).c_str(), &found) != 0) return errno == ENOENT || errno == ENOTDIR;
   return held.st_dev != found.st_dev || held.st_ino != found.st_ino;
 }
 
@@ -83,7 +99,37 @@ bool OutputFolder::replace_if_lost() {
   if (fresh.empty()) return is_replaced_;
   path_ = fresh;
   claim();
+  if (!config_.empty()) {
+    Json settings = Json::parse(config_);
+    settings["output"] = fresh;
+    keep_config(settings, {});
+  }
   return is_replaced_ = true;
+}
+
+void OutputFolder::keep_config(const Json& repeatable, const fs::path& source) {
+  config_ = to_text(repeatable, 2) + "\n";
+  const fs::path file = path_ / kRunConfigFile;
+  // A run that can go on must not be kept from it by its description.
+  try {
+    if (fs::exists(fs::symlink_status(file)) && !was_written_by_a_run(file)) {
+      if (std::error_code absent; fs::equivalent(file, source, absent)) return;
+      const fs::path aside = unused_name(path_ / "trainer-earlier", ".json");
+      fs::rename(file, aside);
+      note(fmt::format("{} is not as a run wrote it, and is now {}", file.string(), aside.filename().string()));
+    }
+    write_file(partial(0), config_);
+    fs::rename(partial(0), file);
+  } catch (const std::runtime_error& error) {
+    std::error_code ignored;
+    fs::remove(partial(0), ignored);
+    note(fmt::format("{} could not be written: {}", file.string(), error.what()));
+  }
+}
+
+void OutputFolder::mark_as_overwritten() {
+  lock_->truncate(0);
+  lock_->write(scheduler_job());
 }
 
 }  // namespace trainer

@@ -5,11 +5,22 @@
 
 #include "base/error.h"
 #include "base/watched_file.h"
+#include "checkpoint/output_folder.h"
 
 namespace trainer {
 namespace {
 
-// The name of a file that is not as it was written, or nothing. The ranks share the reading.
+// Kept for whoever wants to look, but out of the way of the save that will take its name.
+void move_aside(const fs::path& checkpoint, const std::string& damaged_file) {
+  fs::path aside = checkpoint.string() + ".damaged";
+  for (int number = 2; fs::exists(aside); ++number) aside = fmt::format("{}.damaged-{}", checkpoint.string(), number);
+  fs::rename(checkpoint, aside);
+  note(fmt::format("passing over {}: its {} is missing or damaged. It is now {}", checkpoint.string(), damaged_file,
+                   aside.filename().string()));
+}
+
+}  // namespace
+
 std::string find_damage(const fs::path& checkpoint, const std::optional<Manifest>& manifest, Job& job) {
   std::string mine = manifest ? "" : Manifest::kFileName;
   if (manifest) {
@@ -23,17 +34,6 @@ std::string find_damage(const fs::path& checkpoint, const std::optional<Manifest
   return std::ranges::max(job.all_gather(mine));
 }
 
-// Kept for whoever wants to look, but out of the way of the save that will take its name.
-void move_aside(const fs::path& checkpoint, const std::string& damaged_file) {
-  fs::path aside = checkpoint.string() + ".damaged";
-  for (int number = 2; fs::exists(aside); ++number) aside = fmt::format("{}.damaged-{}", checkpoint.string(), number);
-  fs::rename(checkpoint, aside);
-  note(fmt::format("passing over {}: its {} is missing or damaged. It is now {}", checkpoint.string(), damaged_file,
-                   aside.filename().string()));
-}
-
-}  // namespace
-
 std::optional<Manifest> find_checkpoint(const fs::path& output, RunIdentity& identity,
                                         const std::vector<std::string>& allowed, Job& job) {
   const std::string listed = job.all_gather(job.rank() == 0 ? to_text(list_checkpoints(output)) : "").front();
@@ -42,6 +42,8 @@ std::optional<Manifest> find_checkpoint(const fs::path& output, RunIdentity& ide
     const fs::path checkpoint = checkpoint_path(output, step);
     std::optional<Manifest> manifest = Manifest::read(checkpoint);
     if (manifest && manifest->progress.clock.step != step) manifest.reset();
+    if (manifest && manifest->is_milestone)
+      throw InputError("output: {} is a milestone, which has no optimizer state; move it away", checkpoint.string());
     if (manifest) identity.require_same_run(checkpoint, *manifest, allowed);
     if (std::string file = find_damage(checkpoint, manifest, job); !file.empty()) {
       damaged.emplace_back(checkpoint, std::move(file));
@@ -60,25 +62,24 @@ std::optional<Manifest> find_checkpoint(const fs::path& output, RunIdentity& ide
       damaged[0].first.string(), damaged[0].second);
 }
 
-void set_earlier_records_aside(const fs::path& output) {
+void set_earlier_records_aside(const fs::path& output, int64_t first_step) {
   for (const char* name : {"latest", "best"}) {
     if (std::error_code absent; fs::is_symlink(output / name) && !fs::exists(output / name, absent))
       fs::remove(output / name);
   }
   if (!fs::is_regular_file(output / "metrics.jsonl") || fs::is_empty(output / "metrics.jsonl")) return;
-  fs::path aside;
-  for (int number = 1; aside.empty() || fs::exists(aside); ++number) aside = output / fmt::format("earlier-{}", number);
+  const fs::path aside = unused_name(output / "earlier");
   fs::create_directory(aside);
-  for (const char* name : {"rollouts", "tensorboard", "trace.json", "report.html", "metrics.jsonl"}) {
+  for (const char* name :
+       {kMilestonesFolder, "rollouts", "tensorboard", "trace.json", "report.html", "metrics.jsonl"}) {
     if (fs::exists(output / name)) fs::rename(output / name, aside / name);
   }
-  note(fmt::format("{} has no checkpoint, so the run starts from step 0; the records that it had are now in {}",
-                   output.string(), aside.filename().string()));
+  note(fmt::format("{} has no checkpoint, so the run starts from step {}; the records that it had are now in {}",
+                   output.string(), first_step, aside.filename().string()));
 }
 
-void load_checkpoint(const fs::path& output, const Manifest& manifest, TrainingState& state,
+void load_checkpoint(const fs::path& checkpoint, const Manifest& manifest, TrainingState& state,
                      const std::function<ParameterSource(ParameterSource)>& with_frozen) {
-  const fs::path checkpoint = checkpoint_path(output, manifest.progress.clock.step);
   const auto has = [&](const char* folder, const std::string& stem) {
     return WeightReader::exists(checkpoint / folder, stem);
   };

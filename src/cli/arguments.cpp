@@ -6,6 +6,7 @@
 
 #include "base/files.h"
 #include "base/text.h"
+#include "base/url.h"
 
 namespace trainer {
 namespace {
@@ -170,10 +171,12 @@ std::vector<std::string> reversed_words(int argc, char** argv) {
 
 }  // namespace
 
+const char* const kVersion = TRAINER_VERSION;
+
 CommandLine parse_command_line(int argc, char** argv) {
   Invocation invocation;
   Arguments& arguments = invocation.arguments;
-  std::optional<std::string> time_limit;
+  std::optional<std::string> time_limit, branch;
 
   CLI::App app("Trains transformers. A run is defined by its config, not by how it was launched.", "trainer");
   app.set_version_flag("--version", "trainer " TRAINER_VERSION);
@@ -183,7 +186,19 @@ CommandLine parse_command_line(int argc, char** argv) {
   train->add_option("--stop-after", arguments.stop_after, "Save and leave after this step")
       ->type_name("N")
       ->check(CLI::Range(int64_t{1}, INT64_MAX).description(""));
-  train->add_option("--time-limit", time_limit, "Save and leave after this long, such as 3h50m")->type_name("TIME");
+  train
+      ->add_option("--time-limit", time_limit,
+                   "Save and leave after this long, such as 3h50m or 3:50:00; by default before a Slurm job ends")
+      ->type_name("TIME");
+  train
+      ->add_option("--time-limit-status", arguments.time_limit_status,
+                   "The exit status then, by which a script knows to go on")
+      ->type_name("N")
+      ->capture_default_str()
+      ->check(CLI::Range(0, 255).description(""));
+  train->add_option("--branch", branch, "Start from another run's checkpoint, with its state and history")
+      ->type_name("CHECKPOINT");
+  train->add_flag("--overwrite", arguments.overwrite, "Remove what a run wrote in the output folder, and start again");
   train
       ->add_option("--allow-change", arguments.allowed_changes,
                    "Go on although this key, or the build, has changed. Repeatable")
@@ -235,12 +250,12 @@ CommandLine parse_command_line(int argc, char** argv) {
   if (report->parsed()) return [=] { report_command(reporting); };
   if (schema->parsed()) return schema_command;
   if (doctor->parsed()) return checking;
-  if (time_limit) {
-    constexpr double kTenYears = 3.2e8;
-    const std::optional<double> seconds = parse_seconds(*time_limit);
-    if (!seconds) throw InputError("--time-limit: expected a time such as 3h50m, 20m or 90s, not {}", *time_limit);
-    arguments.deadline = std::chrono::steady_clock::now() +
-                         std::chrono::milliseconds(std::llround(1000 * std::min(*seconds, kTenYears)));
+  arguments.words.assign(argv, argv + argc);
+  arguments.time_limit = time_limit ? parse_time_limit(*time_limit) : time_limit_of_job();
+  arguments.follows_end_of_job = !time_limit && arguments.time_limit;
+  if (train->count("--branch") > 0) {
+    if (branch.value_or("").empty()) throw InputError("--branch: expected the folder of a checkpoint");
+    arguments.overrides.push_back("branch=" + fs::absolute(local_path("--branch", *branch)).string());
   }
   using Command = Invocation::Command;
   if (plan->parsed()) invocation.command = Command::kPlan;

@@ -1,18 +1,20 @@
 #pragma once
 
-#include <chrono>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "base/error.h"
 #include "base/process/wait.h"
+#include "cli/time_limit.h"
 #include "comm/job.h"
 #include "tokenize/chat/options.h"
 
 namespace trainer {
 
 struct Config;
+
+extern const char* const kVersion;
 
 struct Arguments {
   std::string config;
@@ -25,7 +27,11 @@ struct Arguments {
   int64_t samples = 3;
 
   std::optional<int64_t> stop_after;
-  std::optional<std::chrono::steady_clock::time_point> deadline;
+  std::optional<double> time_limit;  // in seconds
+  bool follows_end_of_job = false;   // that limit was not given
+  int time_limit_status = 0;
+  bool overwrite = false;
+  std::vector<std::string> words;  // of the whole command line
   std::vector<std::string> allowed_changes;
 };
 
@@ -100,8 +106,9 @@ int or_fail(Job& job, const Work& work) {
   } catch (const std::bad_alloc&) {
     job.fail(kExitFailure, "out of memory");
   } catch (const Stopped& stopped) {
+    const int status = status_of_stop();
     remove_stop_file();
-    job.fail(0, stopped.what());
+    job.fail(status, stopped.what());
   } catch (const std::exception& error) {
     job.fail(exit_status(error), error.what());
   }

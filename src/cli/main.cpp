@@ -40,11 +40,13 @@ void announce_experiments(int rank) {
 
 // Reads the config, and from then on heeds the time limit and the STOP file.
 Config read_config_and_limits(const Invocation& invocation) {
-  Config config = load_config(invocation.arguments.config, invocation.arguments.overrides, kPlugIns,
-                              /*may_resume=*/invocation.command != Invocation::Command::kEval);
+  const Arguments& arguments = invocation.arguments;
+  const StartMode mode = invocation.command == Invocation::Command::kEval ? StartMode::kNoTraining
+                         : arguments.overwrite                            ? StartMode::kOverwrite
+                                                                          : StartMode::kResume;
+  Config config = load_config(arguments.config, arguments.overrides, kPlugIns, mode);
   if (invocation.command != Invocation::Command::kTrain) return config;
-  if (invocation.arguments.deadline) stop_at(*invocation.arguments.deadline);
-  stop_on_file(config.output / "STOP");
+  heed_stop_requests(arguments.time_limit, arguments.time_limit_status, config.output);
   return config;
 }
 

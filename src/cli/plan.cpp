@@ -68,9 +68,7 @@ Json as_record(const Plan& plan, const DeviceInfo& device) {
       {"host_memory", memory_record(plan.memory.host_bytes, plan.memory.host_total())},
       {"ranks_on_host", plan.ranks_on_host},
       {"traffic", {{"replicas", cost.bytes_to_other_replicas(plan.layout)}, {"host", cost.bytes_to_host(plan.layout)}}},
-      {"disk",
-       {{"checkpoint", plan.disk.checkpoint_bytes},
-        {"total", plan.disk.most_checkpoints * plan.disk.checkpoint_bytes}}}};
+      {"disk", {{"checkpoint", plan.disk.checkpoint_bytes}, {"total", plan.disk.most_bytes()}}}};
 }
 
 // A section to a line.
@@ -120,7 +118,7 @@ std::string describe_memory(const Plan& plan) {
 
 std::string describe_disk(const DiskPlan& disk) {
   return fmt::format("disk\n  {:<14}{:>10}\n  {:<14}{:>10}{}\n", "a checkpoint", format_bytes(disk.checkpoint_bytes),
-                     "at most", format_bytes(disk.most_checkpoints * disk.checkpoint_bytes),
+                     "at most", format_bytes(disk.most_bytes()),
                      disk.free_bytes ? fmt::format(" of {} free", format_bytes(*disk.free_bytes)) : "");
 }
 

@@ -1,10 +1,14 @@
 #include <nlohmann/json.hpp>
 
 #include "base/text.h"
+#include "checkpoint/branch.h"
+#include "checkpoint/overwrite.h"
 #include "checkpoint/resume.h"
 #include "checkpoint/retention.h"
+#include "cli/command_record.h"
 #include "cli/commands.h"
 #include "config/hub_inputs.h"
+#include "config/repeatable_config.h"
 #include "train/loop.h"
 #include "train/rank.h"
 
@@ -51,39 +55,91 @@ void name_a_jump(const Recipe& recipe, const Manifest& checkpoint) {
                    *checkpoint.lr, recipe.schedule(recipe.timeline->updates_in(step))));
 }
 
+// The checkpoint that a launch goes on from.
+struct Origin {
+  fs::path folder;
+  Manifest manifest;
+  bool is_branch_point = false;  // it is another run's
+};
+
+std::optional<Origin> find_origin(const Config& config, RunIdentity& identity, const Arguments& arguments, Job& job) {
+  const std::vector<std::string> choices = job.all_gather(config.start.overwrites ? "overwrite" : "");
+  if (std::ranges::count(choices, choices.front()) != job.size())
+    throw InputError("--overwrite: only some of the ranks are to do it; all must have the same command");
+  if (arguments.overwrite && !config.start.overwrites && job.rank() == 0)
+    note("the job has been restarted since it overwrote the run, so it goes on with its own");
+  if (!config.start.overwrites) {
+    if (const auto own = find_checkpoint(config.output, identity, arguments.allowed_changes, job))
+      return Origin{checkpoint_path(config.output, own->progress.clock.step), *own};
+  }
+  if (!config.start.branch) return std::nullopt;
+  return Origin{config.start.branch->path, open_branch_point(config, identity, arguments.allowed_changes, job), true};
+}
+
+void check_origin(const Origin& origin, const Recipe& recipe, const RunIdentity& identity, const Arguments& arguments) {
+  const int64_t step = origin.manifest.progress.clock.step, total_steps = recipe.timeline->total_steps();
+  if (origin.is_branch_point) {
+    if (step < total_steps) return;
+    throw InputError("duration: it is {}, and the branch begins after step {}; it counts from step 0, so raise it",
+                     counted(total_steps, "step"), with_commas(step));
+  }
+  if (step > total_steps) {
+    throw InputError("duration: it is {}, and the run in {} has already done {}", counted(total_steps, "step"),
+                     recipe.config.output.string(), with_commas(step));
+  }
+  if (step < total_steps) identity.require_same_build(origin.folder, origin.manifest, arguments.allowed_changes);
+}
+
+// Nothing of an earlier run is removed, moved or cut until every rank has loaded what it starts from.
+void load_and_make_way(Rank& rank, Engine& engine, const std::optional<Origin>& origin, OutputFolder& output,
+                       Job& job) {
+  const Config& config = rank.recipe().config;
+  std::optional<EarlierRun> earlier;
+  if (job.rank() == 0) {
+    DiskPlan disk = plan_disk(rank.recipe(), bytes_of(engine.state->plan_files()));
+    if (config.start.overwrites) earlier.emplace(config, output);
+    if (earlier && disk.free_bytes) *disk.free_bytes += std::min(earlier->bytes(), INT64_MAX - *disk.free_bytes);
+    disk.require_room(config.output);
+  }
+  origin ? rank.resume(origin->folder, origin->manifest) : rank.start_afresh();
+  job.barrier();
+  if (job.rank() != 0 || (origin && !origin->is_branch_point)) return;
+  if (earlier) earlier->remove();
+  const int64_t step = origin ? origin->manifest.progress.clock.step : 0;
+  set_earlier_records_aside(config.output, step);
+  origin ? inherit_history(config, step) : output.name_rescued_work();
+}
+
 int train(Rank& rank, const HubCommits& commits, const Arguments& arguments, Job& job) {
   const Config& config = rank.recipe().config;
   OutputFolder output(config.output, job);
   RunIdentity identity(rank.recipe(), commits, rank.layout(), rank.device(), job);
-  const std::optional<Manifest> checkpoint = find_checkpoint(config.output, identity, arguments.allowed_changes, job);
-  if (checkpoint) rank.follow(*checkpoint);
-  Progress progress = checkpoint ? checkpoint->progress : Progress{.evaluation_owed = config.eval_at_start};
-  const int64_t total_steps = rank.recipe().timeline->total_steps();
-  if (progress.clock.step > total_steps) {
-    throw InputError("duration: it is {}, and the run in {} has already done {}", counted(total_steps, "step"),
-                     config.output.string(), with_commas(progress.clock.step));
+  const std::optional<Origin> origin = find_origin(config, identity, arguments, job);
+  const bool branches = origin && origin->is_branch_point;
+  if (origin) {
+    rank.follow(origin->manifest);
+    check_origin(*origin, rank.recipe(), identity, arguments);
+    if (job.rank() == 0) name_a_jump(rank.recipe(), origin->manifest);
   }
-  if (checkpoint && progress.clock.step < total_steps)
-    identity.require_same_build(checkpoint_path(config.output, progress.clock.step), *checkpoint,
-                                arguments.allowed_changes);
-  if (checkpoint && job.rank() == 0) name_a_jump(rank.recipe(), *checkpoint);
+  Progress progress = origin ? origin->manifest.progress : Progress{.evaluation_owed = config.eval_at_start};
   FailureRecord failure(rank.recipe(), job);
 
   Engine& engine = rank.build_engine();
-  if (job.rank() == 0) plan_disk(rank.recipe(), bytes_of(engine.state->plan_files())).require_room(config.output);
-  checkpoint ? rank.resume(*checkpoint) : rank.start_afresh();
-  job.barrier();  // the history is cut only once every rank is ready to go on
-  if (!checkpoint && job.rank() == 0) {
-    set_earlier_records_aside(config.output);
-    output.name_rescued_work();
-  }
+  load_and_make_way(rank, engine, origin, output, job);
   const bool in_history = rank.log().keep_history(config.output, progress.clock.step, config.tensorboard);
+  if (job.rank() == 0) output.keep_config(repeatable_config(config), arguments.config);
   const bool evaluation_logged = !job.all_gather(in_history ? "logged" : "").front().empty();
   if (const auto why = why_idle(rank.recipe(), progress, arguments); why && job.rank() == 0) note(*why);
+  if (arguments.follows_end_of_job && job.rank() == 0)
+    note(fmt::format("this launch saves and leaves after {}, before its Slurm job ends",
+                     format_seconds(*arguments.time_limit)));
   // The duration has been cut to the steps that are done, and so this is now the last.
-  if (checkpoint && checkpoint->format_version > 1 && !progress.is_final && progress.clock.step == total_steps)
+  if (origin && origin->manifest.format_version > 1 && !progress.is_final &&
+      progress.clock.step == rank.recipe().timeline->total_steps())
     progress.evaluation_owed = true;
-  rank.announce(progress.clock.step);
+  rank.announce(progress.clock.step, LaunchRecord{kVersion, build_with_experiments(), public_command(arguments.words),
+                                                  arguments.allowed_changes, identity.changed_keys(),
+                                                  branches ? std::optional(origin->folder.string()) : std::nullopt});
 
   Spans spans(rank.backend().stopwatch(), config.trace ? kMostSpansInTrace / job.size() : 0);
   Watchdog watchdog(job, rank.device().kind, [&] { return spans.computation(); });
@@ -94,7 +150,17 @@ int train(Rank& rank, const HubCommits& commits, const Arguments& arguments, Job
             {stepper, engine.evaluator, *engine.state, *engine.events, engine.statistics, rank.backend(), checkpoints,
              failure, watchdog, spans, rank.log()},
             job);
-  const int status = or_fail(job, [&] { return loop.run(); });
+  int status = or_fail(job, [&] {
+    // With a checkpoint of its own, the branch no longer depends on one that the other run may prune.
+    if (branches) {
+      progress.counters = engine.state->optimizer.counters();
+      progress.notebook = engine.state->notebook;
+      checkpoints.save_and_wait(progress);
+      checkpoints.log(progress.clock.step);
+    }
+    return loop.run();
+  });
+  if (loop.was_asked_to_stop()) status = std::stoi(job.all_gather(std::to_string(status_of_stop())).front());
   if (job.rank() == 0 && !output.is_lost()) remove_stop_file();
   if (config.trace) write_trace(spans, config.output, job);
   if (status == 0) rank.log().require_written();

@@ -84,10 +84,13 @@ CheckpointOptions read_checkpoint_options(Section checkpoint, const std::optiona
   options.best = checkpoint.get(
       "best", false,
       "Whether `best` in the run's folder is the checkpoint of the best evaluation. `early_stopping` implies it.");
+  options.milestones = checkpoint.nullable<Length>(
+      "milestones", "A length. The model alone is kept for good in `milestones/step-N` of the run's folder.",
+      kPositive);
   return options;
 }
 
-void read_reporting_options(Section& root, const std::optional<fs::path>& newest, Config& config) {
+void read_reporting_options(Section& root, Config& config) {
   Section eval = root.section("eval");
   config.eval_every = eval.nullable<Length>("every", "A length. The last step is always evaluated.", kPositive);
   config.eval_samples =
@@ -99,7 +102,7 @@ void read_reporting_options(Section& root, const std::optional<fs::path>& newest
     config.preview = {*prompt, eval.get<int64_t>("max_new_tokens", 200, "The most tokens in that sample.", kSize),
                       eval.get("temperature", 0.8, "Its temperature; 0 is greedy.", {.low = 0, .high = 100})};
   }
-  config.checkpoint = read_checkpoint_options(root.section("checkpoint"), newest);
+  config.checkpoint = read_checkpoint_options(root.section("checkpoint"), config.start.newest);
   Section log = root.section("log");
   config.log_every =
       log.get("every", Length{1}, "The length between `step` records. The last step always has one.", kPositive);
@@ -170,13 +173,17 @@ std::optional<std::string> find_obstacle(const Config& config, Sharding shard) {
   return std::nullopt;
 }
 
-Config read_config(ConfigReader& reader, const PlugIns& plug_ins, const std::string& name, bool may_resume) {
+Config read_config(ConfigReader& reader, const PlugIns& plug_ins, const std::string& name, StartMode mode) {
   Section root = reader.root();
   Config config;
   root.nullable<std::string>("$schema", "Where an editor finds the schema. It means nothing to the run.");
   config.output =
       local_path("output", root.get("output", "runs/" + name, "The run's folder. `NAME` is the config file's stem."));
-  const std::optional<fs::path> newest = may_resume ? newest_checkpoint(config.output) : std::nullopt;
+  const auto branch = root.nullable<std::string>(
+      "branch",
+      "Another run's checkpoint to start from, with its optimizer state, clock and history. `--branch` sets it.");
+  config.start = StartingPoint::find(config.output, branch, mode);
+  if (config.start.branch) root.show_as("branch", config.start.branch->path);
   config.duration = root.get("duration", Length{1, Length::Unit::kEpochs}, "The length of the run.", kPositive);
   config.seed = root.get<int64_t>("seed", 0, "For initial weights, sample order and dropout.", kNotNegative);
   config.device = root.choice("device", "auto", {"auto", "cpu", "cuda"},
@@ -187,7 +194,7 @@ Config read_config(ConfigReader& reader, const PlugIns& plug_ins, const std::str
                                  "linear layers. `fp8` needs Ada or newer, and is `bf16` with the blocks' linear "
                                  "layers trained in fp8.");
   config.exact = root.get("exact", false, "The same bits for any number of ranks or threads.");
-  config.model = read_model_options(root.section("model"), newest);
+  config.model = read_model_options(root.section("model"), config.start.checkpoint());
   config.objective = plug_ins.read_objective(root.section("objective"), config.model.mlp.has_value());
   config.data = read_data_options(root.section("data"), config.sample_kind());
   config.data.seed = config.seed;
@@ -200,7 +207,7 @@ Config read_config(ConfigReader& reader, const PlugIns& plug_ins, const std::str
   }
   read_parallel_options(root.section("parallel"), config);
   config.algorithms = plug_ins.read_algorithms(root.list("algorithms", "Objects with a `type`, applied in order."));
-  read_reporting_options(root, newest, config);
+  read_reporting_options(root, config);
   Json resolved = reader.finish();
   resolved.erase("$schema");
   config.resolved = std::make_shared<Json>(std::move(resolved));
@@ -220,7 +227,7 @@ void Config::set_seq_len(int64_t seq_len) {
 }
 
 Config load_config(const fs::path& path, const std::vector<std::string>& overrides, const PlugIns& plug_ins,
-                   bool may_resume) {
+                   StartMode mode) {
   if (fs::is_directory(path))
     throw InputError("{} is a folder; this command takes a config, which is a JSON file", path.string());
   const std::string text = read_file(path);
@@ -231,7 +238,7 @@ Config load_config(const fs::path& path, const std::vector<std::string>& overrid
   if (!given.is_object()) throw InputError("{}: a config is one JSON object, {{...}}", path.string());
   for (const std::string& assignment : overrides) apply_override(given, assignment);
   ConfigReader reader(std::move(given));
-  return read_config(reader, plug_ins, path.stem().string(), may_resume);
+  return read_config(reader, plug_ins, path.stem().string(), mode);
 }
 
 OptionSurvey survey_config(const PlugIns& plug_ins) {

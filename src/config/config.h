@@ -3,6 +3,7 @@
 
 #include "base/schema.h"
 #include "config/objective_options.h"
+#include "config/starting_point.h"
 #include "data/options.h"
 #include "model/options.h"
 #include "model/stores/sharding.h"
@@ -37,6 +38,7 @@ struct CheckpointOptions {
   std::optional<double> minutes;
   int64_t keep = 0;
   bool best = false;
+  std::optional<Length> milestones;
 };
 
 struct Config {
@@ -45,6 +47,7 @@ struct Config {
   void set_seq_len(int64_t seq_len);
 
   fs::path output;
+  StartingPoint start;
   Length duration;
   uint64_t seed = 0;
   std::string device;
@@ -87,12 +90,13 @@ struct PlugIns {
   std::vector<AlgorithmMaker> (*read_algorithms)(std::vector<Section> entries);
 };
 
-// `name` is the run's, for the default output folder. With `may_resume`, the newest checkpoint in that folder supplies
-// `checkpoint.keep` where it is left out, and the model where `model.from` is gone.
-Config read_config(ConfigReader& reader, const PlugIns& plug_ins, const std::string& name, bool may_resume = false);
+// `name` is the run's, for the default output folder. The checkpoint that a launch would go on from supplies
+// `checkpoint.keep` and `branch` where they are left out, and the model where `model.from` is gone.
+Config read_config(ConfigReader& reader, const PlugIns& plug_ins, const std::string& name,
+                   StartMode mode = StartMode::kNoTraining);
 // `overrides` are the values of --set.
 Config load_config(const fs::path& path, const std::vector<std::string>& overrides, const PlugIns& plug_ins,
-                   bool may_resume = false);
+                   StartMode mode = StartMode::kNoTraining);
 // Every key that a config may have.
 OptionSurvey survey_config(const PlugIns& plug_ins);
 

@@ -21,8 +21,8 @@ struct Use {
 // The run that is resumed, or the one whose checkpoint is evaluated.
 std::optional<Manifest> earlier_run(const Config& config, Task task) {
   if (task == Task::kTrain) {
-    const std::optional<fs::path> newest = newest_checkpoint(config.output);
-    return newest ? Manifest::read(*newest) : std::nullopt;
+    const std::optional<fs::path> checkpoint = config.start.checkpoint();
+    return checkpoint ? Manifest::read(*checkpoint) : std::nullopt;
   }
   std::error_code absent;
   const std::optional<fs::path>& model = config.model.origin();

@@ -31,6 +31,7 @@ std::optional<Json> checked_fields(const std::string& text) {
 }  // namespace
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Batching, first_step, global, mini, keep_tail, iterations)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(BranchPoint, path, given, digest)
 
 std::string Manifest::to_text() const {
   const Clock& clock = progress.clock;
@@ -55,6 +56,8 @@ std::string Manifest::to_text() const {
                  {"inputs", inputs},
                  {"commits", commits},
                  {"files", checksums}};
+  if (branch) fields["branch"] = nlohmann::json(*branch);
+  if (is_milestone) fields["milestone"] = true;
   const std::string checksum = checksum_of(fields);
   fields["checksum"] = checksum;
   return trainer::to_text(fields, 2) + "\n";
@@ -74,21 +77,24 @@ std::optional<Manifest> Manifest::read(const fs::path& checkpoint) {
       fields.value("lr", Json()).is_number() ? std::optional(fields["lr"].get<double>()) : std::nullopt;
   const Clock clock{
       fields["step"], fields["updates"], fields["skipped"], {fields["samples"], fields["tokens"], fields["targets"]}};
-  return Manifest{fields["format_version"],
-                  {clock,
-                   {fields["optimizer_steps"], fields["polyak_weight"]},
-                   fields["evaluation_owed"],
-                   fields.value("notebook", Notebook{}),
-                   fields.value("best_step", int64_t{0}),
-                   fields.value("final", false)},
-                  lr,
-                  nlohmann::json(fields["batching"]).get<std::vector<Batching>>(),
-                  fields["build"],
-                  std::make_shared<Json>(fields["config"]),
-                  fields["inputs"],
-                  fields["files"],
-                  fields.value("keep", int64_t{0}),
-                  fields.value("commits", HubCommits{})};
+  return Manifest{
+      fields["format_version"],
+      {clock,
+       {fields["optimizer_steps"], fields["polyak_weight"]},
+       fields["evaluation_owed"],
+       fields.value("notebook", Notebook{}),
+       fields.value("best_step", int64_t{0}),
+       fields.value("final", false)},
+      lr,
+      nlohmann::json(fields["batching"]).get<std::vector<Batching>>(),
+      fields["build"],
+      std::make_shared<Json>(fields["config"]),
+      fields["inputs"],
+      fields["files"],
+      fields.value("keep", int64_t{0}),
+      fields.value("commits", HubCommits{}),
+      fields.contains("branch") ? std::optional(nlohmann::json(fields["branch"]).get<BranchPoint>()) : std::nullopt,
+      fields.value("milestone", false)};
 }
 
 fs::path checkpoint_of(const fs::path& model) {

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "base/json.h"
+#include "config/starting_point.h"
 #include "config/timeline.h"
 #include "metrics/clock.h"
 #include "model/weight_files.h"
@@ -14,6 +15,7 @@ namespace trainer {
 inline constexpr const char* kOptimizerFolder = "optimizer";
 inline constexpr const char* kPolyakFolder = "polyak";
 inline constexpr const char* kKeptFolder = "state";
+inline constexpr const char* kMilestonesFolder = "milestones";  // in the run's folder
 
 // By a name on the hub as the config gives it, the commit that it stands for in a run.
 using HubCommits = std::map<std::string, std::string>;
@@ -42,6 +44,8 @@ struct Manifest {
   std::map<std::string, std::string> checksums = {};  // by path within the checkpoint
   int64_t keep = 0;  // the `checkpoint.keep` that it was written under; 0 if that is unknown
   HubCommits commits = {};
+  std::optional<BranchPoint> branch = {};
+  bool is_milestone = false;  // the folder has the model alone
 
   std::string to_text() const;
   // Nothing if it is missing or damaged. Throws InputError if a later release wrote it.

@@ -149,8 +149,8 @@ std::vector<int32_t> readable_prompt(std::vector<int32_t> ids, int64_t vocab) {
 // For a config that leaves `data.seq_len` out. A new model's context follows from it, unless that is given.
 int64_t fitting_seq_len(const Recipe& recipe, const CorpusFiles& files) {
   // A run keeps the length that it began with, since `data.eval` may change.
-  if (const auto newest = recipe.task == Task::kTrain ? newest_checkpoint(recipe.config.output) : std::nullopt) {
-    const std::optional<Manifest> manifest = Manifest::read(*newest);
+  if (const auto checkpoint = recipe.config.start.checkpoint()) {
+    const std::optional<Manifest> manifest = Manifest::read(*checkpoint);
     const Json::json_pointer key("/data/seq_len");
     if (manifest && manifest->identity->contains(key)) return manifest->identity->at(key);
   }
@@ -260,7 +260,8 @@ void add_notes_on_base(Recipe& recipe) {
   if (!options.adapter && is_adapter_folder(*options.from))
     recipe.notes.emplace_back("model.from also holds an adapter, which is not used; model.lora.from can name it");
   if (!options.has_lora() || recipe.task != Task::kTrain) return;
-  if (const auto manifest = Manifest::read(checkpoint_of(*options.from)); manifest && !manifest->progress.is_final) {
+  const std::optional<Manifest> manifest = Manifest::read(checkpoint_of(*options.from));
+  if (manifest && !manifest->progress.is_final && !manifest->is_milestone) {
     recipe.notes.emplace_back(
         "model.from is a checkpoint that its run may prune, and the adapter will need it; keep it with trainer export "
         "--dtype fp32, and train on that");

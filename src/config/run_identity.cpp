@@ -7,6 +7,7 @@
 #include "base/hash.h"
 #include "base/text.h"
 #include "config/migrations.h"
+#include "config/repeatable_config.h"
 #include "kernels/experiments.h"
 
 namespace trainer {
@@ -41,7 +42,8 @@ bool is_allowed(const std::string& key, const std::vector<std::string>& allowed)
 
 // Without the keys that may change at any launch.
 Json lasting_keys(Json config) {
-  for (const char* key : {"output", "device", "precision", "parallel", "eval", "checkpoint", "log"}) config.erase(key);
+  for (const char* key : {"output", "branch", "device", "precision", "parallel", "eval", "checkpoint", "log"})
+    config.erase(key);
   config["batch"].erase("micro");
   config["model"].erase("recompute");
   config["data"].erase("eval");
@@ -91,7 +93,8 @@ Manifest RunIdentity::manifest(const Progress& progress) {
           .build = build_,
           .identity = config_,
           .inputs = inputs,
-          .commits = commits_};
+          .commits = commits_,
+          .branch = recipe_.config.start.branch};
 }
 
 // A key that a checkpoint predates had its default then, unless a migration knows better. Where the `type` of a section
@@ -108,14 +111,17 @@ Json RunIdentity::with_later_keys(Json earlier) const {
   return earlier;
 }
 
-void RunIdentity::require_same_run(const fs::path& checkpoint, const Manifest& manifest,
-                                   const std::vector<std::string>& allowed) {
+std::optional<RunIdentity::Refusal> RunIdentity::compare(const fs::path& checkpoint, const Manifest& manifest,
+                                                         const std::vector<std::string>& allowed) {
   const Json& now = *config_;
   const Json then = with_later_keys(upgraded_identity(manifest, recipe_));
   std::map<std::string, std::string> changes;  // by key
-  for (const std::string& key : differing_keys(then, now))
-    changes[key] =
-        fmt::format("{} was {} and is now {}", key, quote(then[pointer_to(key)]), quote(now[pointer_to(key)]));
+  for (const std::string& key : differing_keys(then, now)) {
+    const Json &before = then[pointer_to(key)], &after = now[pointer_to(key)];
+    const bool holds_paths = key == "model.lora.from" || key == "objective.reward" || key == "objective.reward.command";
+    if (!holds_paths || !is_same_but_for_paths(before, after))
+      changes[key] = fmt::format("{} was {} and is now {}", key, quote(before), quote(after));
+  }
   // A model that is known by its content may lie anywhere.
   if (const auto model = manifest.inputs.find("model.from 0"); model != manifest.inputs.end()) {
     if (recipe_.config.model.lost) {
@@ -142,14 +148,31 @@ void RunIdentity::require_same_run(const fs::path& checkpoint, const Manifest& m
 
   std::vector<std::string> reasons;
   std::string flags;
+  changed_keys_.clear();
   for (const auto& [key, reason] : changes) {
+    changed_keys_.push_back(key);
     if (is_allowed(key, allowed)) continue;
     reasons.push_back(reason);
     flags += " --allow-change " + key;
   }
-  if (reasons.empty()) return;
+  if (reasons.empty()) return std::nullopt;
+  return Refusal{joined(reasons, "; "), flags};
+}
+
+void RunIdentity::require_same_run(const fs::path& checkpoint, const Manifest& manifest,
+                                   const std::vector<std::string>& allowed) {
+  const std::optional<Refusal> refusal = compare(checkpoint, manifest, allowed);
+  if (!refusal) return;
   throw InputError("{} is of another run: {}. Set that back, choose another output, or go on from it with{}",
-                   checkpoint.string(), joined(reasons, "; "), flags);
+                   checkpoint.string(), refusal->reasons, refusal->flags);
+}
+
+void RunIdentity::require_same_model(const fs::path& checkpoint, const Manifest& manifest,
+                                     const std::vector<std::string>& allowed) {
+  const std::optional<Refusal> refusal = compare(checkpoint, manifest, allowed);
+  if (!refusal) return;
+  throw InputError("branch: {} is of another model: {}. Set that back; or if its weights still fit, add{}",
+                   checkpoint.string(), refusal->reasons, refusal->flags);
 }
 
 void RunIdentity::require_same_build(const fs::path& checkpoint, const Manifest& manifest,

@@ -24,11 +24,24 @@ class RunIdentity {
   Manifest manifest(const Progress& progress);
   // Throws InputError if the checkpoint is of another run, in any key but the `allowed` ones. Collective.
   void require_same_run(const fs::path& checkpoint, const Manifest& manifest, const std::vector<std::string>& allowed);
+  // The same for the checkpoint that a run branches from.
+  void require_same_model(const fs::path& checkpoint, const Manifest& manifest,
+                          const std::vector<std::string>& allowed);
   // The same for the build, which matters only to an `exact` run with steps left.
   void require_same_build(const fs::path& checkpoint, const Manifest& manifest,
                           const std::vector<std::string>& allowed) const;
 
+  // The keys in which the checkpoint that was last compared differs.
+  const std::vector<std::string>& changed_keys() const { return changed_keys_; }
+
  private:
+  struct Refusal {
+    std::string reasons;
+    std::string flags;  // that would allow it all
+  };
+
+  std::optional<Refusal> compare(const fs::path& checkpoint, const Manifest& manifest,
+                                 const std::vector<std::string>& allowed);
   Json with_later_keys(Json earlier) const;
 
   const Recipe& recipe_;
@@ -36,6 +49,7 @@ class RunIdentity {
   HubCommits commits_;
   std::string build_;
   InputDigests inputs_;
+  std::vector<std::string> changed_keys_;
   InputDigests::Digests of_lost_model_;  // handed on from checkpoint to checkpoint
 };
 

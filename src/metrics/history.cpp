@@ -1,5 +1,6 @@
 #include "metrics/history.h"
 
+#include <fstream>
 #include <nlohmann/json.hpp>
 #include <optional>
 
@@ -48,6 +49,24 @@ History::History(const fs::path& path, int64_t resumed_step) : file_(File::appen
   if (lost_checkpoint) keep_copy(path, *lost_checkpoint, resumed_step);
   file_.truncate(static_cast<int64_t>(end));
   file_.write(kept_tail);
+}
+
+// The file is not mapped, since its own run may cut it meanwhile.
+void History::copy_until(int64_t step, const fs::path& from, const fs::path& to) {
+  constexpr size_t kBytesPerWrite = 1 << 20;
+  std::ifstream records(from);
+  if (!records) fail_to_read(from);
+  File copy = File::append_to(to);
+  std::string pending;
+  for (std::string line; std::getline(records, line) && !records.eof();) {
+    const Json record = json_or_null(line);
+    if (!record.contains("step") || record["step"] > step) continue;
+    // That checkpoint is the other run's, and the copy will have one of its own.
+    if (record.value("event", Json()) == "checkpoint" && record["step"] == step) continue;
+    pending += line + "\n";
+    if (pending.size() >= kBytesPerWrite) copy.write(std::exchange(pending, {}));
+  }
+  copy.write(pending);
 }
 
 void History::append(std::string_view text) {

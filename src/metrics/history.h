@@ -12,6 +12,9 @@ class History {
   // Drops what an earlier launch recorded after `resumed_step`, since that will be done again.
   History(const fs::path& path, int64_t resumed_step);
 
+  // Adds the records of another history, up to those of that step, to the file `to`.
+  static void copy_until(int64_t step, const fs::path& from, const fs::path& to);
+
   // Whether the step that the run resumes from already has an `eval` record.
   bool has_evaluation() const { return has_evaluation_; }
   // Throws if it cannot write all of the text, and then writes the rest at the next call.

@@ -1,6 +1,6 @@
 #include "metrics/log.h"
 
-#include <fmt/format.h>
+#include <fmt/chrono.h>
 #include <unistd.h>
 
 #include <nlohmann/json.hpp>
@@ -16,6 +16,18 @@ Json number_or_null(std::optional<double> value) { return value && std::isfinite
 
 void add_metrics(const Metrics& metrics, Json& record) {
   for (const Metric& metric : metrics) record[metric.name] = number_or_null(metric.value);
+}
+
+void add_launch(const LaunchRecord& launch, Json& record) {
+  std::error_code gone;
+  record.update({{"time", fmt::format("{:%FT%TZ}", fmt::gmtime(std::time(nullptr)))},
+                 {"version", launch.version},
+                 {"build", launch.build},
+                 {"command", launch.command},
+                 {"working_folder", fs::current_path(gone).string()},
+                 {"allowed_changes", launch.allowed_changes},
+                 {"changed_keys", launch.changed_keys}});
+  if (launch.branch) record["branch"] = *launch.branch;
 }
 
 Json end_record(int64_t step, std::string_view reason) {
@@ -75,6 +87,7 @@ void Log::start(const StartRecord& record) {
   if (record.total_steps) fields["total_steps"] = *record.total_steps;
   fields["step"] = record.step;
   fields["layout"] = record.layout.to_json();
+  if (record.launch) add_launch(*record.launch, fields);
   emit(fields);
 }
 
@@ -113,6 +126,10 @@ void Log::sample(int64_t step, const std::string& prompt, const std::string& tex
 
 void Log::checkpoint(int64_t step, const fs::path& path) {
   emit({{"event", "checkpoint"}, {"step", step}, {"path", path.string()}});
+}
+
+void Log::milestone(int64_t step, const fs::path& path) {
+  emit({{"event", "milestone"}, {"step", step}, {"path", path.string()}});
 }
 
 void Log::end(int64_t step, std::string_view reason, const RankTimings& times) {

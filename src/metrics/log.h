@@ -24,6 +24,16 @@ struct LayoutRecord {
   std::string offload;
 };
 
+// How a launch of `train` was made.
+struct LaunchRecord {
+  std::string version;
+  std::string build;
+  std::vector<std::string> command;
+  std::vector<std::string> allowed_changes;
+  std::vector<std::string> changed_keys;  // since the checkpoint that it goes on from
+  std::optional<std::string> branch;      // that checkpoint, if it is another run's
+};
+
 struct StartRecord {
   int world_size = 1;
   int replicas = 1;
@@ -34,6 +44,7 @@ struct StartRecord {
   std::optional<int64_t> total_steps;
   int64_t step = 0;
   LayoutRecord layout;
+  std::optional<LaunchRecord> launch = {};
 };
 
 // What a step's record holds beside its totals.
@@ -83,6 +94,7 @@ class Log {
   void eval(int64_t step, const Evaluation& evaluation);
   void sample(int64_t step, const std::string& prompt, const std::string& text);
   void checkpoint(int64_t step, const fs::path& path);
+  void milestone(int64_t step, const fs::path& path);
   void end(int64_t step, std::string_view reason, const RankTimings& times = {});
   // The `end` record of a failed job. Any thread may call it, and it never blocks for long or throws.
   void fail() noexcept;

@@ -23,6 +23,16 @@ std::string cell(const Json& record, const char* key, fmt::format_string<double>
   return record[key].is_number() ? fmt::format(format, scale * record[key].get<double>()) : "-";
 }
 
+std::string start_line(const Json& record) {
+  if (record["step"] == 0) return "";
+  const std::string step = with_commas(record["step"]);
+  const std::string line = record.contains("branch") ? fmt::format("branching from {} after step {}",
+                                                                   record["branch"].get<std::string>(), step)
+                                                     : "resuming after step " + step;
+  const auto changed = record.value("changed_keys", std::vector<std::string>{});
+  return printable(changed.empty() ? line : fmt::format("{}, with another {}", line, joined(changed))) + "\n";
+}
+
 std::string eval_line(const Json& record) {
   std::string line = "eval";
   if (record.contains("name")) line += fmt::format(" {}", printable(to_text(record["name"])));
@@ -87,14 +97,14 @@ std::string Table::render(const Json& record) {
   if (event == "start") {
     step_ = record["step"];
     total_steps_ = record.value("total_steps", int64_t{0});
-    if (step_ > 0) text += fmt::format("resuming after step {}\n", with_commas(step_));
+    text += start_line(record);
   } else if (event == "step") {
     text += step_lines(record);
   } else if (event == "eval") {
     text += eval_line(record);
   } else if (event == "sample") {
     text += sample_lines(record);
-  } else if (event == "checkpoint") {
+  } else if (event == "checkpoint" || event == "milestone") {
     text += fmt::format("saved {}\n", printable(record["path"].get<std::string>()));
   } else if (event == "end") {
     text += account(record) + end_line(record);
@@ -123,6 +133,7 @@ std::string Table::step_lines(const Json& record) {
   const size_t digits = std::to_string(total_steps_).size();
   column("step", std::max<size_t>(4, 2 * digits + 1), fmt::format("{}/{}", step_, total_steps_));
   column("loss", 8, cell(record, "loss", "{:.4f}"));
+  if (record.contains("loss_mean")) column("mean", 8, cell(record, "loss_mean", "{:.4f}"));
   if (columns_.polyak) column("polyak", 8, cell(record, "loss_polyak", "{:.4f}"));
   for (const char* key : further_columns_) column(key, 8, cell(record, key, "{:.3g}"));
   column("lr", 9, cell(record, "lr", "{:.2e}"));

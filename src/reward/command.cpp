@@ -15,6 +15,7 @@ namespace {
 
 // A space, an equals sign or a colon shows that a word is more than a path.
 constexpr const char* kNotInPath = " \t\n=:";
+constexpr std::string_view kHiddenMark = "(hidden: ";
 
 bool names_script(const std::string& word) {
   constexpr std::string_view kExtensions[] = {".py", ".sh", ".js", ".ts", ".rb", ".pl", ".lua", ".jl", ".jar"};
@@ -47,8 +48,12 @@ std::vector<std::string> public_words(const std::vector<std::string>& command) {
 
 std::vector<std::string> concealed(const std::vector<std::string>& command) {
   std::vector<std::string> words = public_words(command);
-  if (words != command) words.push_back(fmt::format("(hidden: {})", slow_hash(joined(command, {"\0", 1}))));
+  if (words != command) words.push_back(fmt::format("{}{})", kHiddenMark, slow_hash(joined(command, {"\0", 1}))));
   return words;
+}
+
+bool is_concealed(const std::vector<std::string>& command) {
+  return !command.empty() && command.back().starts_with(kHiddenMark);
 }
 
 }  // namespace trainer

@@ -125,6 +125,8 @@ std::vector<std::string> read_command(Section& options) {
     options.refuse("command", R"(must be a list of strings, such as ["python3", "reward.py"])");
   }
   auto words = command.get<std::vector<std::string>>();
+  if (is_concealed(words))
+    options.refuse("command", "its arguments were not saved, since one may be a key; give it again with --set");
   options.show_as("command", concealed(words));
   return words;
 }

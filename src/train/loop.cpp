@@ -7,6 +7,12 @@
 #include "base/text.h"
 
 namespace trainer {
+namespace {
+
+constexpr const char* kLossSum = "log.loss_sum";
+constexpr const char* kLossSteps = "log.loss_steps";
+
+}  // namespace
 
 Loop::Loop(const Recipe& recipe, const Launch& launch, const Parts& parts, Job& job)
     : config_(recipe.config),
@@ -92,9 +98,13 @@ std::optional<Ending> Loop::conclude(const Totals& totals) {
   stop_if_not_finite(totals);
   clock_.advance(totals);
   parts_.log.reach(clock_.step);
+  take_metrics(totals);
   std::optional<Ending> ending = decide_ending(totals.votes());
   const bool reported = ending || is_due(config_.log_every);
   if (reported) report(totals);
+  // Before any checkpoint of this step, after which no launch would come back to it.
+  if (is_due(config_.checkpoint.milestones))
+    parts_.spans.time(Span::kCheckpoint, [&] { parts_.checkpoints.save_milestone(progress()); });
 
   evaluation_owed_ = is_due(config_.eval_every) || clock_.step == timeline_.total_steps();
   const bool in_a_hurry = ending && (ending->signal != 0 || (ending->reason == "stopped" && totals.votes().stop > 0));
@@ -168,9 +178,27 @@ std::optional<Ending> Loop::decide_ending(const Votes& votes) const {
   return agreed;
 }
 
+// The sum for `loss_mean` is in the notebook, and the record of a stop does not end it, so a restart changes no figure.
+void Loop::take_metrics(const Totals& totals) {
+  Metrics metrics = parts_.stepper.metrics(totals);
+  Notebook& notebook = parts_.state.notebook;
+  if (timeline_.steps_spanned(config_.log_every) > 1) {
+    const auto loss = std::ranges::find(metrics, "loss", &Metric::name);
+    double &sum = notebook[kLossSum], &steps = notebook[kLossSteps];
+    if (std::isfinite(loss->value.value_or(NAN))) {
+      sum += *loss->value;
+      ++steps;
+    }
+    metrics.insert(std::next(loss), {"loss_mean", steps > 0 ? std::optional(sum / steps) : std::nullopt});
+  }
+  if (is_due(config_.log_every)) {
+    notebook.erase(kLossSum);
+    notebook.erase(kLossSteps);
+  }
+  facts_.metrics.insert(facts_.metrics.begin(), metrics.begin(), metrics.end());
+}
+
 void Loop::report(const Totals& totals) {
-  const Metrics of_objective = parts_.stepper.metrics(totals);
-  facts_.metrics.insert(facts_.metrics.begin(), of_objective.begin(), of_objective.end());
   facts_.epoch = timeline_.epochs_in(clock_.step);
   // A GPU's times are known only once its step is over, too late for the statistics. So they go from host to host.
   facts_.times = RankTimings(job_.gather(RankTimings::entry(std::exchange(step_spans_, {}))));
@@ -248,6 +276,9 @@ int Loop::end(const Ending& ending) {
     if (unreadable_) std::rethrow_exception(unreadable_);
     return kExitBadInput;
   }
+  // An evaluation that was cut short is still to be made, also after the last step that was asked for.
+  was_asked_to_stop_ =
+      ending.reason == "stopped" && (clock_.step < stop_after_.value_or(INT64_MAX) || progress().evaluation_owed);
   parts_.events.fire(clock_.step, &Algorithm::fit_end);
   settle_spans();
   parts_.log.end(clock_.step, ending.reason, RankTimings(job_.gather(RankTimings::entry(parts_.spans.total()))));

@@ -37,6 +37,8 @@ class Loop {
 
   // Trains until the end or an agreed stop, saves, and returns the exit status. Collective.
   int run();
+  // Whether it was the time limit or the STOP file that ended that.
+  bool was_asked_to_stop() const { return was_asked_to_stop_; }
 
  private:
   Ending take_steps();
@@ -46,6 +48,7 @@ class Loop {
   Totals timed_step();
   int64_t queue_step();
   std::optional<Ending> conclude(const Totals& totals);
+  void take_metrics(const Totals& totals);
   void report(const Totals& totals);
   void stop_if_not_finite(const Totals& totals);
   std::optional<Ending> decide_ending(const Votes& votes) const;
@@ -74,6 +77,7 @@ class Loop {
   bool evaluation_owed_;
   bool evaluation_logged_;
   bool evaluation_is_finite_ = true;
+  bool was_asked_to_stop_ = false;
   std::exception_ptr unreadable_;
   StepFacts facts_;
   SpanSeconds step_spans_;

@@ -126,13 +126,13 @@ void Rank::start_afresh() {
   engine_->state ? engine_->state->start_from(source) : engine_->model.load(source);
 }
 
-void Rank::resume(const Manifest& checkpoint) {
-  load_checkpoint(recipe_.config.output, checkpoint, *engine_->state, [&](const ParameterSource& saved) {
+void Rank::resume(const fs::path& checkpoint, const Manifest& manifest) {
+  load_checkpoint(checkpoint, manifest, *engine_->state, [&](const ParameterSource& saved) {
     return recipe_.model.adapter ? with_saved_adapter(base_weights(), recipe_.model, saved) : saved;
   });
 }
 
-void Rank::announce(int64_t step) {
+void Rank::announce(int64_t step, std::optional<LaunchRecord> launch) {
   log_->introduce(describe_run(recipe_, layout_, device(), job_.launcher(), job_.threads()) + "\n");
   log_->start(
       {.world_size = job_.size(),
@@ -143,7 +143,8 @@ void Rank::announce(int64_t step) {
        .trained_parameters = recipe_.task == Task::kTrain ? recipe_.model.trained_parameters().count_parameters() : 0,
        .total_steps = recipe_.timeline ? std::optional(recipe_.timeline->total_steps()) : std::nullopt,
        .step = step,
-       .layout = layout_record(layout_)});
+       .layout = layout_record(layout_),
+       .launch = std::move(launch)});
 }
 
 }  // namespace trainer

@@ -31,9 +31,9 @@ class Rank {
   // Gives the engine the weights of `model.from`, once they are checked, or those of a new model. Collective.
   void start_afresh();
   // Gives it all that the checkpoint holds, and an adapter's base. Collective.
-  void resume(const Manifest& checkpoint);
+  void resume(const fs::path& checkpoint, const Manifest& manifest);
   // Logs the `start` record.
-  void announce(int64_t step);
+  void announce(int64_t step, std::optional<LaunchRecord> launch = {});
 
  private:
   void agree_on_run();

@@ -27,7 +27,13 @@ def test_any_stop_resumes_on_another_layout(lab):
         assert run.records("end")[0]["reason"] == ("finished" if step == 6 else "stopped")
     for event in "step", "eval":
         assert_close(run.history(event), whole.history(event))
-    assert sorted(path.name for path in output.glob("[!.]*")) == ["latest", "metrics.jsonl", "step-5", "step-6"]
+    assert sorted(path.name for path in output.glob("[!.]*")) == [
+        "latest",
+        "metrics.jsonl",
+        "step-5",
+        "step-6",
+        "trainer.json",
+    ]
 
 
 @cpu_only

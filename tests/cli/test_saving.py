@@ -34,7 +34,13 @@ def assert_goes_on_from(lab, config, output, step):
     run = lab.run(config, ranks=2, output=output)
     assert run.records("start")[0]["step"] == step and "damaged" not in run.stderr
     assert [record["step"] for record in run.history("step")] == [1, 2, 3]
-    assert sorted(path.name for path in output.iterdir()) == [".lock", "latest", "metrics.jsonl", "step-3"]
+    assert sorted(path.name for path in output.iterdir()) == [
+        ".lock",
+        "latest",
+        "metrics.jsonl",
+        "step-3",
+        "trainer.json",
+    ]
     assert run.saved() == lab.run(config, ranks=2).saved()
 
 

@@ -50,8 +50,7 @@ void measure(ModelInstance& model, Backend& backend, const Request& request) {
 }  // namespace
 
 void measure_generating(Words words) {
-  const Recipe recipe(load_config(words[3], {words.begin() + 4, words.end()}, kPlugIns, /*may_resume=*/false),
-                      Task::kTrain);
+  const Recipe recipe(load_config(words[3], {words.begin() + 4, words.end()}, kPlugIns), Task::kTrain);
   const std::unique_ptr<Backend> backend = open_gpu(0);
   Memory memory = Memory::on(*backend);
   ModelInstance model(recipe.model, {.dtype = DType::kBf16}, *backend, memory);
