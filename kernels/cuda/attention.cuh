@@ -20,7 +20,8 @@ struct Tiling {
   static constexpr int kSize = kHeadSize;
   static constexpr int kThreads = kWarps * kWarp;
   // Room for all 255 registers. Left to itself, the compiler spills a few to fit one more block.
-  static constexpr int kLeastBlocks = 2;
+  static constexpr int kLeastBlocks = kWarps <= 4 ? 2 : 1;
+  static constexpr bool kTakesCap = true;
   static constexpr int kPerWarp = kTokensPerWarp;
   static constexpr int kPerMmaGroup = kPerWarp;  // an MMA group is the warps that must take part in the same products
   static constexpr int kMostSharedBytes = 99 * 1024;  // what every supported GPU gives a block
@@ -68,14 +69,15 @@ struct Tiling {
   static DEVICE Tile shared() { return {Layout::memory()}; }
 };
 
-// Calls `use(i)` for i below `count`, while the copies that `fetch(i + 1)` has started are on their way. The caller has
-// called `fetch(0)`. Item i goes in buffer i % 2: the one barrier both publishes it and frees the other buffer.
+// Calls `use(i)` for i from `first` to before `end`, while the copies that `fetch(i + 1)` has started are on their way.
+// The caller has called `fetch(first)`. Item i goes in buffer i % 2: the one barrier both publishes it and frees the
+// other buffer.
 template <class S, class Fetch, class Use>
-DEVICE void pipeline(int count, Fetch fetch, Use use) {
+DEVICE void pipeline(int first, int end, Fetch fetch, Use use) {
 #pragma unroll 1
-  for (int i = 0; i < count; ++i) {
+  for (int i = first; i < end; ++i) {
     S::publish();
-    if (i + 1 < count) fetch(i + 1);
+    if (i + 1 < end) fetch(i + 1);
     use(i);
   }
 }
@@ -149,25 +151,106 @@ class Schedule {
   int per_section_;
 };
 
-// Sets to minus infinity the scores of keys that come after their query. `query` and `key` are the accumulator's first.
-template <bool kKeysInRows, int kRows, int kColumns>
-DEVICE void hide_later_keys(Accumulator<kRows, kColumns>& scores, int query, int key) {
-  if (key + (kKeysInRows ? kRows : kColumns) - 1 <= query) return;
-  scores.for_each([&](float& score, int r, int c) {
-    const int lead = scores.column(c) - scores.row(r);
-    if ((kKeysInRows ? -lead : lead) > query - key) score = -CUDART_INF_F;
-  });
-}
+// Which keys a query sees: itself and those just before it. Without a window, that is more than any row has.
+class Mask {
+ public:
+  explicit Mask(const Attention& op) : window_(op.window > 0 ? std::min(op.window, kEndless) : kEndless) {}
+
+  DEVICE int first_key(int query) const { return query + 1 - window_; }  // may be negative
+  DEVICE int end_query(int key) const { return key + window_; }
+
+  // Sets to minus infinity the scores of keys that their query does not see. `query` and `key` are the accumulator's
+  // first.
+  template <bool kKeysInRows, int kRows, int kColumns>
+  DEVICE void apply(Accumulator<kRows, kColumns>& scores, int query, int key) const {
+    hide_later_keys<kKeysInRows>(scores, query, key);
+    if (query + (kKeysInRows ? kColumns : kRows) <= end_query(key)) return;
+    hide_if<kKeysInRows>(scores, [&](int lead) { return lead < first_key(query) - key; });
+  }
+
+  template <bool kKeysInRows, int kRows, int kColumns>
+  static DEVICE void hide_later_keys(Accumulator<kRows, kColumns>& scores, int query, int key) {
+    if (key + (kKeysInRows ? kRows : kColumns) - 1 <= query) return;
+    hide_if<kKeysInRows>(scores, [&](int lead) { return lead > query - key; });
+  }
+
+ private:
+  static constexpr int64_t kEndless = 1 << 30;
+
+  // `is_hidden` is told how much further a key lies within the accumulator than its query.
+  template <bool kKeysInRows, class Scores, class IsHidden>
+  static DEVICE void hide_if(Scores& scores, IsHidden is_hidden) {
+    scores.for_each([&](float& score, int r, int c) {
+      const int lead = scores.column(c) - scores.row(r);
+      if (is_hidden(kKeysInRows ? -lead : lead)) score = -CUDART_INF_F;
+    });
+  }
+
+  int window_;
+};
+
+// The soft cap, on scores that are yet to be scaled. All that follows it is then the same as without one.
+class SoftCap {
+ public:
+  explicit SoftCap(const Attention& op)
+      : bound_(op.soft_cap > 0 ? op.soft_cap / op.scale : 0),
+        per_bound_(op.soft_cap > 0 ? op.scale / op.soft_cap : 0) {}
+
+  // Also calls `use_slope(slope, r, c)` with the derivative at each score.
+  template <class S, class UseSlope>
+  DEVICE void apply(typename S::Scores& scores, UseSlope use_slope) const {
+    if (!S::kTakesCap || bound_ == 0) return;
+    scores.for_each([&](float& score, int r, int c) {
+      const float level = tanh_for<typename S::T>(score * per_bound_);
+      score = level * bound_;
+      use_slope(fmaf(-level, level, 1), r, c);
+    });
+  }
+
+  template <class S>
+  DEVICE void apply(typename S::Scores& scores) const {
+    apply<S>(scores, [](float, int, int) {});
+  }
+
+  // For the backward pass, which goes on to subtract `delta(r, c)` from `d_weights`. That difference is multiplied by
+  // the slope here, so that no slope needs a register.
+  template <class S, class Delta>
+  DEVICE void apply(typename S::Scores& scores, typename S::Scores& d_weights, Delta delta) const {
+    if constexpr (S::kTakesCap) S::await(d_weights);
+    apply<S>(scores, [&](float slope, int r, int c) {
+      d_weights.values[r][c] = fmaf(d_weights.values[r][c] - delta(r, c), slope, delta(r, c));
+    });
+  }
+
+ private:
+  // The hardware's tanh has only 11 good bits. The short form here is within 3e-7, but not relatively so near zero.
+  template <class T>
+  static DEVICE float tanh_for(float x) {
+    return std::is_same_v<T, float> ? tanhf(x) : 1 - __fdividef(2, 1 + power_of_two(x * (2 * kLog2E)));
+  }
+
+  float bound_;
+  float per_bound_;
+};
+
+// What lies between a dot product and the softmax, but for the scale.
+struct Scoring {
+  explicit Scoring(const Attention& op) : cap(op), mask(op) {}
+
+  SoftCap cap;
+  Mask mask;
+};
 
 // Streams keys and values past a block that owns queries. Making one starts the first copies.
 template <class S>
 class KeySweep {
  public:
-  DEVICE KeySweep(const Job& job, const Tensor& qkv, const Heads& heads)
+  DEVICE KeySweep(const Job& job, const Tensor& qkv, const Heads& heads, const Mask& mask)
       : keys_(job.vectors<S>(qkv, key_slot(heads, job.head / group_size(heads)))),
         to_values_(heads.key_value * S::kSize),
-        first_query_(job.first_query<S>()) {
-    fetch(0);
+        first_query_(job.first_query<S>()),
+        mask_(mask) {
+    fetch(first_item());
   }
 
   // Calls `visit(key, keys, values)` for each step of keys that any of this MMA group's queries may see.
@@ -181,14 +264,18 @@ class KeySweep {
       for (int offset = 0; offset < S::kFetched; offset += S::kStep) {
         const int key = item * S::kFetched + offset;
         if (key >= end) break;
+        // By `end`, since keeping `query` too would take a register.
+        if (key + S::kStep <= mask_.first_key(end - S::kPerMmaGroup)) continue;
         visit(key, S::streaming(item, 0).from(offset), S::streaming(item, 1).from(offset));
       }
     };
     pipeline<S>(
-        items, [&](int item) { fetch(item); }, use);
+        first_item(), items, [&](int item) { fetch(item); }, use);
   }
 
  private:
+  DEVICE int first_item() const { return max(mask_.first_key(first_query_), 0) / S::kFetched; }
+
   DEVICE void fetch(int item) const {
     S::fetch_streaming(item, keys_, {keys_.first + to_values_, keys_.stride, keys_.length}, item * S::kFetched);
   }
@@ -196,6 +283,7 @@ class KeySweep {
   Vectors<typename S::T> keys_;
   int to_values_;  // from a key to its value, which takes fewer registers than another address
   int first_query_;
+  Mask mask_;
 };
 
 // Calls `use(std::integral_constant<int, size>{})`.

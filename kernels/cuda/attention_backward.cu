@@ -11,6 +11,13 @@ struct BackwardTiling : Tiling<T, kSize, 4, (kSize <= 64 ? 32 : 16), (kSize <= 9
 template <int kSize>
 struct BackwardTiling<float, kSize> : Tiling<float, kSize, (kSize <= 96 ? 4 : 2), 16, (kSize <= 64 ? 32 : 16), 16> {};
 
+// The largest heads fill a consumer card's shared memory with these.
+template <>
+struct BackwardTiling<Bf16, 256> : Tiling<Bf16, 256, 4, 16, 16, 16, Permuted<Bf16, 256>> {};
+
+template <>
+struct BackwardTiling<float, 256> : Tiling<float, 256, 2, 16, 8, 8> {};
+
 constexpr int kAddingThreads = 256;
 
 // Each thread adds up one pack of the keys' and values' gradients.
@@ -69,7 +76,7 @@ bool has_few_bias_parts(const Attention& op, const KeyShares& shares) {
 
 template <class T>
 void launch_gradients(Stream& stream, const AttentionBackward& op, const BackwardScratch& scratch) {
-  if (hopper::has_attention(stream, op.forward.qkv.dtype, op.forward.heads)) {
+  if (hopper::has_attention(stream, op.forward)) {
     hopper::attention_backward(stream, op, scratch);
   } else {
     with_head_size(op.forward.heads.size, [&]<class Size>(Size) {
@@ -86,6 +93,9 @@ void launch_gradients(Stream& stream, const AttentionBackward& op, const Backwar
 }  // namespace
 
 void attention_backward(Stream& stream, const AttentionBackward& op) {
+  if (op.angles && op.angles.cols != op.forward.heads.size) {
+    unsupported("rotation within attention's backward pass for a part of a head, of size", op.angles.cols);
+  }
   with_element_type(op.forward.qkv, {op.forward.out, op.d_out, op.d_qkv}, [&]<class T>(T) {
     const BackwardScratch scratch = take_scratch(stream, op.forward.qkv.rows, op.forward.heads);
     if (!op.d_bias || has_few_bias_parts<T>(op.forward, scratch.shares))

@@ -125,14 +125,15 @@ DEVICE void prepare_queries(const AttentionBackward& op, const Job& job, int que
 
 template <class S>
 __global__ void __launch_bounds__(S::kThreads, S::kLeastBlocks)
-    query_gradient_kernel(const AttentionBackward op, const Schedule schedule, float* deltas, const BiasParts d_bias) {
+    query_gradient_kernel(const AttentionBackward op, const Schedule schedule, const Scoring scoring, float* deltas,
+                          const BiasParts d_bias) {
   await_earlier_kernels();
   using Tile = typename S::Tile;
   using Result = typename S::Result;
   const Job job = schedule.job();
   if (job.is_empty<S>()) return d_bias.leave_zeros<S>(job.tile, job.head);
   S::fetch_owned(0, job.vectors<S>(op.forward.qkv, job.head), job.first_query<S>());
-  const KeySweep<S> sweep(job, op.forward.qkv, op.forward.heads);
+  const KeySweep<S> sweep(job, op.forward.qkv, op.forward.heads, scoring.mask);
 
   const int query = job.first_query<S>() + S::warp_offset();
   const int64_t first = job.first_statistic(op.forward.qkv, job.head) + query;
@@ -154,7 +155,8 @@ __global__ void __launch_bounds__(S::kThreads, S::kLeastBlocks)
     auto scores = dot_products<S::kPerWarp, S::kStep>(queries, keys);
     auto d_weights = dot_products<S::kPerWarp, S::kStep>(d_out, values);
     S::template await<1>(scores);
-    hide_later_keys<false>(scores, query, key);
+    scoring.cap.apply<S>(scores, d_weights, [&](int r, int) { return delta[r]; });
+    scoring.mask.apply<false>(scores, query, key);
     scores.for_each([&](float& score, int r, int) { score = power_of_two(fmaf(score, scale, -log_sum_exp[r])); });
     S::await(d_weights);
     scores.for_each([&](float& weight, int r, int c) { weight *= d_weights.values[r][c] - delta[r]; });
@@ -169,35 +171,43 @@ __global__ void __launch_bounds__(S::kThreads, S::kLeastBlocks)
   d_bias.leave<S>(job.tile, job.head, d_queries, S::owned(1));
 }
 
+// What a block that owns keys works out. With the largest heads, its registers hold only one of the two gradients.
+enum class Gradients { kBoth, kOfKeys, kOfValues };
+
 // Scores are transposed here: a row for each key. Queries past the row's end need no mask, as their `d_out` and delta
 // are zero. The queries of all the heads in the group stream past, one head after another; the block takes its share.
-template <class S>
+template <class S, Gradients kWanted>
 __global__ void __launch_bounds__(S::kThreads, S::kLeastBlocks)
-    key_gradient_kernel(const AttentionBackward op, const Schedule schedule, const float* deltas,
+    key_gradient_kernel(const AttentionBackward op, const Schedule schedule, const Scoring scoring, const float* deltas,
                         const KeyShares shares, const BiasParts d_bias) {
   await_earlier_kernels();
   using Tile = typename S::Tile;
+  constexpr bool kOfKeys = kWanted != Gradients::kOfValues;
+  constexpr bool kOfValues = kWanted != Gradients::kOfKeys;
   const Job job = schedule.job();
   const int key_head = job.head / shares.count;
   const int share = job.head % shares.count;
   const int part = job.tile * shares.count + share;
   if (job.is_empty<S>()) {
-    d_bias.leave_zeros<S>(part, key_head);
-    return d_bias.leave_zeros<S>(part, op.forward.heads.key_value + key_head);
+    if constexpr (kOfKeys) d_bias.leave_zeros<S>(part, key_head);
+    if constexpr (kOfValues) d_bias.leave_zeros<S>(part, op.forward.heads.key_value + key_head);
+    return;
   }
   const int first_key = job.rank * S::kOwned;
   S::fetch_owned(0, job.vectors<S>(op.forward.qkv, key_slot(op.forward.heads, key_head)), first_key);
-  S::fetch_owned(1, job.vectors<S>(op.forward.qkv, value_slot(op.forward.heads, key_head)), first_key);
+  if constexpr (kOfKeys)
+    S::fetch_owned(1, job.vectors<S>(op.forward.qkv, value_slot(op.forward.heads, key_head)), first_key);
+  const int end_query = min(job.length, scoring.mask.end_query(first_key + S::kOwned - 1));
 
   // Moves on to the next item's first query, and says whether that begins another head.
   const auto advance = [&](int& query) {
-    const bool wraps = query + S::kFetched >= job.length;
+    const bool wraps = query + S::kFetched >= end_query;
     query = wraps ? first_key : query + S::kFetched;
     return wraps;
   };
   const auto statistics_of = [](int item) { return shared_statistics<S>() + item % 2 * 2 * S::kFetched; };
   const int group = group_size(op.forward.heads);
-  const int items_per_head = (job.length - first_key - 1) / S::kFetched + 1;
+  const int items_per_head = (end_query - first_key - 1) / S::kFetched + 1;
   const int first_item = group * items_per_head * share / shares.count;
   const int end_item = group * items_per_head * (share + 1) / shares.count;
   int first_query = first_key + first_item % items_per_head * S::kFetched;
@@ -226,34 +236,46 @@ __global__ void __launch_bounds__(S::kThreads, S::kLeastBlocks)
   typename S::Result d_keys{};
   typename S::Result d_values{};
 
-  pipeline<S>(end_item - first_item, fetch, [&](int item) {
+  pipeline<S>(0, end_item - first_item, fetch, [&](int item) {
 #pragma unroll 1
     for (int offset = 0; offset < S::kFetched; offset += S::kStep) {
       const int query = first_query + offset;
-      if (query + S::kStep <= mma_group_key || query >= job.length) continue;
+      if (query + S::kStep <= mma_group_key || query >= end_query) continue;
+      if (scoring.mask.first_key(query) >= mma_group_key + S::kPerMmaGroup) continue;
       const Tile queries = S::streaming(item, 0).from(offset);
       const Tile d_out = S::streaming(item, 1).from(offset);
       const float* log_sum_exp = statistics_of(item) + offset;
       const float* delta = log_sum_exp + S::kFetched;
 
       auto weights = dot_products<S::kPerWarp, S::kStep>(keys, queries);
-      auto d_scores = dot_products<S::kPerWarp, S::kStep>(values, d_out);
-      S::template await<1>(weights);
-      hide_later_keys<true>(weights, query, key);
+      typename S::Scores d_scores;
+      if constexpr (kOfKeys) {
+        d_scores = dot_products<S::kPerWarp, S::kStep>(values, d_out);
+        S::template await<1>(weights);
+        scoring.cap.apply<S>(weights, d_scores, [&](int, int c) { return of_column(delta, c); });
+      } else {
+        S::await(weights);
+        scoring.cap.apply<S>(weights);
+      }
+      scoring.mask.apply<true>(weights, query, key);
       weights.for_each(
           [&](float& score, int, int c) { score = power_of_two(fmaf(score, scale, -of_column(log_sum_exp, c))); });
-      add_weighted(d_values, weights, d_out);
-      S::template await<1>(d_scores);
-      d_scores.for_each(
-          [&](float& value, int r, int c) { value = weights.values[r][c] * (value - of_column(delta, c)); });
-      add_weighted(d_keys, d_scores, queries);
-      S::await(d_values, d_keys);
+      if constexpr (kOfValues) add_weighted(d_values, weights, d_out);
+      if constexpr (kOfKeys) {
+        S::template await<kOfValues ? 1 : 0>(d_scores);
+        d_scores.for_each(
+            [&](float& value, int r, int c) { value = weights.values[r][c] * (value - of_column(delta, c)); });
+        add_weighted(d_keys, d_scores, queries);
+      }
+      if constexpr (kWanted == Gradients::kBoth) {
+        S::await(d_values, d_keys);
+      } else {
+        S::await(kOfKeys ? d_keys : d_values);
+      }
     }
     advance(first_query);
   });
 
-  d_keys.for_each([&](float& value, int, int) { value *= op.forward.scale; });
-  turn_back<S>(d_keys, op.angles, job, key);
   const auto write = [&](const typename S::Result& gradient, int slot, int vector) {
     const int after_queries = slot - op.forward.heads.query;
     if (shares.count == 1) {
@@ -265,8 +287,12 @@ __global__ void __launch_bounds__(S::kThreads, S::kLeastBlocks)
     }
     d_bias.leave<S>(part, after_queries, gradient, S::owned(vector));
   };
-  write(d_keys, key_slot(op.forward.heads, key_head), 0);
-  write(d_values, value_slot(op.forward.heads, key_head), 1);
+  if constexpr (kOfKeys) {
+    d_keys.for_each([&](float& value, int, int) { value *= op.forward.scale; });
+    turn_back<S>(d_keys, op.angles, job, key);
+    write(d_keys, key_slot(op.forward.heads, key_head), 0);
+  }
+  if constexpr (kOfValues) write(d_values, value_slot(op.forward.heads, key_head), 1);
 }
 
 template <class S>
@@ -280,7 +306,7 @@ void launch_query_gradient(Stream& stream, const AttentionBackward& op, const Ba
   const Schedule schedule(op.forward.rows, op.forward.heads.query, S::kOwned);
   const auto d_bias = BiasParts::put_off(stream, op, 0, op.forward.heads.out_width(), schedule.blocks_per_head());
   stream.launch_early("query_gradient", query_gradient_kernel<S>, backward_shape<S>(schedule), op, schedule,
-                      scratch.deltas, d_bias);
+                      Scoring(op.forward), scratch.deltas, d_bias);
 }
 
 template <class S>
@@ -288,8 +314,16 @@ void launch_key_gradient(Stream& stream, const AttentionBackward& op, const Back
   const Schedule schedule(op.forward.rows, op.forward.heads.key_value * scratch.shares.count, S::kOwned);
   const auto d_bias = BiasParts::put_off(stream, op, op.forward.heads.out_width(), scratch.shares.width,
                                          schedule.blocks_per_head() * scratch.shares.count);
-  stream.launch_early("key_gradient", key_gradient_kernel<S>, backward_shape<S>(schedule), op, schedule, scratch.deltas,
-                      scratch.shares, d_bias);
+  const auto launch = [&](const char* name, auto* kernel) {
+    stream.launch_early(name, kernel, backward_shape<S>(schedule), op, schedule, Scoring(op.forward), scratch.deltas,
+                        scratch.shares, d_bias);
+  };
+  if constexpr (S::kSize <= 128) {
+    launch("key_gradient", key_gradient_kernel<S, Gradients::kBoth>);
+  } else {
+    launch("key_gradient", key_gradient_kernel<S, Gradients::kOfKeys>);
+    launch("value_gradient", key_gradient_kernel<S, Gradients::kOfValues>);
+  }
 }
 
 }  // namespace trainer::cuda

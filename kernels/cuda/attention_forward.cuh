@@ -2,6 +2,8 @@
 // Scores are scaled to base 2, which is also the base of `log_sum_exp`.
 #pragma once
 
+#include <cfloat>
+
 #include "kernels/cuda/attention.cuh"
 
 namespace trainer::cuda {
@@ -12,11 +14,11 @@ class RunningSoftmax {
   static constexpr int kOwnRows = S::Result::kOwnRows;
 
   DEVICE explicit RunningSoftmax(const Attention& op) : scale_(op.scale * kLog2E) {
-    UNROLL for (float& largest : largest_.values) largest = -CUDART_INF_F;
+    // Finite, since a query may see no key of the first steps.
+    UNROLL for (float& largest : largest_.values) largest = -FLT_MAX;
   }
 
-  // Turns a step's scores into weights, and returns the factors by which the output so far must shrink. Every query
-  // must see a key in the first step.
+  // Turns a step's scores into weights, and returns the factors by which the output so far must shrink.
   DEVICE Floats<kOwnRows> weigh(typename S::Scores& scores) {
     auto step_largest = Floats<kOwnRows>::from([&](int r) { return scores.values[r][0]; });
     scores.for_each([&](float score, int r, int) { step_largest[r] = fmaxf(step_largest[r], score); });
@@ -58,13 +60,13 @@ class RunningSoftmax {
 
 template <class S>
 __global__ void __launch_bounds__(S::kThreads, S::kLeastBlocks)
-    attention_kernel(const Attention op, const Schedule schedule) {
+    attention_kernel(const Attention op, const Schedule schedule, const Scoring scoring) {
   await_earlier_kernels();
   using Tile = typename S::Tile;
   const Job job = schedule.job();
   if (job.is_empty<S>()) return;
   S::fetch_owned(0, job.vectors<S>(op.qkv, job.head), job.first_query<S>());
-  const KeySweep<S> sweep(job, op.qkv, op.heads);
+  const KeySweep<S> sweep(job, op.qkv, op.heads, scoring.mask);
 
   const int query = job.first_query<S>() + S::warp_offset();
   const Tile queries = S::owned(0).from(S::mma_group_offset());
@@ -73,7 +75,8 @@ __global__ void __launch_bounds__(S::kThreads, S::kLeastBlocks)
   sweep.run([&](int key, Tile keys, Tile values) {
     auto scores = dot_products<S::kPerWarp, S::kStep>(queries, keys);
     S::await(scores);
-    hide_later_keys<false>(scores, query, key);
+    scoring.cap.apply<S>(scores);
+    scoring.mask.apply<false>(scores, query, key);
     const auto shrink = softmax.weigh(scores);
     out.for_each([&](float& value, int r, int) { value *= shrink[r]; });
     add_weighted(out, scores, values);
@@ -87,7 +90,7 @@ void launch_attention(Stream& stream, const Attention& op) {
   static_assert(S::tile_bytes(1) <= S::kMostSharedBytes);
   const Schedule schedule(op.rows, op.heads.query, S::kOwned);
   stream.launch_early("attention", attention_kernel<S>, {dim3(schedule.blocks()), S::kThreads, S::tile_bytes(1)}, op,
-                      schedule);
+                      schedule, Scoring(op));
 }
 
 }  // namespace trainer::cuda

@@ -145,8 +145,8 @@ DEVICE void mma(Accumulator<kRows, kColumns>& sum, int row, int column, const Fr
 }
 
 // The dot products of kRows vectors of `left` with kColumns of `right`.
-template <int kRows, int kColumns, int kSize>
-DEVICE Accumulator<kRows, kColumns> dot_products(Tile<Bf16, kSize> left, Tile<Bf16, kSize> right) {
+template <int kRows, int kColumns, int kSize, class Layout>
+DEVICE Accumulator<kRows, kColumns> dot_products(Tile<Bf16, kSize, Layout> left, Tile<Bf16, kSize, Layout> right) {
   Accumulator<kRows, kColumns> result{};
   UNROLL for (int k = 0; k < kSize; k += 16) {
     Fragment a[kRows / 16];
@@ -174,9 +174,9 @@ DEVICE Accumulator<kRows, kColumns> dot_products(Tile<float, kSize> left, Tile<f
 }
 
 // Adds to each row of `sum` the kDepth vectors of `tile`, weighted by that row of `weights`.
-template <int kRows, int kDepth, int kSize>
+template <int kRows, int kDepth, int kSize, class Layout>
 DEVICE void add_weighted(Accumulator<kRows, kSize>& sum, const Accumulator<kRows, kDepth>& weights,
-                         Tile<Bf16, kSize> tile) {
+                         Tile<Bf16, kSize, Layout> tile) {
   UNROLL for (int k = 0; k < kDepth; k += 16) {
     Fragment a[kRows / 16];
     UNROLL for (int row = 0; row < kRows; row += 16) a[row / 16] = round_to_fragment(weights, row, k);

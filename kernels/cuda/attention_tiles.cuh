@@ -44,6 +44,20 @@ struct Padded {
   static DEVICE T* memory() { return dynamic_shared<T>(); }
 };
 
+// Where there is no room for padding: each of eight rows has its packs in another order.
+template <class T, int kSize>
+struct Permuted {
+  static_assert(kSize % (8 * kPackSize<T>) == 0);
+  static constexpr int kStride = kSize;
+
+  // The constant part of a column stays out of the permutation, and so becomes an instruction's own offset.
+  static DEVICE int offset(unsigned row, unsigned column) {
+    constexpr unsigned kSpan = 8 * kPackSize<T>;
+    return row * kStride + column / kSpan * kSpan + (column % kSpan ^ row % 8 * kPackSize<T>);
+  }
+  static DEVICE T* memory() { return dynamic_shared<T>(); }
+};
+
 // Vectors in shared memory, one to a row.
 template <class T, int kSize, class Layout = Padded<T, kSize>>
 struct Tile {

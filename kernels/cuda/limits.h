@@ -8,7 +8,7 @@ namespace trainer::cuda {
 
 // Every row then starts at a multiple of 16 bytes.
 inline constexpr int64_t kWidthMultiple = 8;
-inline constexpr std::array kHeadSizes = {32, 64, 80, 96, 128};
+inline constexpr std::array kHeadSizes = {32, 64, 80, 96, 128, 256};
 
 // Of the size that NVIDIA recommends for Hopper.
 inline constexpr int64_t kMatmulWorkspaceBytes = 32 << 20;

@@ -35,6 +35,25 @@ struct Halves {
   }
 };
 
+// This lane's angles, of a table that turns whole heads.
+template <class T>
+DEVICE Halves<T> angles_at(const Tensor& table, int position) {
+  const float* cosines = element<float>(table, position, own_column<T>());
+  Halves<T> angles;
+  UNROLL for (int first = 0; first < kPackSize<T>; first += 4) {
+    const Pack<float> low = load(cosines + first);
+    const Pack<float> high = load(cosines + first + static_cast<int>(table.cols) / 2);
+    UNROLL for (int i = 0; i < 4; ++i) {
+      angles.low[first + i] = low[i];
+      angles.high[first + i] = high[i];
+    }
+  }
+  return angles;
+}
+
+// The halves of such a head are not its pairs, so it is turned by a kernel of its own.
+inline bool turns_a_part(const Tensor& angles, const Heads& heads) { return angles && angles.cols < heads.size; }
+
 // This lane's place in one head of one token. Lanes without work go through the motions, for the shuffles.
 template <class T>
 struct Place {
@@ -44,7 +63,15 @@ struct Place {
   bool has_work;
 
   DEVICE Halves<T> read(const Tensor& matrix) const { return read_at(element<T>(matrix, token, head * size)); }
-  DEVICE Halves<T> read_weight(const Tensor& weight) const { return read_at(element<T>(weight, 0)); }
+
+  // What the norm multiplies this head by, for a Rope or an AppendToCache.
+  template <class Op>
+  DEVICE Halves<T> read_gain(const Op& op) const {
+    Halves<T> gain = read_at(static_cast<const T*>(head < op.heads.query ? op.q_weight.address : op.k_weight.address));
+    const auto offset = Floats<kPackSize<T>>::from([&](int) { return op.weight_offset; });
+    gain += {offset, offset};
+    return gain;
+  }
 
   DEVICE void write(const Tensor& matrix, const Halves<T>& halves) const {
     if (!has_work) return;

@@ -20,7 +20,10 @@ constexpr int64_t kFfnWidth = 264;
 constexpr int32_t kVocab = 75;
 constexpr int64_t kColumns = 80;  // of the logits
 constexpr int64_t kElements = 4 * kNormBlock + 1000;
-constexpr int64_t kOutputs = 11;  // of an MLP, which pads them to 16
+constexpr int64_t kOutputs = 11;      // of an MLP, which pads them to 16
+constexpr int64_t kTurningPart = 24;  // of a head
+constexpr int64_t kWindow = 21;
+constexpr float kSoftCap = 3;
 constexpr NormKind kNorms[] = {NormKind::kLayer, NormKind::kRms};
 constexpr Activation kActivations[] = {Activation::kGelu, Activation::kSwiGlu, Activation::kRelu, Activation::kTanh,
                                        Activation::kSigmoid};
@@ -28,6 +31,10 @@ constexpr Likelihood kLikelihoods[] = {Likelihood::kSoftmax, Likelihood::kSigmoi
 
 Heads heads_of(int64_t size) { return {.query = 2, .key_value = 1, .size = size}; }
 float scale_of(const Heads& heads) { return 4 / std::sqrt(static_cast<float>(heads.size)); }
+// The smallest heads and the largest have a window and a soft cap. Those between are left as most models have them.
+bool is_like_gemma(const Trial& t, int64_t size) {
+  return size == t.head_sizes().front() || size == t.head_sizes().back();
+}
 
 template <class Index>
 Tensor for_each_token(Trial& t, const Index& index) {
@@ -187,39 +194,48 @@ void linear_activate_backward(Trial& t) {
   }
 }
 
-Rope rope_heads(Trial& t, int64_t size) {
+// Of each head, `turning` elements.
+Rope rope_heads(Trial& t, int64_t size, int64_t turning) {
   const Heads heads = heads_of(size);
   const Rope op{t.result(t.random(kTokens, heads.qkv_width())),
                 heads,
                 rows(t),
-                t.random_f32(kFirstRow, size),
+                t.random_f32(kFirstRow, turning),
                 t.random(size, 1),
                 t.random(size, 1),
                 1e-5F,
-                t.output(kTokens, heads.rotated_width())};
+                t.output(kTokens, heads.rotated_width()),
+                /*weight_offset=*/0.5F};
   t->rope(op);
   return op;
 }
 
 void rope(Trial& t) {
-  for (const int64_t size : t.head_sizes()) rope_heads(t, size);
+  for (const int64_t size : t.head_sizes()) rope_heads(t, size, size);
+  rope_heads(t, t.head_sizes().front(), kTurningPart);
 }
 
 void rope_backward(Trial& t) {
-  for (const int64_t size : t.head_sizes()) {
-    const Rope op = rope_heads(t, size);
+  const auto run = [&](int64_t size, int64_t turning) {
+    const Rope op = rope_heads(t, size, turning);
     t->rope_backward({op, t.result(t.random(kTokens, op.qkv.cols)), t.output_f32(size), t.output_f32(size)});
-  }
+  };
+  for (const int64_t size : t.head_sizes()) run(size, size);
+  run(t.head_sizes().front(), kTurningPart);
 }
 
 Attention attend(Trial& t, int64_t size) {
   const Heads heads = heads_of(size);
-  const Attention op{t.output(kTokens, heads.out_width()),
-                     t.zeros(DType::kF32, kTokens, heads.query),
-                     t.random(kTokens, heads.qkv_width()),
-                     heads,
-                     rows(t),
-                     scale_of(heads)};
+  Attention op{t.output(kTokens, heads.out_width()),
+               t.zeros(DType::kF32, kTokens, heads.query),
+               t.random(kTokens, heads.qkv_width()),
+               heads,
+               rows(t),
+               scale_of(heads)};
+  if (is_like_gemma(t, size)) {
+    op.window = kWindow;
+    op.soft_cap = kSoftCap;
+  }
   t->attention(op);
   return op;
 }
@@ -302,8 +318,14 @@ void convert(Trial& t) {
 
 AppendToCache empty_cache(Trial& t, int64_t size) {
   const Heads heads = heads_of(size);
-  const auto half = [&] { return t.output(2 * heads.key_value * kFirstRow, size); };
-  return {{half(), half(), kFirstRow}, t.random(kTokens, heads.qkv_width()), heads, row_numbers(t), positions(t)};
+  const int64_t context = is_like_gemma(t, size) ? kWindow : kFirstRow;
+  const auto half = [&] { return t.output(2 * heads.key_value * context, size); };
+  return {.cache = {half(), half(), context},
+          .qkv = t.random(kTokens, heads.qkv_width()),
+          .heads = heads,
+          .slots = row_numbers(t),
+          .positions = positions(t),
+          .prompts = rows(t)};
 }
 
 void append_to_cache(Trial& t) {
@@ -322,7 +344,8 @@ void cached_attention(Trial& t) {
     const AppendToCache op = empty_cache(t, size);
     t->decoding().append_to_cache(op);
     t->decoding().cached_attention({t.output(kTokens, op.heads.out_width()), op.qkv, op.heads, op.cache, op.slots,
-                                    op.positions, kFirstRow, scale_of(op.heads)});
+                                    op.positions, kFirstRow, scale_of(op.heads),
+                                    is_like_gemma(t, size) ? kSoftCap : 0});
   }
 }
 

@@ -135,7 +135,7 @@ def test_without_a_gpu_auto_is_the_cpu_and_cuda_is_an_error(lab):
 
 @gpu_only
 def test_shapes_that_the_gpu_lacks_are_refused(lab):
-    assert "32, 64, 80, 96, 128, not 16" in lab.refusal(lab.config(model={"heads": 4}))
+    assert "32, 64, 80, 96, 128, 256, not 16" in lab.refusal(lab.config(model={"heads": 4}))
     assert "model.ffn_width" in lab.refusal(lab.config(model={"ffn_width": 100}))
 
 

@@ -30,17 +30,22 @@ TEST_CASE("rotary embedding", "[rotary]") {
     Indices lengths;
     Heads heads;
     bool accumulate;
+    int64_t still = 0;  // the elements at a head's end that do not turn
+    float weight_offset = 0;
   };
   const Case c =
       GENERATE(Case{{1}, {1, 1, 32}, false}, Case{{1, 33, 7}, {6, 2, 64}, true}, Case{{5, 2}, {3, 3, 80}, false},
-               Case{{9}, {2, 1, 96}, true}, Case{{3, 4}, {4, 2, 128}, false}, Case{{65, 130}, {2, 1, 6}, true});
+               Case{{9}, {2, 1, 96}, true}, Case{{3, 4}, {4, 2, 128}, false}, Case{{65, 130}, {2, 1, 6}, true},
+               Case{{3, 9}, {2, 1, 256}, true, 0, 1}, Case{{7, 4}, {5, 2, 128}, false, 32},
+               Case{{20, 9}, {2, 1, 32}, true, 8, 1}, Case{{4}, {1, 1, 80}, false, 78});
   const bool normed = GENERATE(false, true);
-  CAPTURE(c.lengths, c.heads.query, c.heads.key_value, c.heads.size, normed);
+  CAPTURE(c.lengths, c.heads.query, c.heads.key_value, c.heads.size, c.still, normed);
   on_device([&](Rig& rig) {
     const Workload workload = reserve_heads(rig, c.lengths, c.heads);
     const Heads heads = workload.heads;
-    const reference::Rotary rotary{heads, positions_in(c.lengths),
-                                   rotary_angles(std::ranges::max(c.lengths), heads.size), 1e-3F};
+    const reference::Rotary rotary{
+        heads, positions_in(c.lengths), rotary_angles(std::ranges::max(c.lengths), heads.size - c.still),
+        1e-3F, c.weight_offset,         rig.dtype()};
     const Matrix qkv = rig.random(workload.tokens, heads.qkv_width(), 2);
     const Matrix d_out = rig.random(qkv.rows, qkv.cols);
     const Matrix q_weight = normed ? rig.random(heads.size, 1, 0.5, 1) : Matrix();
@@ -55,7 +60,8 @@ TEST_CASE("rotary embedding", "[rotary]") {
                   .q_weight = rig.input(q_weight),
                   .k_weight = rig.input(k_weight),
                   .eps = rotary.eps,
-                  .unnormed = normed ? rig.output(qkv.rows, heads.rotated_width()) : Tensor()};
+                  .unnormed = normed ? rig.output(qkv.rows, heads.rotated_width()) : Tensor(),
+                  .weight_offset = c.weight_offset};
     rig->rope(op);
     const Tensor d_qkv = rig.in_out(d_out);
     rig->rope_backward({op, d_qkv, d_q.tensor, d_k.tensor, c.accumulate});
@@ -87,8 +93,11 @@ Attention attention_of(Rig& rig, const Indices& lengths, Heads heads, float scal
           .scale = scale};
 }
 
-Attended attend(Rig& rig, const Indices& lengths, Heads heads, float scale, const Matrix& qkv, const Matrix& d_out) {
-  const Attention op = attention_of(rig, lengths, heads, scale, qkv);
+Attended attend(Rig& rig, const Indices& lengths, Heads heads, float scale, const Matrix& qkv, const Matrix& d_out,
+                int64_t window = 0, float soft_cap = 0) {
+  Attention op = attention_of(rig, lengths, heads, scale, qkv);
+  op.window = window;
+  op.soft_cap = soft_cap;
   rig->attention(op);
   const Tensor d_qkv = rig.output(qkv.rows, qkv.cols);
   rig->attention_backward({op, d_qkv, rig.input(d_out)});
@@ -127,6 +136,58 @@ TEST_CASE("attention", "[attention]") {
   });
 }
 
+TEST_CASE("attention within a window, and with a soft cap", "[attention][window]") {
+  struct Case {
+    Indices lengths;
+    Heads heads;
+    int64_t window;
+    float soft_cap;
+  };
+  const Case c = GENERATE(Case{{70, 1, 9}, {1, 1, 32}, 1, 0},  //
+                          Case{{3, 140}, {2, 1, 32}, 5, 2},    // most scores are near the cap
+                          Case{{200, 65}, {1, 1, 64}, 64, 0},  // a tile
+                          Case{{270}, {3, 1, 64}, 21, 0},      // a group that several blocks share
+                          Case{{66, 20}, {1, 1, 64}, 0, 50},   //
+                          Case{{45}, {1, 1, 80}, 16, 5},       //
+                          Case{{45}, {1, 1, 96}, 1000, 5},     // longer than any row
+                          Case{{200}, {1, 1, 128}, 34, 0},     //
+                          Case{{40}, {1, 1, 128}, 33, 5},      //
+                          Case{{135, 7}, {1, 1, 256}, 19, 5},  //
+                          Case{{2, 650}, {1, 1, 7}, 100, 0});  // it spans two of the CPU's segments
+  CAPTURE(c.lengths, c.heads.query, c.heads.size, c.window, c.soft_cap);
+  on_device([&](Rig& rig) {
+    const Workload workload = reserve_heads(rig, c.lengths, c.heads);
+    const Heads heads = workload.heads;
+    const auto scale = static_cast<float>(9 / std::sqrt(heads.size));
+    const Matrix qkv = rig.random(workload.tokens, heads.qkv_width());
+    const Matrix d_out = rig.random(workload.tokens, heads.out_width());
+    const Attended actual = attend(rig, c.lengths, heads, scale, qkv, d_out, c.window, c.soft_cap);
+    if (!rig.first_run()) return;
+
+    const reference::CausalAttention attention{heads,     positions_in(c.lengths), scale, rig.dtype(), c.window,
+                                               c.soft_cap};
+    rig.expect("out", actual.out, attention.forward(qkv));
+    rig.expect_gradient("d_qkv", actual.d_qkv, attention.backward(d_out, qkv),
+                        {qkv, [&](const Matrix& m) { return attention.forward(m); }, d_out});
+  });
+}
+
+TEST_CASE("a window reaches just as far as it should over the segments of a backward pass", "[attention][cpu]") {
+  const int64_t window = GENERATE(2, 513, 514);
+  CAPTURE(window);
+  on_device([&](Rig& rig) {
+    const Indices lengths{1030};
+    const Heads heads = reserve_heads(rig, lengths, {1, 1, 1}).heads;
+    const Matrix qkv = rig.random(lengths[0], heads.qkv_width());
+    const Matrix d_out = rig.random(lengths[0], heads.out_width());
+    const Attended actual = attend(rig, lengths, heads, 1, qkv, d_out, window);
+    if (!rig.first_run()) return;
+
+    const reference::CausalAttention attention{heads, positions_in(lengths), 1, rig.dtype(), window};
+    rig.expect("d_qkv", actual.d_qkv, attention.backward(d_out, qkv));
+  });
+}
+
 TEST_CASE("attention turns its gradients back, and sums them for the bias", "[attention]") {
   struct Case {
     Indices lengths;
@@ -142,6 +203,8 @@ TEST_CASE("attention turns its gradients back, and sums them for the bias", "[at
                           Case{{65}, {1, 1, 80}, true, true, true},          //
                           Case{{35}, {2, 1, 96}, true, true, false},         //
                           Case{{67, 5}, {1, 1, 128}, true, true, false},     //
+                          Case{{67}, {1, 1, 256}, true, true, false},        //
+                          Case{{35, 3}, {2, 1, 256}, true, true, true},      //
                           Case{{1, 2, 1, 5}, {2, 1, 6}, true, true, true});  // too short to sum by the tile
   CAPTURE(c.lengths, c.heads.query, c.heads.key_value, c.heads.size);
   on_device([&](Rig& rig) {

@@ -12,14 +12,16 @@
 namespace trainer::test {
 namespace {
 
-// Of the last of a sequence's tokens, which are the rows of `qkv` from `first` on.
-void attend_last(const Matrix& qkv, int64_t first, int64_t length, const Heads& heads, float scale, Real* out) {
+// Of the last of the tokens that are the rows of `qkv` from `first` on.
+void attend_last(const Matrix& qkv, int64_t first, int64_t length, const CachedAttention& op, Real* out) {
+  const Heads& heads = op.heads;
   for (int64_t head = 0; head < heads.query; ++head) {
     const int64_t shared = head / (heads.query / heads.key_value) * heads.size;
     const Matrix scores = tabulate(length, 1, [&](int64_t at, int64_t) {
-      return scale * sum(heads.size, [&](int64_t i) {
-               return qkv(first + length - 1, head * heads.size + i) * qkv(first + at, heads.out_width() + shared + i);
-             });
+      const Real product = sum(heads.size, [&](int64_t i) {
+        return qkv(first + length - 1, head * heads.size + i) * qkv(first + at, heads.out_width() + shared + i);
+      });
+      return reference::soft_capped(op.scale * product, op.soft_cap);
     });
     const double largest = std::ranges::max(scores.elements, {}, &Real::value).value;
     const Matrix weights = tabulate(length, 1, [&](int64_t at, int64_t) { return exp(scores[at] - largest); });
@@ -35,11 +37,15 @@ TEST_CASE("attention over a cache", "[decoding]") {
   struct Case {
     Indices lengths;
     Heads heads;
+    int64_t window = 0;
+    float soft_cap = 0;
   };
   const Case c = GENERATE(Case{{1}, {1, 1, 32}}, Case{{3, 33, 1}, {6, 2, 64}}, Case{{300, 2, 129}, {2, 2, 80}},
                           Case{{128, 5}, {7, 1, 96}}, Case{{17, 140}, {10, 2, 128}}, Case{{65, 9}, {2, 1, 6}},
-                          Case{{4}, {9, 9, 128}}, Case{{70}, {9, 1, 32}});
-  CAPTURE(c.lengths, c.heads.query, c.heads.key_value, c.heads.size);
+                          Case{{4}, {9, 9, 128}}, Case{{70}, {9, 1, 32}}, Case{{4, 5, 6, 7, 23, 2}, {2, 1, 32}, 5, 2},
+                          Case{{3, 1}, {1, 1, 64}, 1}, Case{{290, 9}, {4, 1, 256}, 131}, Case{{20}, {2, 2, 256}, 0, 50},
+                          Case{{11}, {5, 1, 256}, 8, 5});
+  CAPTURE(c.lengths, c.heads.query, c.heads.key_value, c.heads.size, c.window, c.soft_cap);
   on_device([&](Rig& rig) {
     const Heads heads{c.heads.query, c.heads.key_value, rig.head_size(c.heads.size)};
     rig.reserve({});
@@ -55,13 +61,15 @@ TEST_CASE("attention over a cache", "[decoding]") {
       last_positions.push_back(length - 1);
       last_tokens.push_back(static_cast<int32_t>(token_slots.size()) - 1);
     }
-    const int64_t cached = (count + 1) * heads.key_value * (longest + 1);
-    const KeyValueCache cache{rig.output(cached, heads.size), rig.output(cached, heads.size), longest + 1};
+    const int64_t context = c.window > 0 ? c.window : longest + 1;
+    const int64_t cached = (count + 1) * heads.key_value * context;
+    const KeyValueCache cache{rig.output(cached, heads.size), rig.output(cached, heads.size), context};
     rig->decoding().append_to_cache({.cache = cache,
                                      .qkv = rig.input(qkv),
                                      .heads = heads,
                                      .slots = rig.input(token_slots),
-                                     .positions = rig.input(positions_in(c.lengths))});
+                                     .positions = rig.input(positions_in(c.lengths)),
+                                     .prompts = rig.rows(c.lengths)});
     const CachedAttention op{.out = rig.output(count, heads.out_width()),
                              .qkv = rig.input(reference::gather(qkv, last_tokens)),
                              .heads = heads,
@@ -69,13 +77,15 @@ TEST_CASE("attention over a cache", "[decoding]") {
                              .slots = rig.input(slots),
                              .positions = rig.input(last_positions),
                              .longest = longest + c.heads.query % 2 * 100,  // more than is needed must do no harm
-                             .scale = 0.2F};
+                             .scale = 0.2F,
+                             .soft_cap = c.soft_cap};
     rig->decoding().cached_attention(op);
     if (!rig.first_run()) return;
 
     Matrix expected(count, heads.out_width());
     for (int64_t row = 0; row < count; ++row) {
-      attend_last(qkv, last_tokens[row] - last_positions[row], c.lengths[row], heads, op.scale, &expected(row, 0));
+      const int64_t seen = std::min<int64_t>(c.lengths[row], context);
+      attend_last(qkv, last_tokens[row] + 1 - seen, seen, op, &expected(row, 0));
     }
     rig.expect("out", op.out, expected);
   });
@@ -85,7 +95,7 @@ TEST_CASE("a token is appended to each of its slots, and nowhere else", "[decodi
   on_device([](Rig& rig) {
     constexpr int64_t kSlots = 5, kContext = 3;
     const Heads heads{4, 2, rig.head_size(6)};
-    const Indices slots{1, 1, 4}, positions{0, 2, 1}, copies{3, 2, 1};
+    const Indices slots{1, 1, 4}, positions{0, 2, 7}, copies{3, 2, 1};
     const Matrix qkv = rig.random(3, heads.qkv_width());
     Matrix keys = rig.random(kSlots * heads.key_value * kContext, heads.size);
     Matrix values = rig.random(keys.rows, keys.cols);
@@ -96,7 +106,7 @@ TEST_CASE("a token is appended to each of its slots, and nowhere else", "[decodi
     for (int64_t token = 0; token < qkv.rows; ++token) {
       for (int64_t slot = slots[token]; slot < slots[token] + copies[token]; ++slot) {
         for (int64_t i = 0; i < heads.key_value * heads.size; ++i) {
-          const int64_t row = (slot * heads.key_value + i / heads.size) * kContext + positions[token];
+          const int64_t row = (slot * heads.key_value + i / heads.size) * kContext + positions[token] % kContext;
           keys(row, i % heads.size) = qkv(token, heads.out_width() + i);
           values(row, i % heads.size) = qkv(token, heads.rotated_width() + i);
         }
@@ -108,13 +118,20 @@ TEST_CASE("a token is appended to each of its slots, and nowhere else", "[decodi
 }
 
 TEST_CASE("a token is rotated on its way into the cache", "[decoding]") {
-  const int64_t size = GENERATE(6, 80, 128);
+  struct Case {
+    int64_t size;
+    double turning = 1;  // the share of a head
+    float weight_offset = 0;
+  };
+  const Case c =
+      GENERATE(Case{6}, Case{80}, Case{128}, Case{256, 1, 1}, Case{32, 0.75, 1}, Case{128, 0.75}, Case{64, 0});
   const bool normed = GENERATE(false, true);
-  CAPTURE(size, normed);
+  CAPTURE(c.size, c.turning, normed);
   on_device([&](Rig& rig) {
     constexpr int32_t kTokens = 7;
-    const Heads heads{3, 1, rig.head_size(size)};
-    const reference::Rotary rotary{heads, {6, 0, 1, 2, 5, 4, 3}, rig.random(kTokens, heads.size), 1e-3F};
+    const Heads heads{3, 1, rig.head_size(c.size)};
+    const Matrix angles = c.turning > 0 ? rig.random(kTokens, std::lround(heads.size * c.turning)) : Matrix();
+    const reference::Rotary rotary{heads, {6, 0, 1, 2, 5, 4, 3}, angles, 1e-3F, c.weight_offset, rig.dtype()};
     const Matrix qkv = rig.random(kTokens, heads.qkv_width(), 2);
     const Matrix q_weight = normed ? rig.random(heads.size, 1, 0.5, 1) : Matrix();
     const Matrix k_weight = normed ? rig.random(heads.size, 1, 0.5, 1) : Matrix();
@@ -126,7 +143,8 @@ TEST_CASE("a token is rotated on its way into the cache", "[decoding]") {
                            .angles = rig.input(rotary.angles, DType::kF32),
                            .q_weight = rig.input(q_weight),
                            .k_weight = rig.input(k_weight),
-                           .eps = rotary.eps};
+                           .eps = rotary.eps,
+                           .weight_offset = c.weight_offset};
     rig->decoding().append_to_cache(op);
 
     const Matrix rotated = rotary.forward(qkv, q_weight, k_weight);

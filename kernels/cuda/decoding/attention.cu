@@ -46,17 +46,33 @@ struct PartElement {
   }
 };
 
-// A squad is the lanes that hold one position, a pack each. Their number is a power of two, so some may be idle.
+// A squad is the lanes that hold one position, a slice each. Their number is a power of two, so some may be idle.
 struct Division {
   int squad_lanes;
   int span;      // the positions of a block
   float* parts;  // [tokens, query heads, blocks along the positions]; null if there is one such block
 };
 
+// A lane's part of a vector: one pack, or more where a warp could not hold a head otherwise.
+template <class T, int kPacks>
+struct Slice {
+  static constexpr int kSize = kPacks * kPackSize<T>;
+
+  Pack<T> packs[kPacks];
+
+  static DEVICE Slice at(const T* first) {
+    Slice slice;
+    UNROLL for (int p = 0; p < kPacks; ++p) slice.packs[p] = load(first + p * kPackSize<T>);
+    return slice;
+  }
+
+  DEVICE float operator[](int i) const { return packs[i / kPackSize<T>][i % kPackSize<T>]; }
+};
+
 // A lane's share of a squad's running softmax, for kHeads query heads.
-template <class T, int kHeads>
+template <class Own, int kHeads>
 struct Sweep {
-  static constexpr int kSize = kPackSize<T>;
+  static constexpr int kSize = Own::kSize;
 
   Floats<kSize> queries[kHeads] = {};
   Floats<kSize> sums[kHeads] = {};
@@ -64,7 +80,7 @@ struct Sweep {
   Floats<kHeads> weights = {};
 
   // Takes in the first `count` of a batch of positions. The whole warp must call.
-  DEVICE void add(const Pack<T> (&keys)[kBatch], const Pack<T> (&values)[kBatch], int count, int squad_lanes) {
+  DEVICE void add(const Own (&keys)[kBatch], const Own (&values)[kBatch], int count, int squad_lanes, float cap) {
     Floats<kBatch> scores[kHeads] = {};
     const auto for_scores = [&](auto visit) {
       UNROLL for (int h = 0; h < kHeads; ++h) { UNROLL for (int b = 0; b < kBatch; ++b) visit(scores[h][b], h, b); }
@@ -76,6 +92,7 @@ struct Sweep {
     for (int distance = squad_lanes / 2; distance > 0; distance /= 2) {
       for_scores([&](float& score, int, int) { score += __shfl_xor_sync(kAllLanes, score, distance); });
     }
+    if (cap > 0) for_scores([&](float& score, int, int) { score = cap * tanhf(__fdividef(score, cap)); });
 
     Floats<kHeads> raised = largest;
     for_scores([&](float& score, int h, int b) {
@@ -97,10 +114,11 @@ struct Sweep {
 };
 
 // The grid is tokens by sets of up to kHeads query heads by spans of positions.
-template <class T, int kHeads>
+template <class T, int kHeads, int kPacks>
 __global__ void __launch_bounds__(kThreads) cached_attention_kernel(const CachedAttention op, const Division division) {
   await_earlier_kernels();
-  constexpr int kSize = kPackSize<T>;
+  using Own = Slice<T, kPacks>;
+  constexpr int kSize = Own::kSize;
   const int token = blockIdx.x;
   const int size = op.heads.size;
   const int group = static_cast<int>(op.heads.query) / static_cast<int>(op.heads.key_value);
@@ -113,26 +131,28 @@ __global__ void __launch_bounds__(kThreads) cached_attention_kernel(const Cached
   const int column = threadIdx.x % division.squad_lanes * kSize;
   const bool is_idle = column >= size;
 
-  Sweep<T, kHeads> sweep;
+  Sweep<Own, kHeads> sweep;
   UNROLL for (int h = 0; h < kHeads; ++h) {
     if (is_idle || h >= heads) continue;
-    const Pack<T> query = load(element<T>(op.qkv, token, (first_head + h) * size + column));
+    const Own query = Own::at(element<T>(op.qkv, token, (first_head + h) * size + column));
     sweep.queries[h] = Floats<kSize>::from([&](int i) { return query[i] * (op.scale * kLog2E); });
   }
 
   const int64_t offset = op.cache.offset(op.heads, int_at(op.slots, token), cached_head) + column;
-  const int end = min(int_at(op.positions, token) + 1, static_cast<int>(blockIdx.z + 1) * division.span);
+  // A full ring is read as it lies: attention does not care for the order.
+  const int length = min(int_at(op.positions, token) + 1, static_cast<int>(op.cache.context));
+  const int end = min(length, static_cast<int>(blockIdx.z + 1) * division.span);
 #pragma unroll 1
   for (int step = blockIdx.z * division.span; step < end; step += squads * kBatch) {
     const int first = step + squad * kBatch;
-    Pack<T> keys[kBatch] = {};
-    Pack<T> values[kBatch] = {};
+    Own keys[kBatch] = {};
+    Own values[kBatch] = {};
     UNROLL for (int b = 0; b < kBatch; ++b) {
       if (is_idle || first + b >= end) continue;
-      keys[b] = load(element<T>(op.cache.keys, offset + int64_t{first + b} * size));
-      values[b] = load(element<T>(op.cache.values, offset + int64_t{first + b} * size));
+      keys[b] = Own::at(element<T>(op.cache.keys, offset + int64_t{first + b} * size));
+      values[b] = Own::at(element<T>(op.cache.values, offset + int64_t{first + b} * size));
     }
-    sweep.add(keys, values, end - first, division.squad_lanes);
+    sweep.add(keys, values, end - first, division.squad_lanes, op.soft_cap * kLog2E);
   }
 
   float* squad_parts = dynamic_shared<float>();  // [kHeads, squads]
@@ -177,20 +197,21 @@ constexpr int64_t kMostSpans = 64;
 static_assert(kEnoughBlocks * kMostHeadsTogether * part_floats(kHeadSizes.back()) * sizeof(float) <=
               kMatmulWorkspaceBytes);
 
-template <class T, int kHeads>
+template <class T, int kHeads, int kPacks = 1>
 void launch_attention(Stream& stream, const CachedAttention& op) {
   const int size = op.heads.size;
   const int64_t tokens = op.qkv.rows;
   const int64_t sets = op.heads.key_value * ceil_div(op.heads.query / op.heads.key_value, kHeads);
   const int64_t most_spans = std::clamp<int64_t>(kEnoughBlocks / (tokens * sets), 1, kMostSpans);
   constexpr int64_t kSpanMultiple = kHeads == kMostHeadsTogether ? 64 : 128;  // for as much work in a block
-  const int span = round_up(ceil_div(op.longest, most_spans), kSpanMultiple);
-  const int spans = ceil_div(op.longest, span);
-  const int squad_lanes = std::bit_ceil<unsigned>(size / kPackSize<T>);
+  const int64_t longest = std::min(op.longest, op.cache.context);
+  const int span = round_up(ceil_div(longest, most_spans), kSpanMultiple);
+  const int spans = ceil_div(longest, span);
+  const int squad_lanes = std::bit_ceil<unsigned>(size / Slice<T, kPacks>::kSize);
   float* parts = spans > 1 ? stream.scratch({tokens * op.heads.query * spans * part_floats(size)}).floats : nullptr;
 
   const int64_t shared_bytes = kHeads * (kThreads / squad_lanes) * part_floats(size) * sizeof(float);
-  stream.launch_early("cached_attention", cached_attention_kernel<T, kHeads>,
+  stream.launch_early("cached_attention", cached_attention_kernel<T, kHeads, kPacks>,
                       {dim3(tokens, sets, spans), kThreads, shared_bytes}, op, Division{squad_lanes, span, parts});
   if (spans == 1) return;
   stream.launch_early("merge_spans", merge_spans_kernel, {dim3(tokens, op.heads.query), dim3(size)}, op, parts, spans);
@@ -201,6 +222,9 @@ void launch_attention(Stream& stream, const CachedAttention& op) {
 void cached_attention(Stream& stream, const CachedAttention& op) {
   with_element_type(op.qkv, {op.out, op.cache.keys, op.cache.values}, [&]<class T>(T) {
     const int64_t group = op.heads.query / op.heads.key_value;
+    if constexpr (kHeadSizes.back() > kWarp * kPackSize<T>) {
+      if (op.heads.size > kWarp * kPackSize<T>) return launch_attention<T, 4, 2>(stream, op);
+    }
     if (group == 1) return launch_attention<T, 1>(stream, op);
     if (group <= 4) return launch_attention<T, 4>(stream, op);
     launch_attention<T, kMostHeadsTogether>(stream, op);

@@ -11,19 +11,10 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int64_t kMostBlocks = 65535;  // along y
 
-template <class T>
-DEVICE Halves<T> angles_at(const AppendToCache& op, int position) {
-  const float* cosines = element<float>(op.angles, position, own_column<T>());
-  Halves<T> angles;
-  UNROLL for (int first = 0; first < kPackSize<T>; first += 4) {
-    const Pack<float> low = load(cosines + first);
-    const Pack<float> high = load(cosines + first + op.heads.size / 2);
-    UNROLL for (int i = 0; i < 4; ++i) {
-      angles.low[first + i] = low[i];
-      angles.high[first + i] = high[i];
-    }
-  }
-  return angles;
+// Whether the token that comes a whole context later, and takes the same place, is of the same prompt.
+DEVICE bool is_superseded(const AppendToCache& op, int token) {
+  if (!present(op.prompts.positions) || token + op.cache.context >= op.qkv.rows) return false;
+  return int_at(op.prompts.positions, token + op.cache.context) >= op.cache.context;
 }
 
 // Keys and values alike: `head` counts from the first key head.
@@ -31,7 +22,7 @@ template <class T>
 DEVICE void store_in_cache(const AppendToCache& op, int token, int head, const Halves<T>& x) {
   const int cached_heads = op.heads.key_value;
   T* cache = static_cast<T*>(head < cached_heads ? op.cache.keys.address : op.cache.values.address);
-  cache += int_at(op.positions, token) * op.heads.size + own_column<T>();
+  cache += int_at(op.positions, token) % static_cast<int>(op.cache.context) * op.heads.size + own_column<T>();
   const int first_slot = int_at(op.slots, token);
   const int copies = present(op.copies) ? int_at(op.copies, token) : 1;
 #pragma unroll 1
@@ -59,23 +50,30 @@ __global__ void __launch_bounds__(kThreads) append_kernel(const AppendToCache op
     const bool is_normed = present(op.q_weight);
     const float scale = is_normed ? place.norm_scale(x, op.eps) : 1;
     if (!place.has_work) continue;
-    if (present(op.angles) && place.head < rotated) {
-      if (is_normed)
-        x = x * scale * place.read_weight({place.head < queries ? op.q_weight.address : op.k_weight.address});
-      x = x.turned(angles_at<T>(op, int_at(op.positions, place.token)), 1);
+    if ((is_normed || present(op.angles)) && place.head < rotated) {
+      if (is_normed) x = x * scale * place.read_gain(op);
+      if (present(op.angles)) x = x.turned(angles_at<T>(op.angles, int_at(op.positions, place.token)), 1);
       place.write(op.qkv, x);
     }
-    if (place.head >= queries) store_in_cache(op, place.token, place.head - queries, x);
+    if (place.head >= queries && !is_superseded(op, place.token))
+      store_in_cache(op, place.token, place.head - queries, x);
   }
 }
 
 }  // namespace
 
 void append_to_cache(Stream& stream, const AppendToCache& op) {
+  if (turns_a_part(op.angles, op.heads)) {
+    rope(stream,
+         {op.qkv, op.heads, {{}, op.positions}, op.angles, op.q_weight, op.k_weight, op.eps, {}, op.weight_offset});
+    AppendToCache rest = op;
+    rest.angles = rest.q_weight = rest.k_weight = {};
+    return append_to_cache(stream, rest);
+  }
   with_element_type(op.qkv, {op.cache.keys, op.cache.values, op.q_weight, op.k_weight}, [&]<class T>(T) {
     const unsigned lanes = std::bit_ceil<unsigned>(op.heads.size / 2 / kPackSize<T>);
     const dim3 block(lanes, kThreads / lanes);
-    const int64_t first_head = op.angles ? 0 : op.heads.query;
+    const int64_t first_head = op.angles || op.q_weight ? 0 : op.heads.query;
     const int64_t teams = op.qkv.rows * (op.qkv.cols / op.heads.size - first_head);
     const dim3 grid(1, std::min(ceil_div(teams, block.y), kMostBlocks));
     stream.launch_early("append_to_cache", append_kernel<T>, {grid, block}, op, first_head);

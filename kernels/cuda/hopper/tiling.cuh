@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/attention.cuh"
+#include "kernels/cuda/hopper/attention.h"
 #include "kernels/cuda/hopper/products.cuh"
 
 namespace trainer::cuda::hopper {
@@ -11,6 +12,7 @@ namespace trainer::cuda::hopper {
 template <int kSize, int kGroups, int kBlocks, int kKeys = kPanel>
 struct GroupTiling : Tiling<Bf16, kSize, kGroups * kGroupWarps, kWarpRows, kKeys, kKeys, Swizzled<kSize>> {
   static constexpr int kLeastBlocks = kBlocks;
+  static constexpr bool kTakesCap = takes_cap(kSize);
   static constexpr int kPerMmaGroup = kGroupWarps * kWarpRows;
   static constexpr int kMostSharedBytes = 228 * 1024 / kBlocks - 1024;
 

@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(S::kThreads, S::kLeastBlocks)
   auto scores = start_scores();
   fetch_ahead(step);
   S::await(scores);
-  hide_later_keys<false>(scores, query, step * S::kStep);
+  Mask::hide_later_keys<false>(scores, query, step * S::kStep);
   softmax.weigh(scores);
   weights.take(scores);
 
