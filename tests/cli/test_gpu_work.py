@@ -142,6 +142,20 @@ def test_decoding_waits_once_in_16_tokens_and_launches_a_graph_for_each(lab, cap
     assert long["allocations"] == short["allocations"]
 
 
+@pytest.mark.parametrize("capability, work", [("8.0", "warp_instructions"), ("9.0", "warpgroup_products")])
+def test_a_window_of_512_over_4096_tokens_takes_at_most_30_percent_of_the_work(tmp_path, capability, work):
+    """Hopper's work is its products: among all instructions, a whole `wgmma` would count as little as an addition."""
+
+    def count(case):
+        report = tmp_path / "report.json"
+        simulator = {"GPUSIM_REPORT": str(report), "GPUSIM_COMPUTE_CAPABILITY": capability}
+        program = Path(TRAINER).parent / "tests/kernels/kernel_tests"
+        subprocess.run([program, f"4096 tokens {case}"], env=os.environ | simulator, check=True)
+        return json.loads(report.read_text())["kernels"]["total"][work]
+
+    assert 0 < count("in windows of 512") <= 0.3 * count("without a window")
+
+
 def test_the_step_that_the_docs_count_has_no_more_launches_or_bytes():
     script = Path(__file__).parents[2] / "scripts" / "gpu-counts"
     tables = subprocess.check_output([sys.executable, script, "--build", Path(TRAINER).parent], text=True)
