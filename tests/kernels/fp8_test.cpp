@@ -191,7 +191,7 @@ TEST_CASE("fp8: norms and activations find the maxima of their results", "[fp8]"
 }
 
 TEST_CASE("fp8: attention and the rotation find the maxima of their results", "[fp8]") {
-  const Heads heads = GENERATE(Heads{1, 1, 64}, Heads{2, 1, 32});
+  const Heads heads = GENERATE(Heads{1, 1, 64}, Heads{2, 1, 32}, Heads{1, 1, 256});
   // Of queries, keys and values, the one that is far smaller than the others has the largest gradient.
   const int smallest = GENERATE(0, 1, 2);
   CAPTURE(heads.query, smallest);
@@ -238,6 +238,13 @@ TEST_CASE("fp8: attention and the rotation find the maxima of their results", "[
     rig->rope_backward(rotation);
     rig->finish_vector_gradients();
     expect_amax("rope_backward", rig, rotation.amax, rotation.d_qkv);
+
+    const Tensor few_angles = rig.input(rig.random(kTokens, 24), DType::kF32);
+    const RopeBackward of_a_part{.forward = {.heads = heads, .rows = forward.rows, .angles = few_angles},
+                                 .d_qkv = backward.d_qkv,
+                                 .amax = new_amax(rig)};
+    rig->rope_backward(of_a_part);
+    expect_amax("rope_backward of a part of each head", rig, of_a_part.amax, of_a_part.d_qkv);
   });
 }
 
