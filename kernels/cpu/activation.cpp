@@ -42,17 +42,26 @@ HWY_INLINE void with_curve(Activation kind, const Use& use) {
   use([](Floats x) HWY_ATTR { return sigmoid(x); });
 }
 
+// The same for the gate of one that has two.
+template <class Use>
+HWY_INLINE void with_gate(Activation kind, const Use& use) {
+  if (kind == Activation::kGeGlu) return use([](Floats x) HWY_ATTR { return gelu(x); });
+  use([](Floats x) HWY_ATTR { return silu(x); });
+}
+
 void activate(const Team& team, const Activate& op) {
   const int64_t width = op.out.cols;
   team.for_rows(op.out.rows, width, [&](int64_t token) HWY_ATTR {
     float* out = row_of(op.out, token);
     const float* x = row_of(op.x, token);
-    if (op.kind != Activation::kSwiGlu) {
+    if (!is_gated(op.kind)) {
       with_curve(op.kind, [&](auto curve) HWY_ATTR {
         for_vectors(width, [&](auto at) HWY_ATTR { at.set(out, curve(at.get(x)).value); });
       });
     } else {
-      for_vectors(width, [&](auto at) HWY_ATTR { at.set(out, silu(at.get(x)).value * at.get(x + width)); });
+      with_gate(op.kind, [&](auto curve) HWY_ATTR {
+        for_vectors(width, [&](auto at) HWY_ATTR { at.set(out, curve(at.get(x)).value * at.get(x + width)); });
+      });
     }
   });
 }
@@ -64,17 +73,19 @@ void activate_backward(const Team& team, const ActivateBackward& op) {
     float* d_x = row_of(op.d_x, token);
     const float* d_out = row_of(op.d_out, token);
     const float* x = row_of(op.x, token);
-    if (op.kind != Activation::kSwiGlu) {
+    if (!is_gated(op.kind)) {
       with_curve(op.kind, [&](auto curve) HWY_ATTR {
         for_vectors(width, [&](auto at) HWY_ATTR { at.set(d_x, at.get(d_out) * curve(at.get(x)).slope); });
       });
     } else {
-      for_vectors(width, [&](auto at) HWY_ATTR {
-        const Curve gate = silu(at.get(x));
-        const Floats up = at.get(x + width);
-        const Floats incoming = at.get(d_out);
-        at.set(d_x, incoming * up * gate.slope);
-        at.set(d_x + width, incoming * gate.value);
+      with_gate(op.kind, [&](auto curve) HWY_ATTR {
+        for_vectors(width, [&](auto at) HWY_ATTR {
+          const Curve gate = curve(at.get(x));
+          const Floats up = at.get(x + width);
+          const Floats incoming = at.get(d_out);
+          at.set(d_x, incoming * up * gate.slope);
+          at.set(d_x + width, incoming * gate.value);
+        });
       });
     }
     if (float* d_bias = partials[0]) add_to(d_bias, d_x, op.d_x.cols);

@@ -13,6 +13,7 @@
 #include "kernels/cpu/memory.h"
 #include "kernels/decoding.h"
 #include "kernels/devices.h"
+#include "kernels/family_operations.h"
 #include "kernels/objectives.h"
 #include "kernels/stopwatch.h"
 
@@ -91,6 +92,7 @@ class CpuBackend final : public Backend {
   void convert(const Tensor& to, const Tensor& from) override { cpu::convert(team_, {to, from}); }
 
   Decoding& decoding() override { return *decoding_; }
+  FamilyOperations& family_operations() override { return *family_operations_; }
   MatrixAlgebra& algebra() override { return *algebra_; }
   Objectives& objectives() override { return *objectives_; }
   std::unique_ptr<Stopwatch> stopwatch() override { return make_stopwatch(); }
@@ -106,6 +108,7 @@ class CpuBackend final : public Backend {
   Team team_;
   DType operands_ = DType::kF32;
   std::unique_ptr<Decoding> decoding_ = make_decoding(team_);
+  std::unique_ptr<FamilyOperations> family_operations_ = make_family_operations(team_);
   std::unique_ptr<MatrixAlgebra> algebra_ = make_algebra(team_);
   std::unique_ptr<Objectives> objectives_ = make_objectives(team_);
 };

@@ -56,6 +56,7 @@ void add_hash(const Team& team, const AddHash& op);
 void convert(const Team& team, const Convert& op);
 
 std::unique_ptr<Decoding> make_decoding(const Team& team);
+std::unique_ptr<FamilyOperations> make_family_operations(const Team& team);
 std::unique_ptr<MatrixAlgebra> make_algebra(const Team& team);
 std::unique_ptr<Objectives> make_objectives(const Team& team);
 std::unique_ptr<Stopwatch> make_stopwatch();

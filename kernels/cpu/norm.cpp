@@ -38,8 +38,10 @@ const float* add_branch(const AddNorm& op, int64_t token) {
     branch = dropped;
   }
   float* sum = row_of(op.sum, token);
-  for_vectors(op.out.cols,
-              [&](auto at) HWY_ATTR { at.set(sum, stream ? at.get(stream) + at.get(branch) : at.get(branch)); });
+  for_vectors(op.out.cols, [&](auto at) HWY_ATTR {
+    const Floats scaled = at.get(branch) * splat(op.branch_scale);
+    at.set(sum, stream ? at.get(stream) + scaled : scaled);
+  });
   return sum;
 }
 
@@ -47,8 +49,13 @@ void add_norm(const Team& team, const AddNorm& op) {
   const int64_t width = op.out.cols;
   team.for_rows(op.out.rows, width, [&](int64_t token) HWY_ATTR {
     const float* sum = add_branch(op, token);
+    if (op.kind == NormKind::kNone) {
+      std::copy_n(sum, width, row_of(op.out, token));
+      return;
+    }
     const Moments moments = moments_of(op.kind, sum, width, op.eps);
-    normalize(row_of(op.out, token), sum, width, moments, op.weight.data<float>(), op.bias.data<float>());
+    normalize(row_of(op.out, token), sum, width, moments, {op.weight.data<float>(), op.weight_offset},
+              op.bias.data<float>());
     float* saved = op.moments.data<float>() + 2 * token;
     saved[0] = moments.mean;
     saved[1] = moments.reciprocal_deviation;
@@ -61,14 +68,22 @@ void add_norm_backward(const Team& team, const AddNormBackward& op) {
   sum_over_tokens(team, op.d_out.rows, totals, op.accumulate, [&](int64_t token, const auto& partials) HWY_ATTR {
     const auto [d_weight, d_bias, d_branch_bias] = partials;
     const float* d_out = row_of(op.d_out, token);
-    const float* saved = op.moments.data<float>() + 2 * token;
     float* d_stream = row_of(op.d_stream, token);
     float* d_branch = row_of(op.d_branch, token);
 
     if (d_bias) add_to(d_bias, d_out, width);
-    normalize_backward(op.kind, d_stream, op.add_to_stream, d_weight, d_out, row_of(op.sum, token), width,
-                       {saved[0], saved[1]}, op.weight.data<float>());
-    if (d_branch) drop(d_branch, d_stream, width, op.dropout, token);
+    if (op.kind == NormKind::kNone) {
+      op.add_to_stream ? add_to(d_stream, d_out, width) : void(std::copy_n(d_out, width, d_stream));
+    } else {
+      const float* saved = op.moments.data<float>() + 2 * token;
+      normalize_backward(op.kind, d_stream, op.add_to_stream, d_weight, d_out, row_of(op.sum, token), width,
+                         {saved[0], saved[1]}, {op.weight.data<float>(), op.weight_offset});
+    }
+    if (d_branch) {
+      if (op.dropout.rate > 0) drop(d_branch, d_stream, width, op.dropout, token);
+      const float* unscaled = op.dropout.rate > 0 ? d_branch : d_stream;
+      for_vectors(width, [&](auto at) HWY_ATTR { at.set(d_branch, at.get(unscaled) * splat(op.branch_scale)); });
+    }
     if (d_branch_bias) add_to(d_branch_bias, d_branch ? d_branch : d_stream, width);
   });
 }

@@ -1,7 +1,6 @@
 // Rotary position embedding, with the optional norm of each head before it.
 #include <algorithm>
 #include <array>
-#include <vector>
 
 #include "kernels/cpu/dispatch.h"
 
@@ -33,27 +32,18 @@ HWY_INLINE void turn(const Rope& op, int64_t token, float* head, float direction
   });
 }
 
-// What the norm multiplies queries and keys by.
-std::array<std::vector<float>, 2> gains_of(const Rope& op) {
-  if (!op.q_weight) return {};
-  const auto gain = [&](const Tensor& weight) {
-    std::vector<float> values(weight.data<float>(), weight.data<float>() + op.heads.size);
-    for (float& value : values) value += op.weight_offset;
-    return values;
-  };
-  return {gain(op.q_weight), gain(op.k_weight)};
+Gain gain_of(const Rope& op, int64_t column) {
+  return {(column < op.heads.out_width() ? op.q_weight : op.k_weight).data<float>(), op.weight_offset};
 }
 
 void rope(const Team& team, const Rope& op) {
   const int64_t size = op.heads.size;
-  const auto gains = gains_of(op);
   team.for_rows(op.qkv.rows, op.heads.rotated_width(), [&](int64_t token) HWY_ATTR {
     if (op.unnormed) std::copy_n(row_of(op.qkv, token), op.heads.rotated_width(), row_of(op.unnormed, token));
     for (int64_t column = 0; column < op.heads.rotated_width(); column += size) {
       float* head = row_of(op.qkv, token) + column;
       if (op.q_weight) {
-        const float* gain = gains[column < op.heads.out_width() ? 0 : 1].data();
-        normalize(head, head, size, moments_of(NormKind::kRms, head, size, op.eps), gain, nullptr);
+        normalize(head, head, size, moments_of(NormKind::kRms, head, size, op.eps), gain_of(op, column), nullptr);
       }
       turn(op, token, head, 1);
     }
@@ -62,7 +52,6 @@ void rope(const Team& team, const Rope& op) {
 
 void rope_backward(const Team& team, const RopeBackward& op) {
   const int64_t size = op.forward.heads.size;
-  const auto gains = gains_of(op.forward);
   const std::array totals{op.d_q_weight, op.d_k_weight};
   sum_over_tokens(team, op.d_qkv.rows, totals, op.accumulate, [&](int64_t token, const auto& d_weights) HWY_ATTR {
     for (int64_t column = 0; column < op.forward.heads.rotated_width(); column += size) {
@@ -72,7 +61,7 @@ void rope_backward(const Team& team, const RopeBackward& op) {
       const size_t which = column < op.forward.heads.out_width() ? 0 : 1;
       const float* head = row_of(op.forward.unnormed, token) + column;
       normalize_backward(NormKind::kRms, d_head, false, d_weights[which], d_head, head, size,
-                         moments_of(NormKind::kRms, head, size, op.forward.eps), gains[which].data());
+                         moments_of(NormKind::kRms, head, size, op.forward.eps), gain_of(op.forward, column));
     }
   });
 }

@@ -13,6 +13,20 @@ constexpr int kUsualThreads = 256;
 
 enum Total { kWeight, kBias, kBranchBias, kTotals };
 
+// What the norm multiplies one pack of columns by.
+template <class T>
+struct Gain {
+  Pack<T> weight;
+  float offset;
+
+  static DEVICE Gain fetch(const AddNormBackward& op, int column) {
+    if (op.kind == NormKind::kNone) return {{}, 1};
+    return {column < op.sum.cols ? load(element<T>(op.weight, column)) : Pack<T>{}, op.weight_offset};
+  }
+
+  DEVICE float operator[](int i) const { return weight[i] + offset; }
+};
+
 // One pack of a row.
 template <class T>
 struct Piece {
@@ -21,15 +35,17 @@ struct Piece {
   Pack<float, 2> moments;
 
   static DEVICE Piece fetch(const AddNormBackward& op, int row, int column) {
-    return {load(element<T>(op.sum, row, column)), load(element<T>(op.d_out, row, column)),
-            load<2>(element<float>(op.moments, 2 * int64_t{row}))};
+    const Pack<T> d_out = load(element<T>(op.d_out, row, column));
+    // Without a norm, n is 0 and the scale is 1, which leaves g.
+    if (op.kind == NormKind::kNone) return {{}, d_out, Pack<float, 2>::of(Floats<2>{0, 1})};
+    return {load(element<T>(op.sum, row, column)), d_out, load<2>(element<float>(op.moments, 2 * int64_t{row}))};
   }
 
   DEVICE float scale() const { return moments[1]; }
   DEVICE float normalised(int i) const { return (sum[i] - moments[0]) * scale(); }
 
   // Its share of the sums of g and of g * n.
-  DEVICE Floats<2> row_sums(const Pack<T>& weight) const {
+  DEVICE Floats<2> row_sums(const Gain<T>& weight) const {
     Floats<2> sums{};
     UNROLL for (int i = 0; i < kPackSize<T>; ++i) {
       const float g = d_out[i] * weight[i];
@@ -44,7 +60,7 @@ __global__ void __launch_bounds__(kUsualThreads) norm_row_sums_kernel(const AddN
   const int row = blockIdx.x;
   Floats<2> sums{};
   for (int column = threadIdx.x * kPackSize<T>; column < op.sum.cols; column += kUsualThreads * kPackSize<T>) {
-    sums += Piece<T>::fetch(op, row, column).row_sums(load(element<T>(op.weight, column)));
+    sums += Piece<T>::fetch(op, row, column).row_sums(Gain<T>::fetch(op, column));
   }
   sums = Team().reduce(sums, Sum{});
   if (threadIdx.x == 0) store(row_sums + 2 * int64_t{row}, sums);
@@ -60,7 +76,7 @@ __global__ void __launch_bounds__(kMostThreads)
   const int column = own_column<T>();
   const bool has_column = column < op.sum.cols;
   const float per_column = 1.0F / static_cast<int>(op.sum.cols);
-  const Pack<T> weight = has_column ? load(element<T>(op.weight, column)) : Pack<T>{};
+  const Gain<T> weight = Gain<T>::fetch(op, column);
   const auto fetch = [&](int row) { return has_column && row >= 0 ? Piece<T>::fetch(op, row, column) : Piece<T>{}; };
 
   Team team;
@@ -95,7 +111,8 @@ __global__ void __launch_bounds__(kMostThreads)
     }));
     store(element<T>(op.d_stream, row, column), gradient);
     if (present(op.d_branch)) {
-      gradient = Pack<T>::of(mask.apply(gradient, row, column));
+      const Floats<kSize> kept = mask.apply(gradient, row, column);
+      gradient = Pack<T>::of(Floats<kSize>::from([&](int i) { return kept[i] * op.branch_scale; }));
       store(element<T>(op.d_branch, row, column), gradient);
     }
     sums[kBranchBias] += gradient;

@@ -51,11 +51,18 @@ __global__ void __launch_bounds__(Layout::kMostThreads) add_norm_kernel(const Ad
       Pack<T> branch[kPacks] = {};
       for_own_packs([&](int p, int column) { branch[p] = load(element<T>(op.branch, row, column)); });
       for_own_packs([&](int p, int column) {
-        Floats<kSize> sum = mask.apply(branch[p], row, column);
-        sum += x[p];
-        x[p] = Pack<T>::of(sum);
+        const Floats<kSize> kept = mask.apply(branch[p], row, column);
+        x[p] = Pack<T>::of(Floats<kSize>::from([&](int i) { return kept[i] * op.branch_scale + x[p][i]; }));
         store(element<T>(op.sum, row, column), x[p]);
       });
+    }
+
+    if (op.kind == NormKind::kNone) {
+      for_own_packs([&](int p, int column) {
+        store(element<T>(op.out, row, column), x[p]);
+        amax.see(x[p]);
+      });
+      continue;
     }
 
     const auto row_mean = [&](auto term) {
@@ -72,8 +79,8 @@ __global__ void __launch_bounds__(Layout::kMostThreads) add_norm_kernel(const Ad
         weight[p] = load(element<T>(op.weight, column));
         if (present(op.bias)) bias[p] = load(element<T>(op.bias, column));
       }
-      const auto out =
-          Pack<T>::of(Floats<kSize>::from([&](int i) { return (x[p][i] - mean) * scale * weight[p][i] + bias[p][i]; }));
+      const auto out = Pack<T>::of(Floats<kSize>::from(
+          [&](int i) { return (x[p][i] - mean) * scale * (weight[p][i] + op.weight_offset) + bias[p][i]; }));
       store(element<T>(op.out, row, column), out);
       amax.see(out);
     });

@@ -5,6 +5,7 @@
 #include "doctor/trial.h"
 #include "kernels/algebra.h"
 #include "kernels/decoding.h"
+#include "kernels/family_operations.h"
 #include "kernels/fp8.h"
 #include "kernels/low_rank.h"
 #include "kernels/nf4.h"
@@ -24,9 +25,9 @@ constexpr int64_t kOutputs = 11;      // of an MLP, which pads them to 16
 constexpr int64_t kTurningPart = 24;  // of a head
 constexpr int64_t kWindow = 21;
 constexpr float kSoftCap = 3;
-constexpr NormKind kNorms[] = {NormKind::kLayer, NormKind::kRms};
-constexpr Activation kActivations[] = {Activation::kGelu, Activation::kSwiGlu, Activation::kRelu, Activation::kTanh,
-                                       Activation::kSigmoid};
+constexpr NormKind kNorms[] = {NormKind::kLayer, NormKind::kRms, NormKind::kNone};
+constexpr Activation kActivations[] = {Activation::kGelu, Activation::kSwiGlu,  Activation::kRelu,
+                                       Activation::kTanh, Activation::kSigmoid, Activation::kGeGlu};
 constexpr Likelihood kLikelihoods[] = {Likelihood::kSoftmax, Likelihood::kSigmoid, Likelihood::kGaussian};
 
 Heads heads_of(int64_t size) { return {.query = 2, .key_value = 1, .size = size}; }
@@ -121,16 +122,19 @@ void fp8(Trial& t) {
 }
 
 AddNorm normalise(Trial& t, NormKind kind) {
+  const bool has_norm = kind != NormKind::kNone;
   const AddNorm op{.kind = kind,
                    .eps = 1e-5F,
                    .out = t.output(kTokens, kWidth),
                    .sum = t.output(kTokens, kWidth),
-                   .moments = t.output_f32(kTokens, 2),
+                   .moments = has_norm ? t.output_f32(kTokens, 2) : Tensor(),
                    .stream = t.random(kTokens, kWidth),
                    .branch = t.random(kTokens, kWidth),
                    .dropout = {0.25F, 1, places(t)},
-                   .weight = t.random(kWidth, 1),
-                   .bias = kind == NormKind::kLayer ? t.random(kWidth, 1) : Tensor()};
+                   .weight = has_norm ? t.random(kWidth, 1) : Tensor(),
+                   .bias = kind == NormKind::kLayer ? t.random(kWidth, 1) : Tensor(),
+                   .branch_scale = 0.75F,
+                   .weight_offset = 1};
   t->add_norm(op);
   return op;
 }
@@ -150,13 +154,15 @@ void add_norm_backward(Trial& t) {
                           .moments = forward.moments,
                           .dropout = forward.dropout,
                           .weight = forward.weight,
-                          .d_weight = t.output_f32(kWidth),
+                          .d_weight = forward.weight ? t.output_f32(kWidth) : Tensor(),
                           .d_bias = forward.bias ? t.output_f32(kWidth) : Tensor(),
-                          .d_branch_bias = t.output_f32(kWidth)});
+                          .d_branch_bias = t.output_f32(kWidth),
+                          .branch_scale = forward.branch_scale,
+                          .weight_offset = forward.weight_offset});
   }
 }
 
-int64_t inputs_of(Activation kind) { return kind == Activation::kSwiGlu ? 2 * kFfnWidth : kFfnWidth; }
+int64_t inputs_of(Activation kind) { return is_gated(kind) ? 2 * kFfnWidth : kFfnWidth; }
 
 void activate(Trial& t) {
   for (const Activation kind : kActivations)
@@ -466,6 +472,51 @@ void policy_loss(Trial& t) {
                                .clipped = t.output_sum()});
 }
 
+void soft_cap(Trial& t) {
+  t->family_operations().soft_cap({t.output(kTokens, kColumns), t.random(kTokens, kColumns, -8, 8), 3});
+}
+
+void soft_cap_backward(Trial& t) {
+  t->family_operations().soft_cap_backward(
+      {t.result(t.random(kTokens, kColumns)), t.random(kTokens, kColumns, -8, 8), 3});
+}
+
+// The second of two parts.
+NormAcrossHeads heads_to_norm(Trial& t) {
+  const Heads heads = heads_of(t.head_sizes().front());
+  return {.qkv = t.random(kTokens, heads.qkv_width()),
+          .heads = heads,
+          .index = 1,
+          .squares = t.random_f32(2, 2 * kTokens, 8, 16),
+          .weight = t.random(heads.rotated_width(), 1),
+          .eps = 1e-5F,
+          .unnormed = t.random(kTokens, heads.rotated_width())};
+}
+
+void sum_across_heads(Trial& t) {
+  const NormAcrossHeads op = heads_to_norm(t);
+  t.result(op.squares);
+  t->family_operations().sum_across_heads(op);
+}
+
+void norm_across_heads(Trial& t) {
+  const NormAcrossHeads op = heads_to_norm(t);
+  t.result(op.qkv);
+  t.result(op.unnormed);
+  t->family_operations().norm_across_heads(op);
+}
+
+void sum_across_heads_backward(Trial& t) {
+  const NormAcrossHeads op = heads_to_norm(t);
+  t->family_operations().sum_across_heads_backward({op, op.qkv, t.output_f32(2, 2 * kTokens)});
+}
+
+void norm_across_heads_backward(Trial& t) {
+  const NormAcrossHeads op = heads_to_norm(t);
+  t->family_operations().norm_across_heads_backward(
+      {op, t.result(op.qkv), t.random_f32(2, 2 * kTokens, -8, 8), t.output_f32(op.weight.rows)});
+}
+
 #define CASE(operation) (KernelCase{#operation, operation})
 constexpr KernelCase kCases[] = {CASE(embed),
                                  CASE(embed_backward),
@@ -481,6 +532,12 @@ constexpr KernelCase kCases[] = {CASE(embed),
                                  CASE(rope_backward),
                                  CASE(attention),
                                  CASE(attention_backward),
+                                 CASE(soft_cap),
+                                 CASE(soft_cap_backward),
+                                 CASE(sum_across_heads),
+                                 CASE(norm_across_heads),
+                                 CASE(sum_across_heads_backward),
+                                 CASE(norm_across_heads_backward),
                                  CASE(cross_entropy),
                                  CASE(softmax_stats),
                                  CASE(split_cross_entropy),

@@ -337,7 +337,7 @@ TEST_CASE("add and norm, backward", "[norm]") {
   });
 }
 
-int64_t input_width(Activation kind, int64_t width) { return kind == Activation::kSwiGlu ? 2 * width : width; }
+int64_t input_width(Activation kind, int64_t width) { return is_gated(kind) ? 2 * width : width; }
 
 TEST_CASE("activations", "[activation]") {
   struct Case {
@@ -349,7 +349,7 @@ TEST_CASE("activations", "[activation]") {
   const Case c = GENERATE(Case{{1, 8}, false, true, false}, Case{{65, 77}, true, true, true},
                           Case{{130, 136}, true, false, false}, Case{{5, 3077}, true, true, false},
                           Case{{2100, 8}, false, true, true}, Case{{3, 264}, false, false, true});
-  const Activation kind = GENERATE(Activation::kGelu, Activation::kSwiGlu);
+  const Activation kind = GENERATE(Activation::kGelu, Activation::kSwiGlu, Activation::kGeGlu);
   CAPTURE(c.size.tokens, c.size.width, kind);
   on_device([&](Rig& rig) {
     const int64_t tokens = c.size.tokens;
@@ -395,7 +395,7 @@ TEST_CASE("the activations of MLPs", "[activation]") {
 }
 
 TEST_CASE("activations saturate far from zero, and show a NaN", "[activation]") {
-  const Activation kind = GENERATE(Activation::kGelu, Activation::kSwiGlu);
+  const Activation kind = GENERATE(Activation::kGelu, Activation::kSwiGlu, Activation::kGeGlu);
   on_device([&](Rig& rig) {
     const std::vector<double> extremes{0, 12, -12, 90, -90, 200, -200, 10240, -10240, 0x1p30, -0x1p30, kNaN, kInfinity};
     const int64_t width = rig.width(std::ssize(extremes));

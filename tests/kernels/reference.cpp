@@ -163,9 +163,10 @@ Norm::Gradients Norm::backward(const Matrix& d_out, const Matrix& x, const Matri
 }
 
 Matrix activate(Activation kind, const Matrix& x) {
-  const int64_t width = kind == Activation::kSwiGlu ? x.cols / 2 : x.cols;
+  const int64_t width = is_gated(kind) ? x.cols / 2 : x.cols;
   return tabulate(x.rows, width, [&](int64_t n, int64_t c) {
     if (kind == Activation::kGelu) return 0.5 * x(n, c) * (1 + gelu_tanh(x(n, c)));
+    if (kind == Activation::kGeGlu) return 0.5 * x(n, c) * (1 + gelu_tanh(x(n, c))) * x(n, width + c);
     if (kind == Activation::kRelu) return x(n, c).value > 0 ? x(n, c) : Real(0);
     if (kind == Activation::kTanh) return tanh(x(n, c));
     if (kind == Activation::kSigmoid) return sigmoid(x(n, c));
@@ -180,9 +181,11 @@ Matrix activate_backward(Activation kind, const Matrix& d_out, const Matrix& x) 
     if (kind == Activation::kRelu) return z.value > 0 ? d_out(n, c) : Real(0);
     if (kind == Activation::kTanh) return d_out(n, c) * (1 - tanh(z) * tanh(z));
     if (kind == Activation::kSigmoid) return d_out(n, c) * sigmoid(z) * (1 - sigmoid(z));
-    if (kind == Activation::kGelu) {
+    if (kind == Activation::kGelu || kind == Activation::kGeGlu) {
       const Real t = gelu_tanh(z);
-      return d_out(n, c) * 0.5 * (1 + t + z * (1 - t * t) * kGeluScale * (1 + 3 * kGeluCubic * z * z));
+      if (c >= width) return d_out(n, c - width) * 0.5 * z * (1 + t);
+      const Real d_gate = kind == Activation::kGelu ? d_out(n, c) : d_out(n, c) * x(n, width + c);
+      return d_gate * 0.5 * (1 + t + z * (1 - t * t) * kGeluScale * (1 + 3 * kGeluCubic * z * z));
     }
     const Real s = sigmoid(z);
     return c < width ? d_out(n, c) * x(n, width + c) * s * (1 + z * (1 - s)) : d_out(n, c - width) * z * s;
