@@ -1,5 +1,6 @@
 #include "tokenize/pre_tokenizer.h"
 
+#include <cctype>
 #include <string>
 
 #include "base/error.h"
@@ -13,13 +14,24 @@ constexpr std::string_view kLlama3Words = R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n
                                           R"(| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
 constexpr std::string_view kQwen2Words = R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N})"
                                          R"(| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+// These two part words by their case too.
+constexpr std::string_view kPhi4Words =
+    R"([^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?)"
+    R"(|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?)"
+    R"(|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+constexpr std::string_view kTekkenWords =
+    R"([^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+)"
+    R"(|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*)"
+    R"(|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
 constexpr std::string_view kDigit = R"(\p{N})";
 constexpr std::string_view kDigits = R"(\p{N}+)";
 
-// The three patterns for words match every character, and none of their alternatives can hold one of these pairs, so
+// The patterns for words match every character, and none of their alternatives can hold one of these pairs, so
 // a match ends between the two. They never look behind, and look ahead only from whitespace, with which no pair
 // begins, so neither side's matches depend on the other side.
 constexpr std::string_view kEndOfWord = R"(\p{L}[^\p{L}]|\p{N}[^\p{N}]|\S )";
+// For those whose words take marks and contractions along.
+constexpr std::string_view kEndOfLongerWord = R"(\p{L}[^\p{L}\p{M}']|\p{N}[^\p{N}]|\S )";
 
 struct KnownPattern {
   std::string_view expression;
@@ -30,6 +42,8 @@ struct KnownPattern {
 constexpr KnownPattern kKnownPatterns[] = {{kGpt2Words, kEndOfWord},
                                            {kLlama3Words, kEndOfWord},
                                            {kQwen2Words, kEndOfWord},
+                                           {kPhi4Words, kEndOfLongerWord},
+                                           {kTekkenWords, kEndOfLongerWord},
                                            {kDigit, kDigit, true},
                                            {kDigits, R"(\p{N}[^\p{N}]|[^\p{N}]\p{N})", true}};
 
@@ -66,15 +80,31 @@ PreTokenizer::PreTokenizer(const Field& definition, const Normalizer& normalizer
 void PreTokenizer::add_split(const Field& step) {
   const Field behavior = step["behavior"];
   const bool drops_unmatched = behavior.text() == "Removed" && step["invert"].flag();
-  if (behavior.text() != "Isolated" && !drops_unmatched)
-    behavior.refuse_unsupported("Isolated, and Removed with invert");
+  const bool joins_previous = behavior.text() == "MergedWithPrevious" && !step["invert"].flag();
+  if (behavior.text() != "Isolated" && !drops_unmatched && !joins_previous)
+    behavior.refuse_unsupported("Isolated, MergedWithPrevious without invert, and Removed with invert");
   const Field regex = step["pattern"]["Regex"];
-  if (regex.is_null()) step["pattern"].refuse_unsupported("a Regex");
-  const std::string& expression = regex.text();
-  try {
-    splitters_.emplace_back(expression).drops_unmatched = drops_unmatched;
-  } catch (const InputError& error) {
-    regex.refuse(error.what());
+  if (regex.is_null()) {
+    const Field string = step["pattern"]["String"];
+    if (string.is_null()) step["pattern"].refuse_unsupported("a Regex or a String");
+    const char32_t code = string.character();
+    const bool needs_escape = code < 128 && std::ispunct(static_cast<int>(code)) != 0;
+    // Where one character stands has nothing to do with the text around it.
+    splitters_.emplace_back((needs_escape ? "\\" : "") + to_utf8(code)).splits_nowhere_else = true;
+  } else {
+    const std::string& expression = regex.text();
+    try {
+      splitters_.emplace_back(expression);
+    } catch (const InputError& error) {
+      regex.refuse(error.what());
+    }
+  }
+  splitters_.back().drops_unmatched = drops_unmatched;
+  splitters_.back().joins_previous = joins_previous;
+  // A known pattern's boundaries hold only if both ends of a match part words.
+  if (joins_previous && !regex.is_null()) {
+    splitters_.back().boundary.reset();
+    splitters_.back().splits_nowhere_else = false;
   }
 }
 
@@ -125,8 +155,12 @@ void PreTokenizer::split_from(size_t step, std::string_view text, bool continues
   while (!text.empty()) {
     const std::string_view match = splitter.pattern.find(text).value_or(text.substr(text.size()));
     const std::string_view unmatched = text.substr(0, match.data() - text.data());
-    if (!unmatched.empty() && !splitter.drops_unmatched) split_from(step + 1, unmatched, false, take);
-    if (!match.empty()) split_from(step + 1, match, false, take);
+    if (splitter.joins_previous) {
+      split_from(step + 1, text.substr(0, unmatched.size() + match.size()), false, take);
+    } else {
+      if (!unmatched.empty() && !splitter.drops_unmatched) split_from(step + 1, unmatched, false, take);
+      if (!match.empty()) split_from(step + 1, match, false, take);
+    }
     text.remove_prefix(unmatched.size() + match.size());
   }
 }

@@ -35,9 +35,10 @@ class PreTokenizer {
     explicit Splitter(std::string_view expression);
 
     Pattern pattern;
-    std::optional<Pattern> boundary;  // pairs of characters that it always parts, whatever surrounds them
-    bool splits_nowhere_else = false;
+    std::optional<Pattern> boundary;   // pairs of characters that it always parts, whatever surrounds them
+    bool splits_nowhere_else = false;  // or only at single characters
     bool drops_unmatched = false;
+    bool joins_previous = false;  // a match ends a word, and does not begin one
   };
 
   struct Metaspace {

@@ -21,6 +21,7 @@ LLAMA3_WORDS = (
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 QWEN_WORDS = LLAMA3_WORDS.replace("{1,3}", "")
+UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 OWN_WORDS = r"\p{Lu}?[\p{Ll}\p{M}]++(?:'s)?|[一-龥]{2}|[\-!-/]+(?=\s)|(\n|\t)\s*?"
 CHAT_MARKS = [
     "<|im_start|>",
@@ -43,6 +44,15 @@ def byte_level(*before: Definition, use_regex: bool = False, add_prefix_space: b
 
 def split(pattern: str, behavior: str = "Isolated", invert: bool = False) -> Definition:
     return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": behavior, "invert": invert}
+
+
+def split_at(character: str, behavior: str = "MergedWithPrevious") -> Definition:
+    return split("", behavior) | {"pattern": {"String": character}}
+
+
+def cased_words(ending: str, numbers: str) -> str:
+    words = [rf"[^\r\n\p{{L}}\p{{N}}]?{UPPER}{first}{LOWER}{second}{ending}" for first, second in ("*+", "+*")]
+    return "|".join([*words, numbers, r" ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"])
 
 
 def digits(individual: bool) -> Definition:
@@ -85,6 +95,17 @@ FAMILIES: dict[str, Definition] = {
     "smollm": {"pre_tokenizer": byte_level(digits(True), use_regex=True)},
     "llama2_legacy": {"normalizer": LEGACY_SPACES, "model": FALLBACK, "post_processor": template("<s>", "A", "</s>")},
     "llama2": {"pre_tokenizer": metaspace("first", False), "model": FALLBACK},
+    "gemma": {
+        "normalizer": LEGACY_SPACES["normalizers"][1],
+        "pre_tokenizer": split_at(" "),
+        "model": FALLBACK,
+        "post_processor": template("<s>", "A"),
+        "decoder": sequence("decoders", *FALLBACK_DECODER["decoders"][:3]),
+    },
+    "phi4": {
+        "pre_tokenizer": byte_level(split(cased_words("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}"), "Removed", True))
+    },
+    "tekken": {"pre_tokenizer": byte_level(split(cased_words("", r"\p{N}"))), "model": {"ignore_merges": True}},
     "bytes": {"pre_tokenizer": byte_level(), "model": {"merges": []}},
 }
 VARIANTS: dict[str, Definition] = {
@@ -97,6 +118,8 @@ VARIANTS: dict[str, Definition] = {
     "unsplit_whole_words": {"pre_tokenizer": byte_level(), "model": {"ignore_merges": True}},
     "inverted": {"pre_tokenizer": byte_level(split(LLAMA3_WORDS, "Removed", invert=True))},
     "only_digits": {"pre_tokenizer": byte_level(split(r"\p{N}+", "Removed", invert=True))},
+    "after_characters": {"pre_tokenizer": byte_level(split_at(" "), split_at(".", "Isolated"), split_at("河"))},
+    "after_digits": {"pre_tokenizer": byte_level(split(r"\p{N}+", "MergedWithPrevious"))},
     "own_pattern": {"pre_tokenizer": byte_level(split(OWN_WORDS))},
     "split_spaces": {"normalizer": {"type": "NFKD"}, "pre_tokenizer": metaspace("always", True), "model": FALLBACK},
     "unknowns": {"pre_tokenizer": metaspace("never", True), "model": {"unk_token": "<unk>", "ignore_merges": True}},
