@@ -16,6 +16,7 @@
 #include "data/prompts.h"
 #include "data/sampling/token_counter.h"
 #include "data/tabular/examples.h"
+#include "model/families/families.h"
 #include "tokenize/tokenizer_files.h"
 
 namespace trainer {
@@ -129,13 +130,13 @@ void choose_transformer(Recipe& recipe, const std::vector<PreparedSet>& prepared
                      model.quantization->is_saved ? "model.from: the model is in nf4" : "model.quantize: it is nf4");
   }
   refuse_foreign_tokenizer(recipe, prepared);
+  if (model.is_beside_vision && recipe.task == Task::kTrain)
+    recipe.notes.emplace_back("model.from also has a model of images, which checkpoints and export leave out");
   if (data.seq_len <= model.context) return;
-  // Or whatever loads the result would stop at the old length.
-  Json saved = Json::parse(model.config_json);
-  saved["max_position_embeddings"] = data.seq_len;
-  model.config_json = to_text(saved, 2) + "\n";
   recipe.notes.push_back(
       fmt::format("data.seq_len lengthens the model's context from {} to {} positions", model.context, data.seq_len));
+  // Or whatever loads the result would stop at the old length.
+  lengthen_context(model, data.seq_len);
 }
 
 std::vector<int32_t> readable_prompt(std::vector<int32_t> ids, int64_t vocab) {

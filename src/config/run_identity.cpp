@@ -16,7 +16,10 @@ namespace {
 using Pointer = Json::json_pointer;
 
 void collect_differences(const Json& one, const Json& other, const std::string& path, std::vector<std::string>& keys) {
-  if (one.is_object() && other.is_object()) {
+  if (path == "model.overrides") {
+    // Here a key that only one has is a change. Their order is none.
+    if (nlohmann::json(one) != nlohmann::json(other)) keys.push_back(path);
+  } else if (one.is_object() && other.is_object()) {
     for (const auto& [key, value] : one.items()) {
       if (other.contains(key))
         collect_differences(value, other[key], path.empty() ? key : fmt::format("{}.{}", path, key), keys);

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "model/families/families.h"
 #include "tokenize/tokenizer_files.h"
 
 namespace trainer {
@@ -22,7 +23,10 @@ bool erase_paths(Json& settings) {
   return erased > 0;
 }
 
-Json config_of(const ExportSource& source, const TransformerSpec& model, const ExportType& type) {
+Json config_of(const ExportSource& source, TransformerSpec model, const ExportType& type) {
+  // An adapter that was trained beyond its base's context.
+  if (const Json length = source.setting("/data/seq_len"); length.is_number() && length > model.context)
+    lengthen_context(model, length);
   Json config = Json::parse(model.config_json);
   erase_paths(config);
   config["dtype"] = config["torch_dtype"] = type.in_config;
@@ -35,9 +39,6 @@ Json config_of(const ExportSource& source, const TransformerSpec& model, const E
       if (generation.contains(key)) config[key] = generation[key];
     }
   }
-  // An adapter that was trained beyond its base's context.
-  if (const Json length = source.setting("/data/seq_len"); length.is_number() && length > model.context)
-    config["max_position_embeddings"] = length;
   return config;
 }
 

@@ -23,7 +23,7 @@ ModelSpec describe(const ExportSource& source) {
     if (source.adapter) throw InputError("{} is an MLP, which can have no adapter", source.model.string());
     return {.mlp = mlp};
   }
-  TransformerSpec model = load_transformer(source.model);
+  TransformerSpec model = load_transformer(source.model, /*least_vocab=*/0, source.adapter ? source.folder : "");
   if (!model.quantization && source.adapter && was_trained_quantized(source.folder)) model.quantization.emplace();
   return {model};
 }

@@ -18,7 +18,7 @@ constexpr int64_t kChunk = 1 << 22;
 std::string header_of(const std::vector<const Parameter*>& parameters, const ExportType& type) {
   std::vector<std::pair<std::string, std::vector<int64_t>>> entries(parameters.size());
   std::ranges::transform(parameters, entries.begin(),
-                         [](const Parameter* each) { return std::pair(each->name, each->saved_shape()); });
+                         [](const Parameter* each) { return std::pair(saved_name(*each), each->saved_shape()); });
   return safetensors_header(entries, type.in_files);
 }
 

@@ -28,7 +28,7 @@ std::vector<Prompts> cut_into_passes(std::span<const Generator::Prompt> prompts,
 Generator::Generator(const TransformerLayers& layers, const Capacity& capacity, Backend& backend, Memory& memory)
     : capacity_(capacity), vocab_(layers.spec.vocab), model_(layers, capacity, backend, memory) {
   const TransformerSpec& model = layers.spec;
-  if (!model.rope && capacity.context > model.context) {
+  if (model.learns_positions() && capacity.context > model.context) {
     throw InputError("{} positions are more than the model's context of {}", capacity.context, model.context);
   }
 }

@@ -38,7 +38,7 @@ struct Modules {
   explicit Modules(const TransformerSpec& model) {
     const ModuleNames& names = model.names;
     others = {names.embedding, names.final_norm, names.head};
-    if (!model.rope) others.push_back(names.positions);
+    if (model.learns_positions()) others.push_back(names.positions);
     for (int64_t layer = 0; layer < model.layers(); ++layer) {
       const auto in_block = [&](std::vector<std::string> modules) {
         for (std::string& module : modules) module = fmt::format("{}.{}.{}", names.blocks, layer, module);
@@ -48,14 +48,18 @@ struct Modules {
         products.push_back(in_block(product));
         linear.insert(linear.end(), products.back().begin(), products.back().end());
       }
-      std::vector<std::string> norms = {names.attention_norm, names.ffn_norm};
-      if (model.blocks[layer].qk_norm) norms.insert(norms.end(), {names.q_norm, names.k_norm});
+      std::vector<std::string> norms = {names.attention_norm, names.ffn_norm, names.attention_result_norm,
+                                        names.ffn_result_norm};
+      std::erase(norms, "");
+      const QkNorm qk_norm = model.blocks[layer].qk_norm;
+      if (qk_norm != QkNorm::kNone) norms.insert(norms.end(), {names.q_norm, names.k_norm});
+      if (qk_norm == QkNorm::kAllHeads) products.push_back(in_block({names.q_norm, names.k_norm}));
       std::ranges::move(in_block(norms), std::back_inserter(others));
     }
   }
 
-  std::vector<std::vector<std::string>> products;  // the modules that one matrix product stacks
-  std::vector<std::string> linear;                 // all of those
+  std::vector<std::vector<std::string>> products;  // the modules that one operation stacks
+  std::vector<std::string> linear;                 // all of those that are matrices
   std::vector<std::string> others;
 };
 
@@ -253,6 +257,8 @@ std::string adapter_config_json(const AdapterSpec& adapter, const TransformerSpe
                  {"bias", "none"}};
   if (options.excluded.pattern || !options.excluded.names.empty())
     config["exclude_modules"] = options.excluded.to_json();
+  // Its modules have the same short names.
+  if (model.is_beside_vision && !config.contains("exclude_modules")) config["exclude_modules"] = ".*vision_tower.*";
   return to_text(config, 2) + "\n";
 }
 

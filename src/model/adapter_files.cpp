@@ -4,6 +4,7 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "model/families/hf_config.h"
 #include "model/weight_files.h"
 
 namespace trainer {
@@ -81,6 +82,23 @@ bool was_trained_quantized(const fs::path& adapter) {
   return record.contains("quantize") && record["quantize"] == "nf4";
 }
 
+std::string BaseChanges::overrides_then(const std::string& more) const {
+  Json all = Json::parse(overrides);
+  if (const Json last = Json::parse(more); !last.empty() && (all.empty() || all.back() != last)) all.push_back(last);
+  return to_text(all);
+}
+
+BaseChanges read_base_changes(const fs::path& adapter) {
+  const fs::path path = adapter / kBaseRecordFile;
+  if (std::error_code absent; !fs::exists(path, absent)) return {};
+  const Json json = read_json(path);
+  const HfConfig record(json, path.string());
+  BaseChanges changes{.context = record.size("context", 0)};
+  if (record.has("overrides"))
+    changes.overrides = to_text(record.list<Json>("overrides", 0, "an object", std::mem_fn(&Json::is_object)));
+  return changes;
+}
+
 int64_t vocab_of_adapter(const fs::path& adapter, const TransformerSpec& base) {
   if (!WeightReader::exists(adapter, kAdapterStem)) return 0;
   const std::map<std::string, SavedTensor> tensors = list_tensors(adapter, kAdapterStem);
@@ -117,7 +135,10 @@ std::map<std::string, std::string> describe_adapter_folder(const ModelOptions& o
   const std::string& on_hub = options.adapter->base_on_hub;
   const std::string base = on_hub.empty() ? fs::canonical(*options.from).string() : on_hub;
   Json record = {{"weights", fingerprint_of_weights(*options.from)},
-                 {"quantize", spec.transformer->quantization ? "nf4" : "none"}};
+                 {"quantize", spec.transformer->quantization ? "nf4" : "none"},
+                 {"context", spec.transformer->context}};
+  const BaseChanges earlier = options.adapter->from ? read_base_changes(*options.adapter->from) : BaseChanges{};
+  record["overrides"] = Json::parse(earlier.overrides_then(options.overrides));
   // The tokenizer looks for these in a config.json, but with one here transformers would take this for a whole model.
   const Json config = Json::parse(spec.transformer->config_json);
   for (const char* key : {"bos_token_id", "eos_token_id"}) record[key] = config.value(key, Json());

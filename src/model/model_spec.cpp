@@ -20,12 +20,12 @@ ParameterTable ModelSpec::trained_parameters() const {
 
 double ModelSpec::flops_per_token(int64_t seq_len) const {
   if (!transformer) return 6 * static_cast<double>(parameters().count_parameters());
-  const int64_t block = AttentionLayer::multiply_adds_per_token(*transformer, seq_len) +
-                        FeedForward::multiply_adds_per_token(*transformer);
-  const int64_t all = layers() * block + transformer->width * transformer->vocab;
+  const int64_t block =
+      AttentionLayer::multiply_adds_per_token(*transformer) + FeedForward::multiply_adds_per_token(*transformer);
+  const int64_t of_attention = AttentionLayer::attending_multiply_adds_per_token(*transformer, seq_len);
+  const int64_t all = layers() * block + of_attention + transformer->width * transformer->vocab;
   if (!adapter) return 6 * static_cast<double>(all);
   // A frozen matrix is in two products, not three.
-  const int64_t of_attention = layers() * transformer->heads.out_width() * seq_len;
   int64_t more = 2 * of_attention;
   const ParameterTable trained = trained_parameters();
   for (const Parameter& parameter : trained.parameters()) {

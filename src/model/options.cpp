@@ -30,8 +30,8 @@ void read_shape(Section& model, ModelOptions& options) {
       "ffn_width", "By default 4 x width for GPT-2, else 8/3 x width rounded up to a multiple of 64.", kSize);
   options.vocab = model.nullable<int64_t>("vocab", "By default the tokenizer's.", kSize);
   options.context = model.nullable<int64_t>("context", "The most positions; by default `data.seq_len`.", kSize);
-  options.tie_embeddings =
-      model.nullable<bool>("tie_embeddings", "Whether the head is the embedding table; by default only for GPT-2.");
+  options.tie_embeddings = model.nullable<bool>(
+      "tie_embeddings", "Whether the head is the embedding table; by default for GPT-2, Gemma and SmolLM3.");
   // A missing type is reported later.
   if (const auto family = find_family(options.type); !family || family->is_rotary) {
     options.rope_theta =
@@ -87,6 +87,11 @@ std::vector<std::string> read_added_tokens(Section& model) {
 }  // namespace
 
 TransformerSpec load_transformer(const fs::path& folder, int64_t least_vocab) {
+  return load_transformer(folder, least_vocab, /*adapter=*/{});
+}
+
+TransformerSpec load_transformer(const fs::path& folder, int64_t least_vocab, const fs::path& adapter,
+                                 const std::string& overrides) {
   const fs::path path = folder / "config.json";
   if (!fs::exists(path)) {
     const bool is_run = fs::exists(folder / "latest");
@@ -94,13 +99,16 @@ TransformerSpec load_transformer(const fs::path& folder, int64_t least_vocab) {
                      is_run ? fmt::format("did you mean {}?", (folder / "latest").string())
                             : "a model on the hub is named OWNER/NAME");
   }
-  Json config = read_json(path);
-  const TransformerSpec saved = parse_hf_config(config, path.string());
+  const Json config = read_json(path);
+  const BaseChanges changes = adapter.empty() ? BaseChanges{} : read_base_changes(adapter);
+  Json replaced = Json::parse(changes.overrides_then(overrides));
+  const TransformerSpec saved = parse_hf_config(config, path.string(), replaced);
   if (saved.tied && has_own_head(folder, saved.names.embedding + ".weight", saved.names.head + ".weight"))
-    config["tie_word_embeddings"] = false;
-  if (least_vocab > saved.vocab) config["vocab_size"] = least_vocab;
-  TransformerSpec model = parse_hf_config(config, path.string());
+    replaced.push_back({{"tie_word_embeddings", false}});
+  if (least_vocab > saved.vocab) replaced.push_back({{"vocab_size", least_vocab}});
+  TransformerSpec model = parse_hf_config(config, path.string(), replaced);
   model.new_tokens = model.vocab - saved.vocab;
+  if (changes.context > model.context && !model.learns_positions()) lengthen_context(model, changes.context);
   return model;
 }
 
@@ -126,6 +134,11 @@ ModelOptions read_model_options(Section model, const std::optional<fs::path>& ch
   options.adapter = read_adapter_options(model, checkpoint);
   follow_adapter(options);
   if (options.mlp) return options;
+  const Json overrides =
+      model.any("overrides", "{}", R"({"type": "object"})",
+                "Fields of `config.json` to replace, such as `rope_parameters`. Checkpoints carry the result.");
+  if (!overrides.is_object()) model.refuse("overrides", fmt::format("expected an object, not {}", quote(overrides)));
+  if (!options.lost) options.overrides = to_text(overrides);  // else the checkpoint has them already
   options.add_tokens = read_added_tokens(model);
   options.dropout = model.get(
       "dropout", 0.0, "On embeddings and residual branches. A loaded model's rates are not used.", kZeroToBelowOne);
@@ -178,14 +191,16 @@ bool follow_adapter(ModelOptions& options) {
 }
 
 TransformerSpec describe_transformer(const ModelOptions& options, const DataShape& data) {
-  TransformerSpec model = options.from ? load_transformer(*options.from, data.least_vocab)
-                                       : parse_hf_config(new_hf_config(options, data), "model");
-  if (options.from && options.adapter && options.adapter->from) {
+  const fs::path adapter = options.adapter ? options.adapter->from.value_or("") : "";
+  TransformerSpec model = options.from ? load_transformer(*options.from, data.least_vocab, adapter, options.overrides)
+                                       : parse_hf_config(new_hf_config(options, data), "model",
+                                                         Json::array({Json::parse(options.overrides)}));
+  if (options.from && !adapter.empty()) {
     // Tokens were added as it was trained.
-    if (const int64_t vocab = vocab_of_adapter(*options.adapter->from, model); vocab > model.vocab)
-      model = load_transformer(*options.from, vocab);
+    if (const int64_t vocab = vocab_of_adapter(adapter, model); vocab > model.vocab)
+      model = load_transformer(*options.from, vocab, adapter, options.overrides);
   }
-  if (data.seq_len > model.context && (!model.rope || !options.from)) {
+  if (data.seq_len > model.context && (model.learns_positions() || !options.from)) {
     throw InputError("data.seq_len: {} is more than the model's context of {} positions", data.seq_len, model.context);
   }
   if (options.quantizes && !model.quantization) model.quantization.emplace();

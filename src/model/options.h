@@ -21,6 +21,7 @@ struct ModelOptions {
   std::optional<AdapterOptions> adapter;
   std::optional<fs::path> lost;  // what the config names, if that is gone and `from` is the run's own checkpoint
   std::optional<MlpSpec> mlp;    // new or loaded; the rest is for transformers
+  std::string overrides = "{}";  // fields of config.json, as the text of an object
   std::vector<std::string> add_tokens;
   double dropout = 0;
   std::optional<Recompute> recompute;  // absent for "auto"
@@ -56,6 +57,9 @@ struct DataShape {
 
 // The model in a Hugging Face folder, as transformers loads it.
 TransformerSpec load_transformer(const fs::path& folder, int64_t least_vocab = 0);
+// With the changes to its config that `adapter`, which may be empty, was trained with, and then with `overrides`.
+TransformerSpec load_transformer(const fs::path& folder, int64_t least_vocab, const fs::path& adapter,
+                                 const std::string& overrides = "{}");
 
 TransformerSpec describe_transformer(const ModelOptions& options, const DataShape& data);
 

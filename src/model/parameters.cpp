@@ -16,12 +16,21 @@ std::vector<int64_t> Parameter::saved_shape() const {
   return {cols, rows};
 }
 
+Slot Parameter::local_slot() const {
+  return {first_section.offset, first_section.rows / first_share * (sections - 1 + first_share), first_section.cols};
+}
+
 LocalPart Parameter::local_part(int64_t section, int rank) const {
-  const int64_t skipped_rows = split == Split::kRows ? rank * first_section.rows : 0;
+  // In shares, of which each later section is one.
+  const int64_t start = section == 0 ? 0 : section - 1 + first_share;
+  const int64_t length = section == 0 ? first_share : 1;
+  const int64_t share = rows / (sections - 1 + first_share);
+  const int64_t local_share = first_section.rows / first_share;
+  const int64_t skipped_rows = split == Split::kRows ? rank * length * local_share : 0;
   const int64_t skipped_cols = split == Split::kColumns ? rank * first_section.cols : 0;
-  const int64_t own_rows = std::clamp<int64_t>(rows / sections - skipped_rows, 0, first_section.rows);
-  return {{first_section.offset + section * first_section.size(), own_rows, first_section.cols},
-          section * rows / sections + skipped_rows,
+  const int64_t own_rows = std::clamp<int64_t>(length * share - skipped_rows, 0, length * local_share);
+  return {{first_section.offset + start * local_share * first_section.cols, own_rows, first_section.cols},
+          start * share + skipped_rows,
           skipped_cols,
           std::clamp<int64_t>(cols - skipped_cols, 0, first_section.cols)};
 }
@@ -36,9 +45,10 @@ Slot ParameterTable::add(std::vector<Parameter> parameters, int64_t multiple) {
       return parameter.split == Split::kNone && exists ? round_up(size, multiple) : size;
     };
     whole.cols = std::max(part_of(parameter.cols, Split::kColumns), parameter.least_cols);
-    const int64_t rows = std::max(part_of(parameter.rows / parameter.sections, Split::kRows), parameter.least_rows);
+    const int64_t share = parameter.rows / (parameter.sections - 1 + parameter.first_share);
+    const int64_t rows = std::max(part_of(share * parameter.first_share, Split::kRows), parameter.least_rows);
     parameter.first_section = {whole.offset + whole.size(), rows, whole.cols};
-    whole.rows += parameter.sections * parameter.first_section.rows;
+    whole.rows += parameter.local_slot().rows;
     parameters_.push_back(parameter);
     top_layer_ = std::max(top_layer_, parameter.layer);
   }

@@ -44,7 +44,7 @@ struct Parameter {
   int64_t rows = 0;
   int64_t cols = 1;
   Split split = Split::kNone;
-  // A fused tensor, such as GPT-2's query, key and value, is this many equal runs of rows. Each is split on its own.
+  // A fused tensor, such as GPT-2's query, key and value, is this many runs of rows. Each is split on its own.
   int64_t sections = 1;
   float mean = 0;  // a new model draws it from this normal distribution
   float deviation = 0;
@@ -54,11 +54,14 @@ struct Parameter {
   Role role = Role::kOther;
   std::string tied_name = {};  // another name under which a file may hold the same values
   int64_t new_rows = 0;        // the last ones. If a file lacks them, each starts as the mean of the rows that it has.
+  int64_t first_share = 1;     // the first section is as long as this many others, and then none may be padded
   int64_t layer = 0;           // embeddings go with the first; what lies above the last block has a number of its own
   Slot first_section = {};     // a rank's part of it, with any padding. The other sections follow.
 
   int64_t size() const { return rows * cols; }
   std::vector<int64_t> saved_shape() const;
+  // All of a rank's sections, with any padding.
+  Slot local_slot() const;
   // A split is padded to equal parts, and the padding is left out of this. So the last ranks' parts may be empty.
   LocalPart local_part(int64_t section, int rank) const;
 };

@@ -58,6 +58,11 @@ class TensorParallel {
     if (splits_tokens_) ranks_.communicator->all_gather(all.head(all_rows(tokens))).wait();
   }
 
+  // The same for a matrix with a row for each rank.
+  void exchange(const Tensor& by_rank) const {
+    if (count() > 1) ranks_.communicator->all_gather(by_rank).wait();
+  }
+
  private:
   Group ranks_;
   bool splits_tokens_;

@@ -50,7 +50,8 @@ Transformer::Transformer(const TransformerLayers& layers, const Capacity& capaci
   const TransformerSpec& spec = layers.spec;
   const TransformerBlock& first = layers.blocks.front();
   const bool generates = capacity.cached_rows > 0;
-  if (spec.rope) angles_ = memory.take(Use::kInput, DType::kF32, capacity.positions, spec.heads.size);
+  for (const RopeSpec& rope : spec.ropes)
+    angles_.push_back(memory.take(Use::kInput, DType::kF32, capacity.positions, rope.width()));
   last_ = layers.final_norm.take(room);
   work_.partial = room.all_rows(spec.width);
 
@@ -62,7 +63,7 @@ Transformer::Transformer(const TransformerLayers& layers, const Capacity& capaci
   });
   // The blocks that the backward pass does not reach keep nothing, and so work in the memory of the lowest that it
   // does.
-  blocks_.assign(spec.layers(), first.take(room, angles_, generates ? &last_ : nullptr));
+  blocks_.assign(spec.layers(), first.take(room, generates ? &last_ : nullptr));
   for (int64_t layer = 0; layer < spec.layers(); ++layer) {
     if (capacity.backward && layer > lowest_learning_)
       blocks_[layer] = layers.blocks[layer].take_beside(room, blocks_.front(), ffn_learns);
@@ -77,7 +78,8 @@ Transformer::Transformer(const TransformerLayers& layers, const Capacity& capaci
   if (!capacity.backward) return;
   take_adapters_memory(room);
   work_.scratch = head_.logits;
-  work_.d = {room.all_rows(spec.width), capacity.dropout ? room.all_rows(spec.width) : Tensor{}};
+  const bool has_branch = capacity.dropout || StreamGradients::model_has_branch(spec);
+  work_.d = {room.all_rows(spec.width), has_branch ? room.all_rows(spec.width) : Tensor{}};
   if (!capacity.has_fp8()) return;
   fp8_ = std::make_unique<Fp8Operands>(layers.parameters, matrices_of(layers.blocks), capacity.tokens,
                                        TransformerBlock::keeps_normed(capacity.recompute, parallel_),
@@ -103,10 +105,11 @@ Workload Transformer::workload() const {
 }
 
 void Transformer::prepare() {
-  if (!angles_) return;
-  const std::vector<float> values = AttentionLayer::rotary_angles(layers_.spec, angles_.rows);
-  backend_.copy(angles_, host_tensor(values.data(), std::ssize(values)));
-  backend_.synchronize();
+  for (size_t i = 0; i < angles_.size(); ++i) {
+    const std::vector<float> values = AttentionLayer::rotary_angles(layers_.spec.ropes[i], capacity_.positions);
+    backend_.copy(angles_[i], host_tensor(values.data(), std::ssize(values)));
+    backend_.synchronize();
+  }
 }
 
 PassContext Transformer::context_of(const Pass& pass, const MicroBatch& batch, bool as_training) const {
@@ -118,7 +121,9 @@ PassContext Transformer::context_of(const Pass& pass, const MicroBatch& batch, b
           .rows = batch.rows,
           .dropout = {pass.dropout, pass.dropout_key, batch.places},
           .fp8 = as_training ? fp8_.get() : nullptr,
-          .adapters = adapters};
+          .adapters = adapters,
+          .angles = angles_,
+          .positions = capacity_.positions};
 }
 
 UnitId Transformer::unit_after(size_t layer) const {
@@ -131,8 +136,9 @@ Tensor Transformer::run_blocks(const PassContext& pass, const WeightView& weight
   weights.prefetch(layers_.embedding.unit());
   weights.prefetch(blocks.front().unit());
   Tensor stream;
-  layers_.embedding.forward(pass, {weights, layers_.embedding.unit()},
-                            Junction::inlet(pass, blocks_.front().before_attention, stream, work_.partial).out);
+  layers_.embedding.forward(
+      pass, {weights, layers_.embedding.unit()},
+      blocks.front().entry().inlet(pass, blocks_.front().before_attention, stream, work_.partial).out);
   for (size_t layer = 0; layer < blocks.size(); ++layer) {
     const TransformerBlock::Activations& a = blocks_[keep ? layer : 0];
     weights.prefetch(unit_after(layer));
@@ -228,8 +234,14 @@ void Transformer::sit_out(const WeightView& weights, const Backward* backward) {
 
 Tensor Transformer::decode(const WeightView& weights, const Tensor& ids, const Rows& rows, const CachePlaces& places,
                            const Tensor& picked) {
-  const PassContext pass{
-      .backend = backend_, .parallel = parallel_, .ids = ids, .rows = rows, .cache = &places, .adapters = adapters_};
+  const PassContext pass{.backend = backend_,
+                         .parallel = parallel_,
+                         .ids = ids,
+                         .rows = rows,
+                         .cache = &places,
+                         .adapters = adapters_,
+                         .angles = angles_,
+                         .positions = capacity_.positions};
   const Tensor normed = run_blocks(pass, weights, /*keep=*/true);
   return layers_.head.logits(backend_, {weights, layers_.head.unit()}, head_, pick(picked, normed, work_.partial));
 }

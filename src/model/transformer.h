@@ -54,7 +54,7 @@ class Transformer final : public Model {
   Backend& backend_;
   TensorParallel parallel_;
   int64_t lowest_learning_ = 0;  // the backward pass ends in this layer, or above it
-  Tensor angles_;
+  std::vector<Tensor> angles_;   // for each of the ropes
   std::vector<TransformerBlock::Activations> blocks_;
   Junction::Activations last_;
   Head::Activations head_;

@@ -9,16 +9,23 @@
 
 namespace trainer {
 
+// How the queries and keys of some blocks are turned by their position.
 struct RopeSpec {
-  enum class Scaling : uint8_t { kNone, kLinear, kLlama3 };
-
-  double theta = 10000;
-  Scaling scaling = Scaling::kNone;
-  double factor = 1;
-  double low_frequency_factor = 0;  // this and the next two are for Llama 3 scaling
-  double high_frequency_factor = 0;
+  std::vector<double> frequencies;  // in radians a position, for each pair of the elements that turn
+  double amplitude = 1;             // of the cosines and sines
+  // LongRoPE's, for rows that may be longer than the original context.
+  std::vector<double> long_frequencies = {};
+  // What a scaling was made from, and where config.json has it, as a JSON pointer. Both numbers may follow from the
+  // model's context, and must stay when that is lengthened. They are 0 where they cannot.
   double original_context = 0;
+  double factor = 0;
+  std::string section = {};
+
+  int64_t width() const { return 2 * std::ssize(frequencies); }
 };
+
+// How the names of a text model begin inside one with vision, in place of "model.". We save it alone, without this.
+inline constexpr std::string_view kBesideVision = "model.language_model.";
 
 // The names of a family's modules in Hugging Face's files.
 struct ModuleNames {
@@ -26,8 +33,8 @@ struct ModuleNames {
   std::string positions = {};  // where they are learned
   std::string final_norm;
   std::string head = "lm_head";
-  std::string blocks;  // a block's modules are named "BLOCKS.NUMBER.MODULE"
-  std::string attention_norm;
+  std::string blocks;            // a block's modules are named "BLOCKS.NUMBER.MODULE"
+  std::string attention_norm;    // of the branch's input; this and `ffn_norm` are empty in a family without
   std::vector<std::string> qkv;  // one fused module, or three
   std::string q_norm = {};
   std::string k_norm = {};
@@ -35,16 +42,24 @@ struct ModuleNames {
   std::string ffn_norm;
   std::vector<std::string> ffn_in;  // one module, or gate and up
   std::string ffn_out;
+  std::string attention_result_norm = {};  // where a branch's result is normalised before it joins the stream
+  std::string ffn_result_norm = {};
   bool are_transposed = false;  // whether the files hold a block's matrices as [inputs, outputs]
 };
+
+// Whether queries and keys are normalised, and over what.
+enum class QkNorm : uint8_t { kNone, kEachHead, kAllHeads };
 
 // What may differ from block to block. Sizes may not, because blocks share the memory of their activations.
 struct BlockSpec {
   float attention_scale = 0;
-  bool qk_norm = false;
+  QkNorm qk_norm = QkNorm::kNone;
   bool qkv_bias = false;
   bool attention_out_bias = false;
   bool ffn_bias = false;
+  int64_t window = 0;  // this and the next are as in Attention
+  float soft_cap = 0;
+  std::optional<size_t> rope = {};  // which of the model's it has
 };
 
 // The blocks' frozen matrices are kept in NF4.
@@ -65,16 +80,25 @@ struct TransformerSpec {
 
   NormKind norm = NormKind::kLayer;
   float norm_eps = 0;
+  float norm_offset = 0;  // a norm multiplies by this plus its weight
   Activation activation = Activation::kGelu;
-  std::optional<RopeSpec> rope;       // without it, positions are learned
+  std::vector<RopeSpec> ropes;
   std::optional<int32_t> padding_id;  // looking this token up gives no gradient, as with nn.Embedding's padding_idx
+  float embedding_scale = 1;
+  bool rounds_embedding_scale = false;  // to the type of the activations
+  float branch_scale = 1;
+  float logit_scale = 1;
+  float logit_cap = 0;  // above 0, a soft cap on the scaled logits
   std::vector<BlockSpec> blocks;
   ModuleNames names;
   std::optional<Quantization> quantization;
+  bool is_beside_vision = false;  // whether its files also hold a model of images, which is left out
 
   std::string config_json;  // what a checkpoint's config.json holds
 
   int64_t layers() const { return std::ssize(blocks); }
+  bool learns_positions() const { return !names.positions.empty(); }
+  bool norms_results() const { return !names.attention_result_norm.empty(); }
 };
 
 }  // namespace trainer

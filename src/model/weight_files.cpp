@@ -9,6 +9,7 @@
 #include "base/json.h"
 #include "model/adapter_config.h"
 #include "model/quantization/nf4.h"
+#include "model/transformer_spec.h"
 
 namespace trainer {
 namespace {
@@ -16,7 +17,13 @@ namespace {
 std::string single_name(const std::string& stem) { return stem + ".safetensors"; }
 std::string index_name(const std::string& stem) { return stem + ".safetensors.index.json"; }
 
+std::string without_vision(const std::string& name) {
+  return name.starts_with(kBesideVision) ? "model." + name.substr(kBesideVision.size()) : name;
+}
+
 }  // namespace
+
+std::string saved_name(const Parameter& parameter) { return without_vision(parameter.name); }
 
 std::map<std::string, SavedTensor> list_tensors(const fs::path& folder, const std::string& stem) {
   if (fs::exists(folder / single_name(stem))) return list_safetensors(folder / single_name(stem));
@@ -54,10 +61,24 @@ bool is_constant(std::string_view name) {
   return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") || name.ends_with("rotary_emb.inv_freq");
 }
 
+bool is_of_vision(std::string_view name) {
+  return name.find("vision_tower.") != name.npos || name.find("multi_modal_projector.") != name.npos;
+}
+
 using SavedTensors = std::map<std::string, SavedTensor>;
 
-SavedTensors::node_type take_tensor(SavedTensors& tensors, const std::string& name) {
+SavedTensors::node_type take_head(SavedTensors& tensors, const std::string& name) {
   auto found = tensors.extract(name);
+  return found ? std::move(found) : tensors.extract("language_model." + name);
+}
+
+SavedTensors::node_type take_tensor(SavedTensors& tensors, const std::string& name) {
+  auto found = take_head(tensors, name);
+  if (!found && name.starts_with(kBesideVision)) {
+    // As the published files have it, or as we save it.
+    found = tensors.extract("language_model." + without_vision(name));
+    if (!found) found = tensors.extract(without_vision(name));
+  }
   // A model saved without its head lacks the first part of each name.
   return found ? std::move(found) : tensors.extract(name.substr(name.find('.') + 1));
 }
@@ -131,7 +152,7 @@ WeightReader::WeightReader(const fs::path& folder, const std::string& stem, cons
   for (const Parameter& parameter : table.parameters()) {
     auto found = take_tensor(unclaimed, parameter.name);
     if (!parameter.tied_name.empty()) {
-      auto head = unclaimed.extract(parameter.tied_name);
+      auto head = take_head(unclaimed, parameter.tied_name);
       if (found && head && !same_values(found.mapped(), head.mapped())) {
         throw InputError("{}: tie_word_embeddings is on, yet {} differs from {}", folder.string(), parameter.tied_name,
                          parameter.name);
@@ -150,7 +171,10 @@ WeightReader::WeightReader(const fs::path& folder, const std::string& stem, cons
     }
     tensors_[parameter.name] = std::move(found.mapped());
   }
+  const bool is_beside_vision = std::ranges::any_of(
+      table.parameters(), [](const Parameter& each) { return each.name.find(kBesideVision) != std::string::npos; });
   for (const auto& [name, tensor] : unclaimed) {
+    if (is_beside_vision && is_of_vision(name)) continue;
     if (!is_constant(name)) throw InputError("{}: the model has no use for {}", tensor.path.string(), quote(name));
   }
 }
@@ -183,7 +207,8 @@ bool has_own_head(const fs::path& folder, const std::string& embedding, const st
   try {
     SavedTensors tensors = list_tensors(folder, kModelStem);
     const auto table = take_tensor(tensors, embedding);
-    return table && tensors.contains(head) && !same_values(table.mapped(), tensors.at(head));
+    const auto own = take_head(tensors, head);
+    return table && own && !same_values(table.mapped(), own.mapped());
   } catch (const InputError&) {
     return false;
   }
@@ -241,7 +266,7 @@ std::pair<std::string, std::string> weight_index(const std::string& stem, const 
   Json places = Json::object();
   int64_t elements = 0;
   for (const WeightFile& file : files) {
-    for (const Parameter* parameter : file.parameters) places[parameter->name] = file.name;
+    for (const Parameter* parameter : file.parameters) places[saved_name(*parameter)] = file.name;
     elements += file.elements();
   }
   const Json index = {{"metadata", {{"total_size", elements * bytes_of_dtype(dtype)}}}, {"weight_map", places}};
@@ -259,7 +284,8 @@ std::string write_weight_file(const fs::path& folder, const WeightFile& file,
   };
   std::vector<std::pair<std::string, std::vector<int64_t>>> entries;
   entries.reserve(file.parameters.size());
-  for (const Parameter* parameter : file.parameters) entries.emplace_back(parameter->name, parameter->saved_shape());
+  for (const Parameter* parameter : file.parameters)
+    entries.emplace_back(saved_name(*parameter), parameter->saved_shape());
   write(std::span<const char>(safetensors_header(entries)));
   for (const Parameter* parameter : file.parameters) {
     const std::span<const float> values = values_of(*parameter);

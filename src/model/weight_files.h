@@ -12,6 +12,9 @@ namespace trainer {
 
 inline constexpr const char* kModelStem = "model";
 
+// The name under which we write a parameter.
+std::string saved_name(const Parameter& parameter);
+
 class WeightReader {
  public:
   // Checks that the files hold each of the table's parameters in its shape, and nothing that the model would not use.

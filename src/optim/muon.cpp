@@ -31,8 +31,7 @@ constexpr int64_t kBatchElements = 1 << 23;
 struct Matrix {
   Matrix(const Parameter& parameter, int ranks)
       : parameter(&parameter),
-        part{parameter.first_section.offset, parameter.sections * parameter.first_section.rows,
-             parameter.first_section.cols},
+        part(parameter.local_slot()),
         parts(parameter.split == Split::kNone ? 1 : ranks),
         is_transposed(parts > 1 && parameter.split == Split::kColumns),
         rows(parts * (is_transposed ? part.cols : part.rows)),

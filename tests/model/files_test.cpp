@@ -38,15 +38,69 @@ TEST_CASE("a setting that would change the result is refused by name") {
   CHECK_THAT(refusal(kGpt2, R"({"add_cross_attention": true})"), ContainsSubstring("add_cross_attention"));
   CHECK_THAT(refusal(kGpt2, R"({"n_head": 7})"), ContainsSubstring("7 heads"));
   CHECK_THAT(refusal(kLlama, R"({"model_type": "mamba"})"), ContainsSubstring("model_type"));
-  CHECK_THAT(refusal(kLlama, R"({"model_type": "mistral"})"), ContainsSubstring("sliding_window"));
-  CHECK_THAT(refusal(kLlama, R"({"model_type": "mistral", "sliding_window": 64})"),
-             ContainsSubstring("sliding_window"));
-  CHECK_THAT(refusal(kLlama, R"({"rope_scaling": {"type": "yarn", "factor": 4}})"), ContainsSubstring("yarn"));
+  CHECK_THAT(refusal(kLlama, R"({"rope_scaling": {"type": "dynamic", "factor": 4}})"), ContainsSubstring("dynamic"));
   CHECK_THAT(refusal(kLlama, R"({"rope_parameters": {"partial_rotary_factor": 0.5}})"), ContainsSubstring("partial"));
   CHECK_THAT(refusal(kLlama, R"({"quantization_config": {"bits": 4}})"), ContainsSubstring("quantization_config"));
-  CHECK_THAT(refusal(kLlama, R"({"model_type": "qwen2", "use_sliding_window": true})"), ContainsSubstring("sliding"));
+  for (const auto& [changes, key] : std::initializer_list<std::pair<const char*, const char*>>{
+           {R"({"per_layer_config": {"0": {"sliding_window": 4}}})", "per_layer_config"},
+           {R"({"rope_parameters": {"full_attention": {}}})", "one setting for all layers"},
+           {R"({"rope_parameters": {"rope_type": "yarn"}})", "factor is missing"},
+           {R"({"model_type": "qwen2", "layer_types": ["full_attention"]})", "layer_types"},
+           {R"({"model_type": "qwen2", "num_hidden_layers": 1, "layer_types": ["sliding_attention"]})", "is off"},
+           {R"({"model_type": "gemma2", "use_bidirectional_attention": true})", "use_bidirectional_attention"},
+           {R"({"model_type": "gemma2", "hidden_activation": "gelu"})", "hidden_activation"},
+           {R"({"model_type": "gemma3_text", "attn_logit_softcapping": 50})", "attn_logit_softcapping"},
+           {R"({"model_type": "gemma3_text", "rope_parameters": {"rope_type": "linear"}})", "full_attention"},
+           {R"({"model_type": "gemma3"})", "text_config"},
+           {R"({"model_type": "olmo3", "rope_theta": 10})", "rope_parameters"},
+           {R"({"model_type": "phi3", "partial_rotary_factor": 0.001})", "partial_rotary_factor"},
+           {R"({"model_type": "phi3", "rope_scaling": {"type": "su", "long_factor": [1]}})", "long_factor"},
+           {R"({"model_type": "smollm3", "no_rope_layers": [2]})", "no_rope_layers"},
+           {R"({"model_type": "granitemoehybrid", "num_hidden_layers": 1, "layer_types": ["mamba"]})", "Mamba"},
+           {R"({"model_type": "granitemoehybrid", "num_hidden_layers": 1, "layer_types": ["attention"]})",
+            "num_local_experts"}}) {
+    CHECK_THAT(refusal(kLlama, changes), ContainsSubstring(key));
+  }
   CHECK_THAT(refusal(kLlama, R"({"hidden_size": null})"), ContainsSubstring("hidden_size is missing"));
   CHECK(refusal(kLlama, R"({"model_type": "qwen2", "use_sliding_window": false, "sliding_window": 4096})").empty());
+}
+
+TEST_CASE("an override takes effect whichever version wrote the config") {
+  const auto with = [](const char* saved, const char* overrides) {
+    Json config = Json::parse(kLlama);
+    config.update(Json::parse(saved));
+    return parse_hf_config(config, "config.json", Json::array({Json::parse(overrides)}));
+  };
+  const std::vector<double> expected =
+      parse(kLlama, R"({"rope_theta": 500, "rope_scaling": {"type": "linear", "factor": 4}})").ropes[0].frequencies;
+  for (const char* saved : {R"({"rope_theta": 500, "rope_scaling": {"type": "linear", "factor": 2}})",
+                            R"({"rope_parameters": {"rope_theta": 500, "rope_type": "default"}})"}) {
+    CHECK(with(saved, R"({"rope_scaling": {"rope_type": "linear", "factor": 4}})").ropes[0].frequencies == expected);
+    CHECK(with(saved, R"({"rope_parameters": {"type": "linear", "factor": 4}})").ropes[0].frequencies == expected);
+  }
+  CHECK(with(R"({"rope_parameters": {"rope_theta": 9, "rope_type": "linear", "factor": 4}})", R"({"rope_theta": 500})")
+            .ropes[0]
+            .frequencies == expected);
+  CHECK_THAT(refusal_of([&] { with("{}", R"({"sliding_window": 8})"); }), ContainsSubstring("sliding_window"));
+  CHECK_THAT(refusal_of([&] { with("{}", R"({"rope_scaling": {"type": "yarn", "factor": 4, "beta_fats": 9}})"); }),
+             ContainsSubstring("rope_scaling.beta_fats"));
+}
+
+TEST_CASE("a lengthened context leaves the rotation as it was") {
+  TransformerSpec model = parse(kLlama, R"({"rope_scaling": {"type": "yarn", "factor": 4}})");
+  lengthen_context(model, 9000);
+  const TransformerSpec loaded = parse(model.config_json.c_str());
+  CHECK(loaded.context == 9000);
+  CHECK(loaded.ropes[0].frequencies == model.ropes[0].frequencies);
+}
+
+TEST_CASE("a window's FLOPs are those of the keys that it sees") {
+  const auto flops = [](const char* changes) { return ModelSpec{parse(kLlama, changes)}.flops_per_token(4096); };
+  const double per_key = 6.0 * 2 * 32 * 4096;
+  CHECK(flops(R"({"model_type": "mistral"})") == flops("{}"));
+  // The first 512 tokens see 256 keys on average.
+  CHECK(flops("{}") - flops(R"({"model_type": "mistral", "sliding_window": 512})") ==
+        per_key * (2048 - (256 + 7 * 512) / 8.0));
 }
 
 TEST_CASE("sizes that could not be counted are refused") {

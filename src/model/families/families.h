@@ -37,7 +37,16 @@ Family family();
 std::vector<std::string> family_names();
 std::optional<Family> find_family(std::string_view name);
 
+// The config of the text model within one of Gemma 3 with vision.
+Json gemma3_text_config(const HfConfig& whole);
+
 // As transformers 4 and 5 write it. Errors begin with `origin`.
 TransformerSpec parse_hf_config(const Json& config, const std::string& origin);
+// With some of its fields replaced, by each object of a list in turn. A field that has no effect on the family and that
+// the config lacks is refused, as a slip.
+TransformerSpec parse_hf_config(const Json& config, const std::string& origin, const Json& overrides);
+
+// Lets a model with rotary positions be loaded with a longer context. It computes the same as before.
+void lengthen_context(TransformerSpec& model, int64_t context);
 
 }  // namespace trainer

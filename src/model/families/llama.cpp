@@ -5,41 +5,14 @@
 #include "base/arithmetic.h"
 
 namespace trainer {
-namespace {
-
-RopeSpec read_rope(const HfConfig& config, int64_t context) {
-  RopeSpec rope{.theta = config.positive("rope_theta", 10000)};
-  config.require_off("partial_rotary_factor", 1);
-  // Version 5 writes everything into rope_parameters, but lets version 4's rope_scaling win unless it is empty.
-  const char* key =
-      config.has("rope_scaling") && !config.at("rope_scaling").empty() ? "rope_scaling" : "rope_parameters";
-  if (!config.has(key)) return rope;
-  const HfConfig scaling = config.nested(key);
-  scaling.require_off("partial_rotary_factor", 1);
-  rope.theta = scaling.positive("rope_theta", rope.theta);
-  const std::string type =
-      scaling.one_of(scaling.has("rope_type") ? "rope_type" : "type", "default", {"default", "linear", "llama3"});
-  if (type == "default") return rope;
-  rope.scaling = type == "linear" ? RopeSpec::Scaling::kLinear : RopeSpec::Scaling::kLlama3;
-  rope.factor = scaling.positive("factor");
-  if (type == "llama3") {
-    constexpr const char* kOriginal = "original_max_position_embeddings";
-    rope.low_frequency_factor = scaling.positive("low_freq_factor");
-    rope.high_frequency_factor = scaling.positive("high_freq_factor");
-    rope.original_context = config.positive(kOriginal, scaling.positive(kOriginal, context));
-    if (rope.high_frequency_factor <= rope.low_frequency_factor) {
-      scaling.refuse("high_freq_factor must be above low_freq_factor");
-    }
-  }
-  return rope;
-}
-
-}  // namespace
 
 void Llama::read(const HfConfig& config, TransformerSpec& spec) {
+  read_shared(config, {.context = 2048}, block_with_biases(config, /*has_mlp_bias=*/true), spec);
+}
+
+BlockSpec Llama::block_with_biases(const HfConfig& config, bool has_mlp_bias) {
   const bool bias = config.flag("attention_bias", false);
-  read_shared(config, {.context = 2048},
-              {.qkv_bias = bias, .attention_out_bias = bias, .ffn_bias = config.flag("mlp_bias", false)}, spec);
+  return {.qkv_bias = bias, .attention_out_bias = bias, .ffn_bias = has_mlp_bias && config.flag("mlp_bias", false)};
 }
 
 void Llama::read_shared(const HfConfig& config, const Defaults& defaults, BlockSpec block, TransformerSpec& spec) {
@@ -59,15 +32,18 @@ void Llama::read_shared(const HfConfig& config, const Defaults& defaults, BlockS
   if (heads.size % 2 != 0 || heads.size == 0)
     config.refuse(fmt::format("rotary positions need an even head size, not {}", heads.size));
   block.attention_scale = static_cast<float>(1 / std::sqrt(static_cast<double>(heads.size)));
+  if (defaults.rope) {
+    block.rope = 0;
+    spec.ropes = {read_rope(config, *defaults.rope, spec)};
+  }
   spec.blocks.assign(layers, block);
-  spec.tied = config.flag("tie_word_embeddings", kIsTiedByDefault);
+  spec.tied = config.flag("tie_word_embeddings", defaults.tied);
   spec.norm = NormKind::kRms;
-  spec.norm_eps = static_cast<float>(config.positive("rms_norm_eps", 1e-6));
+  spec.norm_eps = static_cast<float>(config.positive("rms_norm_eps", defaults.norm_eps));
   spec.activation = Activation::kSwiGlu;
-  config.one_of("hidden_act", "silu", {"silu", "swish"});
-  spec.rope = read_rope(config, spec.context);
-  if (config.has("pad_token_id")) {
-    const Json& id = config.at("pad_token_id");
+  if (defaults.has_hidden_act) config.one_of("hidden_act", "silu", {"silu", "swish"});
+  if (config.has("pad_token_id") || (defaults.padding_id && !config.mentions("pad_token_id"))) {
+    const Json id = config.has("pad_token_id") ? config.at("pad_token_id") : Json(*defaults.padding_id);
     if (!id.is_number_integer() || id >= spec.vocab || id < -spec.vocab)
       config.refuse(fmt::format("pad_token_id {} is outside the vocabulary", quote(id)));
     spec.padding_id = (id.get<int64_t>() + spec.vocab) % spec.vocab;  // below 0 it counts from the end
@@ -85,14 +61,38 @@ void Llama::read_shared(const HfConfig& config, const Defaults& defaults, BlockS
                 .ffn_out = "mlp.down_proj"};
 }
 
-void Llama::refuse_sliding_layers(const HfConfig& config, int64_t layers) {
+void Llama::read_windows(const HfConfig& config, int64_t window, const std::function<bool(int64_t)>& slides,
+                         TransformerSpec& spec) {
+  std::vector<std::string> kinds;
   if (config.has("layer_types")) {
-    config.require_off("layer_types", std::vector<std::string>(layers, "full_attention"));
-    return;
+    kinds = config.list<std::string>(
+        "layer_types", spec.layers(), fmt::format("{} or {}", kFullAttention, kSlidingAttention),
+        [](const Json& kind) { return kind == kFullAttention || kind == kSlidingAttention; });
   }
-  const bool no_window = config.mentions("sliding_window") && !config.has("sliding_window");
-  const Json first_sliding_layer = config.has("max_window_layers") ? config.at("max_window_layers") : Json(28);
-  if (!no_window && first_sliding_layer < layers) config.require_off("use_sliding_window", false);
+  for (int64_t layer = 0; layer < spec.layers(); ++layer) {
+    if (kinds.empty() ? !slides(layer) : kinds[layer] != kSlidingAttention) continue;
+    if (window == 0) {
+      config.refuse(
+          fmt::format("layer_types makes layer {} {}, yet sliding_window is null or use_sliding_window is off", layer,
+                      kSlidingAttention));
+    }
+    spec.blocks[layer].window = window;
+  }
+}
+
+void Llama::read_qwen_windows(const HfConfig& config, TransformerSpec& spec) {
+  const int64_t window = config.flag("use_sliding_window", false) ? config.size_or_off("sliding_window", 4096) : 0;
+  const Json first = config.has("max_window_layers") ? config.at("max_window_layers") : Json(28);
+  if (window > 0 && !first.is_number_integer())
+    config.refuse(fmt::format("max_window_layers must be a whole number, not {}", quote(first)));
+  read_windows(
+      config, window, [&](int64_t layer) { return window > 0 && first <= layer; }, spec);
+}
+
+void Llama::read_ropes_by_kind(const HfConfig& config, double full_theta, double sliding_theta, TransformerSpec& spec) {
+  spec.ropes = {read_rope_of_kind(config, kFullAttention, full_theta, spec),
+                read_rope_of_kind(config, kSlidingAttention, sliding_theta, spec)};
+  for (BlockSpec& block : spec.blocks) block.rope = block.window > 0 ? 1 : 0;
 }
 
 void Llama::write(const NewModel& model, Json& config) {

@@ -1,4 +1,4 @@
-// Mistral: Llama without biases. The first models attend within a sliding window, which is refused.
+// Mistral: Llama without biases. The first models attend within a sliding window.
 #include "model/families/llama.h"
 
 namespace trainer {
@@ -8,9 +8,9 @@ struct Mistral : Llama {
 
   static void read(const HfConfig& config, TransformerSpec& spec) {
     read_shared(config, {.context = 131072, .kv_heads = 8}, BlockSpec{}, spec);
-    if (!config.mentions("sliding_window"))
-      config.refuse("sliding_window is left out, so it is 4096, which is not supported");
-    config.require_off("sliding_window", nullptr);
+    const int64_t window = config.size_or_off("sliding_window", 4096);
+    read_windows(
+        config, window, [&](int64_t /*layer*/) { return window > 0; }, spec);
   }
 
   static void write(const NewModel& model, Json& config) {

@@ -8,7 +8,7 @@ struct Qwen2 : Llama {
 
   static void read(const HfConfig& config, TransformerSpec& spec) {
     read_shared(config, {.context = 32768, .kv_heads = 32}, {.qkv_bias = true}, spec);
-    refuse_sliding_layers(config, spec.layers());
+    read_qwen_windows(config, spec);
   }
 };
 

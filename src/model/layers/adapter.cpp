@@ -45,6 +45,7 @@ Adapter::Adapter(const LinearSpec& spec, const Scope& scope) : splits_inputs_(sp
                          .sections = spec.sections,
                          .least_cols = rank_,
                          .role = Parameter::Role::kDenseWeight,
+                         .first_share = spec.first_share,
                          .layer = scope.layer};
       modules_.push_back({declare({up}), first_output, rank_ * std::ssize(downs), mask_number_of(name)});
       downs.push_back({.name = lora_a_name(name),

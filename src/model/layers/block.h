@@ -1,9 +1,11 @@
-// A transformer's block: a junction and attention, then a junction and the MLP.
+// A transformer's block: a junction and attention, then a junction and the MLP. Each of the two branches may end
+// with a norm.
 #pragma once
 
 #include "model/layers/attention.h"
 #include "model/layers/feed_forward.h"
 #include "model/layers/junction.h"
+#include "model/layers/result_norm.h"
 
 namespace trainer {
 
@@ -21,6 +23,7 @@ class TransformerBlock {
     Junction::Activations before_attention, before_ffn;
     AttentionLayer::Activations attention;
     FeedForward::Activations ffn;
+    ResultNorm::Activations after_attention, after_ffn;
   };
 
   TransformerBlock(const TransformerSpec& spec, const Scope& scope)
@@ -28,17 +31,23 @@ class TransformerBlock {
         before_attention_(spec, spec.names.attention_norm, 2 * scope.layer, scope),
         before_ffn_(spec, spec.names.ffn_norm, 2 * scope.layer + 1, scope),
         attention_(spec, spec.blocks[scope.layer], scope),
-        ffn_(spec, spec.blocks[scope.layer], scope) {}
+        ffn_(spec, spec.blocks[scope.layer], scope),
+        after_attention_(spec, spec.names.attention_result_norm, scope),
+        after_ffn_(spec, spec.names.ffn_result_norm, scope) {}
 
   UnitId unit() const { return unit_; }
+  const Junction& entry() const { return before_attention_; }
   const AttentionLayer& attention() const { return attention_; }
   const FeedForward& ffn() const { return ffn_; }
 
   // For the first block. With `junction`, both junctions use that memory.
-  Activations take(const ActivationMemory& memory, const Tensor& angles, const Junction::Activations* junction) const {
+  Activations take(const ActivationMemory& memory, const Junction::Activations* junction) const {
     return {junction != nullptr ? *junction : before_attention_.take(memory),
-            junction != nullptr ? *junction : before_ffn_.take(memory), attention_.take(memory, angles),
-            ffn_.take(memory)};
+            junction != nullptr ? *junction : before_ffn_.take(memory),
+            attention_.take(memory),
+            ffn_.take(memory),
+            after_attention_.take(memory),
+            after_ffn_.take(memory)};
   }
 
   // For a later one. What is recomputed need not be kept, so it shares the first block's memory for that. Nor
@@ -55,8 +64,10 @@ class TransformerBlock {
     const Keeps keeps = keeps_normed(recompute, memory.parallel) ? Keeps::kAll : Keeps::kMoments;
     return {before_attention_.take(memory, keeps, first.before_attention),
             before_ffn_.take(memory, ffn_learns ? keeps : Keeps::kMoments, first.before_ffn),
-            attention_.take(memory, first.attention.angles),
-            ffn_.take(memory, recompute == Recompute::kActivations || !ffn_learns ? &first.ffn : nullptr)};
+            attention_.take(memory),
+            ffn_.take(memory, recompute == Recompute::kActivations || !ffn_learns ? &first.ffn : nullptr),
+            after_attention_.take(memory),
+            after_ffn_.take(memory)};
   }
 
   // Takes the stream and the branch before it, and leaves its own in `a.before_ffn.sum` and at the inlet of `next`.
@@ -64,7 +75,8 @@ class TransformerBlock {
                const Junction::Activations& next, const Workspace& work) const {
     before_attention_.forward(pass, weights, a.before_attention, stream, work.partial,
                               attention_.in().input_amax(pass));
-    run_branches(pass, weights, a, work.partial, Junction::inlet(pass, next, a.before_ffn.sum, work.partial));
+    // All junctions after the first take a branch in the same way.
+    run_branches(pass, weights, a, work.partial, before_ffn_.inlet(pass, next, a.before_ffn.sum, work.partial));
   }
 
   // Makes again the activations that later blocks have overwritten.
@@ -83,10 +95,13 @@ class TransformerBlock {
                   const Activations& a, const Tensor& d_branch, const LinearLayer* layer_before, bool is_lowest,
                   const Workspace& work) const {
     const Tensor d_normed = pass.used(work.partial);
+    const Tensor d_ffn = after_ffn_.backward(pass, weights, gradients, a.after_ffn, work.d, d_branch, ffn_.out());
     ffn_.backward(pass, weights, gradients, a.ffn,
-                  {.d_x = d_normed, .d_out = d_branch, .x = pass.used(a.before_ffn.normed)}, work.scratch);
-    const Tensor d_attention =
+                  {.d_x = d_normed, .d_out = d_ffn, .x = pass.used(a.before_ffn.normed)}, work.scratch);
+    const Tensor d_joined =
         before_ffn_.backward(pass, weights, gradients, a.before_ffn, work.d, work.partial, &attention_.out());
+    const Tensor d_attention =
+        after_attention_.backward(pass, weights, gradients, a.after_attention, work.d, d_joined, attention_.out());
     const bool ends_here = is_lowest && !before_attention_.learns(gradients);
     attention_.backward(
         pass, weights, gradients, a.attention,
@@ -105,10 +120,14 @@ class TransformerBlock {
  private:
   void run_branches(const PassContext& pass, const UnitWeights& weights, const Activations& a, const Tensor& partial,
                     const BranchEnd& ffn_end) const {
+    const BranchEnd attention_end = before_ffn_.inlet(pass, a.before_ffn, a.before_attention.sum, partial);
     attention_.forward(pass, weights, a.attention, pass.used(a.before_attention.normed),
-                       Junction::inlet(pass, a.before_ffn, a.before_attention.sum, partial));
+                       after_attention_.inlet(pass, a.after_attention, partial, attention_end));
+    after_attention_.forward(pass, weights, a.after_attention, partial);
     before_ffn_.forward(pass, weights, a.before_ffn, a.before_attention.sum, partial, ffn_.in().input_amax(pass));
-    ffn_.forward(pass, weights, a.ffn, pass.used(a.before_ffn.normed), ffn_end);
+    ffn_.forward(pass, weights, a.ffn, pass.used(a.before_ffn.normed),
+                 after_ffn_.inlet(pass, a.after_ffn, partial, ffn_end));
+    after_ffn_.forward(pass, weights, a.after_ffn, partial);
   }
 
   UnitId unit_;
@@ -117,6 +136,8 @@ class TransformerBlock {
   Junction before_ffn_;
   AttentionLayer attention_;
   FeedForward ffn_;
+  ResultNorm after_attention_;
+  ResultNorm after_ffn_;
 };
 
 }  // namespace trainer

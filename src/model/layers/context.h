@@ -1,6 +1,8 @@
 // What all of a transformer's layers are handed, beside their weights and their own activations.
 #pragma once
 
+#include <span>
+
 #include "model/tensor_parallel.h"
 
 namespace trainer {
@@ -74,6 +76,8 @@ struct PassContext {
   const CachePlaces* cache = nullptr;
   Fp8Operands* fp8 = nullptr;  // with it, the blocks' linear layers compute in fp8
   AdapterWork adapters = {};
+  std::span<const Tensor> angles = {};  // for each of the model's ropes; see Rope
+  int64_t positions = 0;                // the most that a row of any pass has
 
   int64_t tokens() const { return ids.rows; }
   // Activations have room for the largest pass. These give the rows that this one uses.

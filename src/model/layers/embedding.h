@@ -32,7 +32,7 @@ class Embedding {
     tokens.new_rows = spec.new_tokens;
     if (is_tied_) tokens.tied_name = spec.names.head + ".weight";
     table_ = scope.declare(Sharing::kSplit, {tokens}, kVocabMultiple);
-    if (!spec.rope)
+    if (spec.learns_positions())
       positions_ = scope.declare(Sharing::kCopied, {table_of(spec.names.positions, spec.context, Split::kNone)});
   }
 

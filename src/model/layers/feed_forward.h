@@ -84,19 +84,22 @@ class FeedForward {
   }
 
   // The inputs that each hidden unit's activation has.
-  static int64_t inputs_of(Activation activation) { return activation == Activation::kSwiGlu ? 2 : 1; }
+  static int64_t inputs_of(Activation activation) { return is_gated(activation) ? 2 : 1; }
 
   // Parts of an MLP are padded to it with units whose weights are zero, get no gradient, and are never saved.
   static int64_t width_multiple(int ranks) { return ranks > 1 ? 8 : 1; }
 
   static LinearSpec in_spec(const TransformerSpec& spec, const BlockSpec& block, const Scope& scope) {
+    // One module may hold both gate and up.
+    const int64_t sections = inputs_of(spec.activation) / std::ssize(spec.names.ffn_in);
     LinearSpec linear{.modules = {},
                       .inputs = spec.width,
                       .has_bias = block.ffn_bias,
                       .split = Split::kRows,
+                      .sections = sections,
                       .is_transposed = spec.names.are_transposed,
                       .multiple = width_multiple(scope.parameters.tensor_parallel().count)};
-    for (const std::string& name : spec.names.ffn_in) linear.modules.push_back({name, spec.ffn_width});
+    for (const std::string& name : spec.names.ffn_in) linear.modules.push_back({name, sections * spec.ffn_width});
     return linear;
   }
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "kernels/experiments.h"
+#include "kernels/family_operations.h"
 #include "model/layers/embedding.h"
 #include "model/layers/linear.h"
 #include "model/model.h"
@@ -14,14 +15,19 @@ namespace trainer {
 class Head {
  public:
   struct Activations {
-    Tensor logits = {};  // a vector, with room for a chunk
-    int64_t chunk = 0;   // the most tokens in one
+    Tensor logits = {};    // a vector, with room for a chunk
+    int64_t chunk = 0;     // the most tokens in one
+    Tensor scaled = {};    // a chunk's inputs times the logits' scale, since they are far fewer than the logits
+    Tensor uncapped = {};  // like `logits`, for the backward pass through a cap
   };
 
   // A tied head has the embedding's table, and its unit.
   Head(const TransformerSpec& spec, const Embedding& embedding, const Scope& scope)
       : unit_(embedding.is_tied() ? embedding.unit() : scope.unit),
         columns_(embedding.rows()),
+        width_(spec.width),
+        scale_(spec.logit_scale),
+        cap_(spec.logit_cap),
         linear_(embedding.is_tied() ? LinearLayer(embedding.table())
                                     : LinearLayer({.modules = {{spec.names.head, spec.vocab, spec.new_tokens}},
                                                    .inputs = spec.width,
@@ -44,13 +50,18 @@ class Head {
     const Capacity& capacity = memory.capacity;
     const int64_t chunk =
         capacity.cached_rows > 0 ? capacity.cached_rows : tokens_per_chunk(capacity.tokens, memory.memory);
-    return {memory.memory.take(Use::kLogits, capacity.dtype, std::max(chunk * columns_, least_size)), chunk};
+    return {memory.memory.take(Use::kLogits, capacity.dtype, std::max(chunk * columns_, least_size)), chunk,
+            memory.take(scale_ != 1 ? chunk : 0, width_),
+            memory.memory.take(Use::kLogits, capacity.dtype, cap_ > 0 && capacity.backward ? chunk * columns_ : 0)};
   }
 
   // The logits of at most a chunk of rows.
   Tensor logits(Backend& backend, const UnitWeights& weights, const Activations& a, const Tensor& x) const {
     const Tensor out = a.logits.matrix(x.rows, columns_);
-    linear_.forward(backend, weights, out, x);
+    const Tensor uncapped = a.uncapped ? a.uncapped.matrix(x.rows, columns_) : out;
+    if (a.scaled) backend.algebra().combine({.out = a.scaled.head(x.rows), .a = scale_, .x = x});
+    linear_.forward(backend, weights, uncapped, a.scaled ? a.scaled.head(x.rows) : x);
+    if (cap_ > 0) backend.family_operations().soft_cap({.out = out, .x = uncapped, .cap = cap_});
     return out;
   }
 
@@ -63,8 +74,13 @@ class Head {
     for (int64_t first = 0; first < x.rows; first += per_chunk) {
       const Tensor rows = x.slice(first, std::min(per_chunk, x.rows - first));
       const Tensor values = logits(backend, weights, a, rows);
-      pass.criterion({values, batch, first, gradients != nullptr ? gradients->backward().scale : 0}, pass.loss);
+      pass.criterion({values, batch, first, gradients != nullptr ? gradients->backward().scale * scale_ : 0},
+                     pass.loss);
       if (gradients == nullptr) continue;
+      if (cap_ > 0) {
+        backend.family_operations().soft_cap_backward(
+            {.gradient = values, .x = a.uncapped.matrix(rows.rows, columns_), .cap = cap_});
+      }
       linear_.backward(backend, weights, *gradients,
                        {.d_x = d_x.slice(first, rows.rows), .d_out = values, .x = rows, .is_continued = first > 0});
     }
@@ -73,6 +89,9 @@ class Head {
  private:
   UnitId unit_;
   int64_t columns_;
+  int64_t width_;
+  float scale_;
+  float cap_;
   LinearLayer linear_;
 };
 

@@ -32,7 +32,8 @@ struct LinearSpec {
   bool has_bias = false;
   // Split by columns, each rank has some of the inputs and makes a partial sum of all outputs.
   Split split = Split::kNone;
-  int64_t sections = 1;  // this and the next two are as in Parameter
+  int64_t sections = 1;  // this and the next three are as in Parameter
+  int64_t first_share = 1;
   bool is_transposed = false;
   float deviation = kInitialDeviation;
   int64_t multiple = 1;  // as in ParameterTable::add
@@ -56,12 +57,14 @@ class LinearLayer {
                          .sections = spec.sections,
                          .deviation = spec.deviation,
                          .role = spec.weight_role,
-                         .new_rows = new_outputs});
+                         .new_rows = new_outputs,
+                         .first_share = spec.first_share});
       biases.push_back({.name = name + ".bias",
                         .rows = outputs,
                         .split = is_partial ? Split::kNone : spec.split,
                         .sections = spec.sections,
-                        .role = spec.bias_role});
+                        .role = spec.bias_role,
+                        .first_share = spec.first_share});
     }
     weight_ = scope.declare(Sharing::kSplit, std::move(weights), spec.multiple);
     if (!spec.has_bias) return;

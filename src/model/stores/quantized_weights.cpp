@@ -98,7 +98,7 @@ std::vector<QuantizedWeights::Run> QuantizedWeights::runs_in(const UnitExtent& e
     const bool goes_on =
         !runs.empty() && runs.back().group == group && (group == 0 || runs.back().first + runs.back().size == first);
     if (!goes_on) runs.push_back({.first = first, .group = group});
-    runs.back().size = first + parameter.sections * parameter.first_section.size() - runs.back().first;
+    runs.back().size = first + parameter.local_slot().size() - runs.back().first;
     runs.back().parameters.push_back(&parameter);
   }
   return runs;
