@@ -131,6 +131,13 @@ Json OptionSurvey::describe_type(const std::string& section, const std::string& 
     for (const Declaration& declaration : surveyed.declarations) {
       const std::string name = name_of(declaration);
       if (!properties.contains(name)) properties[name] = describe_key(declaration);
+      // A key that may be a section or a list of such sections is declared as a value first, and then as what it is.
+      if (declaration.kind == Kind::kSection && properties[name].contains("minItems")) {
+        const Json keys = describe_section(declaration.pointer);
+        properties[name].update(keys);
+        properties[name]["items"] = {{"type", "object"}};
+        properties[name]["items"].update(keys);
+      }
       if (declaration.fallback.empty()) demands.insert(name);
     }
   }

@@ -2,26 +2,47 @@
 // their group likelier. A group lies within one micro-batch, so only the number of tokens needs a collective.
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "base/error.h"
-#include "objectives/rollouts.h"
+#include "comm/job.h"
+#include "objectives/grpo_statistics.h"
 #include "objectives/softmax.h"
 
 namespace trainer {
 namespace {
 
-void find_advantages(std::span<Rollout> group, bool normalise) {
-  const auto size = static_cast<double>(group.size());
-  double sum = 0;
-  for (const Rollout& rollout : group) sum += rollout.reward;
+constexpr int64_t kStepsBeforeNote = 5;
+
+// A completion without a reward is no part of the mean or the deviation, and keeps an advantage of 0. Returns whether
+// the group has a signal: two rewards that differ.
+bool find_advantages(std::span<Rollout> group, bool normalise) {
+  std::vector<double> rewards;
+  for (const Rollout& rollout : group) {
+    if (rollout.reward) rewards.push_back(*rollout.reward);
+  }
+  if (rewards.size() < 2) return false;
+  const auto size = static_cast<double>(rewards.size());
+  const double mean = std::accumulate(rewards.begin(), rewards.end(), 0.0) / size;
   double squares = 0;
   for (Rollout& rollout : group) {
-    rollout.advantage = rollout.reward - sum / size;
+    rollout.advantage = rollout.reward.value_or(mean) - mean;
     squares += rollout.advantage * rollout.advantage;
   }
-  if (!normalise) return;
-  for (Rollout& rollout : group) rollout.advantage /= std::sqrt(squares / (size - 1)) + 1e-6;
+  if (normalise) {
+    for (Rollout& rollout : group) rollout.advantage /= std::sqrt(squares / (size - 1)) + 1e-6;
+  }
+  return std::ranges::min(rewards) < std::ranges::max(rewards);
 }
+
+// What the replicas add up before a step's updates, beside its targets.
+struct StepTally {
+  static constexpr int64_t kFields = 3;
+
+  int64_t failures = 0;
+  int64_t groups_with_signal = 0;
+  int64_t truncated = 0;
+};
 
 class Grpo final : public Objective {
  public:
@@ -34,6 +55,7 @@ class Grpo final : public Objective {
         replicas_(parts.layout.mesh.data_parallel),
         sizes_{config_.batch.global, config_.batch.mini, parts.layout.micro, config_.batch.group},
         generator_(options_, parts),
+        rewards_(options_.rewards),
         softmax_(parts) {
     if (parts.recipe.task != Task::kTrain) return;
     Memory& memory = parts.memory;
@@ -44,7 +66,7 @@ class Grpo final : public Objective {
     advantages_ = memory.take(Use::kInput, DType::kF32, tokens, 2);
     advantages_on_host_ = memory.take_host(Use::kInput, DType::kF32, 2 * tokens);
     token_weights_ = memory.take(Use::kInput, DType::kF32, tokens);
-    targets_ = memory.take(Use::kInput, DType::kI64, minis + 1);
+    targets_ = memory.take(Use::kInput, DType::kI64, minis + StepTally::kFields);
     // A step's only update is of the weights that drew its completions.
     if (minis * options_.iterations > 1) old_ = memory.take(Use::kInput, DType::kF32, tokens);
     if (options_.beta > 0) reference_ = memory.take(Use::kInput, DType::kF32, tokens);
@@ -61,30 +83,32 @@ class Grpo final : public Objective {
 
   LocalBatch begin_step(const StepContext& context, Pass& pass) override {
     const uint64_t key = random_bits(random_key(config_.seed, Purpose::kSampling), context.steps_done + 1);
-    std::vector<Rollout> rollouts = context.spans.time(Span::kRollout, [&] {
-      return generator_.complete(prompts_, pass.weights, {sizes_, options_.generations, options_.sampling, key});
-    });
+    const RolloutGenerator::Request request{sizes_, options_.generations, options_.sampling, key};
+    std::vector<Rollout> rollouts =
+        context.spans.time(Span::kRollout, [&] { return generator_.complete(prompts_, pass.weights, request); });
     std::exception_ptr failure;
     context.spans.time(Span::kReward, [&] {
       try {
-        reward(prompts_, rollouts, "reward");
+        reward(prompts_, request, rollouts, "");
       } catch (const Error&) {
         failure = std::current_exception();
       }
     });
     LocalBatch local = feed_->send(as_rows(rollouts));
     local.counts.samples /= options_.generations;
-    if (!context.spans.time(Span::kReduction, [&] { return agree_on_step(local, failure != nullptr); })) {
-      throw StepAbandoned{failure};
-    }
-
+    StepTally tally{.failures = failure ? 1 : 0,
+                    .truncated = std::ranges::count(rollouts, true, &Rollout::is_truncated)};
     for (size_t first = 0; first < rollouts.size(); first += options_.generations) {
-      find_advantages(std::span(rollouts).subspan(first, options_.generations),
-                      options_.aggregation != GrpoOptions::Aggregation::kDrGrpo);
+      const std::span group = std::span(rollouts).subspan(first, options_.generations);
+      if (find_advantages(group, options_.aggregation != GrpoOptions::Aggregation::kDrGrpo)) ++tally.groups_with_signal;
     }
+    tally_ = context.spans.time(Span::kReduction, [&] { return agree_on_step(local, tally); });
+    if (tally_.failures > 0) throw StepAbandoned{failure};
+
+    watch_signal(context.job);
     if (config_.log_rollouts) {
       write_rollouts(config_.output / "rollouts" / fmt::format("step-{}.jsonl", context.steps_done + 1), rollouts,
-                     context.job);
+                     options_.rewards, context.job);
     }
     send_advantages(rollouts, local.minis);
     if (old_ || reference_) {
@@ -99,11 +123,18 @@ class Grpo final : public Objective {
   Metrics step_metrics(const Totals& totals) const override {
     const int64_t completions = rows(totals.counts().samples);
     const int64_t terms = totals.counts().targets * options_.iterations;
-    Metrics metrics = {{"loss", totals.mean("loss", terms)}, {"reward", totals.mean("reward", completions)}};
+    const auto ratio = [](int64_t part, int64_t whole) {
+      return static_cast<double>(part) / static_cast<double>(whole);
+    };
+    Metrics metrics = rewards_.means(totals, /*with_polyak=*/false);
+    metrics.insert(metrics.begin(), {"loss", totals.mean("loss", terms)});
+    metrics.push_back({"reward_std", RewardStatistics::deviation(totals)});
     if (reference_) metrics.push_back({"kl", totals.mean("kl", terms)});
     metrics.push_back({"clipped_share", totals.mean("clipped", terms)});
-    metrics.push_back(
-        {"completion_tokens", static_cast<double>(totals.counts().targets) / static_cast<double>(completions)});
+    metrics.push_back({"completion_tokens", ratio(totals.counts().targets, completions)});
+    metrics.push_back({"truncated_share", ratio(tally_.truncated, completions)});
+    const int64_t groups = totals.counts().samples;
+    metrics.push_back({"no_signal_share", ratio(groups - tally_.groups_with_signal, groups)});
     return metrics;
   }
 
@@ -119,7 +150,7 @@ class Grpo final : public Objective {
     std::vector<Rollout> rollouts;
     try {
       rollouts = generator_.complete(chunk, model_.weights(), request);
-      reward(chunk, rollouts, "reward");
+      reward(chunk, request, rollouts, "");
     } catch (const Error&) {
       if (average != nullptr) generator_.sit_out(*average);  // the others go on, until the ranks vote
       throw;
@@ -128,24 +159,41 @@ class Grpo final : public Objective {
     for (const Rollout& rollout : rollouts) counts += {.samples = 1, .targets = std::ssize(rollout.completion)};
     if (average != nullptr) {
       rollouts = generator_.complete(chunk, *average, request);
-      reward(chunk, rollouts, "reward_polyak");
+      reward(chunk, request, rollouts, "_polyak");
     }
     return counts;
   }
 
   Metrics evaluation_metrics(const Totals& totals, bool with_polyak) const override {
-    Metrics metrics = {{"reward", totals.mean("reward", totals.counts().samples)}};
-    if (with_polyak) metrics.push_back({"reward_polyak", totals.mean("reward_polyak", totals.counts().samples)});
-    return metrics;
+    return rewards_.means(totals, with_polyak);
   }
 
  private:
   int64_t rows(int64_t prompts) const { return prompts * options_.generations; }
   BatchSizes evaluation_sizes() const { return {evaluation_chunk(), evaluation_chunk(), rows(sizes_.micro)}; }
 
-  void reward(const Batch& prompts, std::vector<Rollout>& rollouts, std::string_view statistic) {
-    generator_.score(prompts, rollouts);
-    for (const Rollout& rollout : rollouts) statistics_.add(statistic, static_cast<float>(rollout.reward));
+  void reward(const Batch& prompts, const RolloutGenerator::Request& request, std::vector<Rollout>& rollouts,
+              const std::string& suffix) {
+    generator_.score(prompts, request, rollouts);
+    for (const Rollout& rollout : rollouts) rewards_.add(rollout, suffix, statistics_);
+  }
+
+  // It speaks again each time that the wait has become ten times as long.
+  void watch_signal(const Job& job) {
+    if (tally_.groups_with_signal > 0) {
+      steps_without_signal_ = 0;
+      next_note_ = kStepsBeforeNote;
+      return;
+    }
+    if (++steps_without_signal_ < next_note_) return;
+    next_note_ *= 10;
+    if (job.rank() != 0) return;
+    note(fmt::format(
+        "for {} steps no two completions of a prompt have differed in reward, so there is nothing to learn from. {}",
+        steps_without_signal_,
+        tally_.truncated == rows(prompts_.size())
+            ? "This step's were all truncated, so a larger objective.max_new_tokens may help"
+            : "The prompts may be too hard or too easy, or the reward wrong; log.rollouts shows them"));
   }
 
   // A sample for each completion of the step. Those of other replicas are empty.
@@ -162,11 +210,12 @@ class Grpo final : public Objective {
     return batch;
   }
 
-  // Makes each divisor the targets of all replicas, and returns whether each has its rewards.
-  bool agree_on_step(LocalBatch& local, bool failed) {
+  // Makes each divisor the targets of all replicas, and returns the sum of their tallies.
+  StepTally agree_on_step(LocalBatch& local, const StepTally& mine) {
     std::vector<MiniBatch>& minis = local.minis;
-    std::vector<int64_t> counts(minis.size() + 1, failed ? 1 : 0);
+    std::vector<int64_t> counts(minis.size());
     std::ranges::transform(local.counts_by_mini, counts.begin(), &Counts::targets);
+    counts.insert(counts.end(), {mine.failures, mine.groups_with_signal, mine.truncated});
     const Tensor on_host = host_tensor(counts.data(), std::ssize(counts));
     const Tensor on_device = targets_.head(on_host.rows);
     backend_.copy(on_device, on_host);
@@ -177,7 +226,8 @@ class Grpo final : public Objective {
       minis[i].tokens = local.counts_by_mini[i].tokens;
       minis[i].divisor = counts[i];
     }
-    return counts.back() == 0;
+    const std::span sums = std::span(counts).last(StepTally::kFields);
+    return {sums[0], sums[1], sums[2]};
   }
 
   // The loss is divided by a mini-batch's targets, so each aggregation is a weight for a token that makes up for that.
@@ -239,10 +289,14 @@ class Grpo final : public Objective {
   Group replicas_;
   BatchSizes sizes_;  // in prompts
   RolloutGenerator generator_;
+  RewardStatistics rewards_;
   Softmax softmax_;
   std::optional<Feed> feed_;
   Batch prompts_;
-  Tensor targets_;  // of each mini-batch, and then the failures
+  StepTally tally_;  // of the last step, over all replicas
+  int64_t steps_without_signal_ = 0;
+  int64_t next_note_ = kStepsBeforeNote;
+  Tensor targets_;  // of each mini-batch, and then the tally
   // For each target of this replica's share. See PolicyLoss.
   Tensor advantages_, advantages_on_host_, old_, reference_, token_weights_;
 };
@@ -258,12 +312,13 @@ ObjectiveOptions read_grpo(Section& objective, bool for_mlp) {
   options.needs_reference = grpo.beta > 0;
   options.iterations = grpo.iterations;
   options.rows_per_sample = grpo.generations;
-  options.statistics = {.on_host = {"reward", "reward_polyak"}, .on_device = {"loss", "kl", "clipped"}};
-  options.metrics = {"reward"};
+  const RewardStatistics rewards(grpo.rewards);
+  options.statistics = {.on_host = rewards.names(), .on_device = {"loss", "kl", "clipped"}};
+  options.metrics = rewards.fields();
   options.check_prompt = [grpo](const Json& record, int64_t tokens, int64_t seq_len) {
     if (const int64_t needed = tokens + grpo.max_new_tokens - 1; needed > seq_len)
       throw InputError("the prompt and objective.max_new_tokens need a data.seq_len of {}, not {}", needed, seq_len);
-    grpo.reward.check(record);
+    for (const RewardOptions& reward : grpo.rewards) for_reward(reward, [&] { reward.check(record); });
   };
   options.make = [grpo](const ObjectiveParts& parts) { return std::make_unique<Grpo>(grpo, parts); };
   return options;

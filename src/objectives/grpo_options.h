@@ -18,7 +18,7 @@ struct GrpoOptions {
   double clip_high = 0;
   double beta = 0;
   Aggregation aggregation = Aggregation::kTokenMean;
-  RewardOptions reward;
+  std::vector<RewardOptions> rewards;
 };
 
 inline GrpoOptions read_grpo_options(Section& objective) {
@@ -51,7 +51,7 @@ inline GrpoOptions read_grpo_options(Section& objective) {
                        "GRPO: how the tokens' losses are averaged.");
   if (aggregation == "sequence_mean") options.aggregation = GrpoOptions::Aggregation::kSequenceMean;
   if (aggregation == "dr_grpo") options.aggregation = GrpoOptions::Aggregation::kDrGrpo;
-  options.reward = read_reward_options(objective.section("reward"));
+  options.rewards = read_rewards(objective);
   return options;
 }
 

@@ -23,6 +23,13 @@ std::string decode(const Tokenizer& tokenizer, std::span<const int32_t> ids, con
   return tokenizer.decode(kept, SpecialTokens::kKeep);
 }
 
+double within_fp32(double reward) {
+  if (std::abs(reward) > FLT_MAX) throw Error("objective.reward: {} is too large for fp32", reward);
+  return reward;
+}
+
+Json number_or_null(std::optional<double> value) { return value ? Json(*value) : Json(); }
+
 }  // namespace
 
 RolloutGenerator::RolloutGenerator(const GrpoOptions& options, const ObjectiveParts& parts)
@@ -39,7 +46,7 @@ RolloutGenerator::RolloutGenerator(const GrpoOptions& options, const ObjectivePa
 
 void RolloutGenerator::prepare() {
   generator_.prepare();
-  reward_ = options_.reward.start();
+  for (const RewardOptions& reward : options_.rewards) rewards_.push_back(for_reward(reward, reward.start));
 }
 
 std::vector<Rollout> RolloutGenerator::complete(const Batch& prompts, const WeightView& weights,
@@ -76,37 +83,51 @@ std::vector<Rollout> RolloutGenerator::complete_share(const Batch& prompts, cons
     auto completions = generator_.generate(weights, rows, options);
     for (size_t i = 0; i < fresh.size(); ++i) {
       const std::span<const int32_t> ids = fresh[i].completion = std::move(completions[i]);
-      const bool stopped = std::ranges::count(options.stop_tokens, ids.back()) > 0;
-      fresh[i].text = tokenizer.decode(ids.first(ids.size() - (stopped ? 1 : 0)));
+      fresh[i].is_truncated = std::ranges::count(options.stop_tokens, ids.back()) == 0;
+      fresh[i].text = tokenizer.decode(ids.first(ids.size() - (fresh[i].is_truncated ? 0 : 1)));
     }
   }
   return rollouts;
 }
 
-void RolloutGenerator::score(const Batch& prompts, std::vector<Rollout>& rollouts) {
+void RolloutGenerator::score(const Batch& prompts, const Request& request, std::vector<Rollout>& rollouts) {
   std::vector<Attempt> attempts;
   attempts.reserve(rollouts.size());
   for (const Rollout& rollout : rollouts) {
-    attempts.push_back({prompts.record(rollout.sample), rollout.text,
-                        [&](const KeepsToken& keeps) { return decode(recipe_.tokenizer, rollout.completion, keeps); }});
+    attempts.push_back(
+        {.record = prompts.record(rollout.sample),
+         .completion = rollout.text,
+         .decode = [&](const KeepsToken& keeps) { return decode(recipe_.tokenizer, rollout.completion, keeps); },
+         .group = request.first + rollout.sample,
+         .group_size = request.generations,
+         .is_truncated = rollout.is_truncated});
   }
-  const std::vector<double> rewards = reward_->score(attempts);
-  for (size_t i = 0; i < rollouts.size(); ++i) {
-    if (std::abs(rewards[i]) > FLT_MAX) throw Error("objective.reward: {} is too large for fp32", rewards[i]);
-    rollouts[i].reward = rewards[i];
+  for (size_t index = 0; index < rewards_.size(); ++index) {
+    const std::vector<std::optional<double>> scores = rewards_[index]->score(attempts);
+    for (size_t i = 0; i < rollouts.size(); ++i) {
+      rollouts[i].scores.push_back(scores[i]);
+      if (!scores[i]) continue;
+      const double weighted = options_.rewards[index].weight * within_fp32(*scores[i]);
+      rollouts[i].reward = within_fp32(rollouts[i].reward.value_or(0) + weighted);
+    }
   }
 }
 
-void write_rollouts(const fs::path& path, const std::vector<Rollout>& mine, Job& job) {
+void write_rollouts(const fs::path& path, const std::vector<Rollout>& mine, std::span<const RewardOptions> rewards,
+                    Job& job) {
   Json own = Json::array();
   for (const Rollout& rollout : mine) {
     own.push_back({{"sample", rollout.sample},
                    {"generation", rollout.generation},
                    {"text", rollout.text},
-                   {"reward", rollout.reward},
+                   {"truncated", rollout.is_truncated},
+                   {"reward", number_or_null(rollout.reward)},
                    {"advantage", rollout.advantage},
                    {"prompt_ids", rollout.prompt},
                    {"completion_ids", rollout.completion}});
+    for (size_t i = 0; i < rewards.size(); ++i) {
+      if (!rewards[i].name.empty()) own.back()["reward_" + rewards[i].name] = number_or_null(rollout.scores[i]);
+    }
   }
   const std::vector<std::string> shares = job.gather(to_text(own));
   if (job.rank() != 0) return;

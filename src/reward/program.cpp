@@ -15,6 +15,7 @@ namespace {
 
 using namespace std::chrono_literals;
 using Seconds = std::chrono::duration<double>;
+using Scores = std::vector<std::optional<double>>;
 
 constexpr size_t kLongestAnswer = 1 << 20;
 constexpr auto kLongestWait = 100ms;
@@ -24,17 +25,13 @@ std::string request_lines(std::span<const Attempt> attempts) {
   for (const Attempt& attempt : attempts) {
     const std::string raw =
         attempt.with_special_tokens([](std::string_view /*token*/, bool /*is_stop*/) { return true; });
-    lines += fmt::format("{{\"record\":{},\"completion\":{},\"raw_completion\":{}}}\n", attempt.record,
-                         to_text(attempt.completion), to_text(raw));
+    lines +=
+        fmt::format(R"({{"record":{},"completion":{},"raw_completion":{},"truncated":{},"group":{},"group_size":{}}})",
+                    attempt.record, to_text(attempt.completion), to_text(raw), attempt.is_truncated, attempt.group,
+                    attempt.group_size);
+    lines += '\n';
   }
   return lines;
-}
-
-// The parser refuses numbers that are not finite.
-std::optional<double> reward_in(std::string_view line) {
-  const Json answer = json_or_null(line);
-  const Json& reward = answer.contains("reward") ? answer["reward"] : answer;
-  return reward.is_number() ? std::optional(reward.get<double>()) : std::nullopt;
 }
 
 class ProgramReward final : public Reward {
@@ -43,14 +40,14 @@ class ProgramReward final : public Reward {
       : name_(quote(joined(public_words(command), " "))), timeout_(timeout), child_(command) {}
 
   // Writing and reading go on together: with either alone, both pipes would fill.
-  std::vector<double> score(std::span<const Attempt> attempts) override {
+  Scores score(std::span<const Attempt> attempts) override {
     std::string_view nothing;
     child_.exchange(nothing, heard_, 0ms);
     refuse_surplus();
 
     const std::string requests = request_lines(attempts);
     std::string_view unsent = requests;
-    std::vector<double> scores;
+    Scores scores;
     Wait wait("the reward program " + name_);
     for (Seconds silence{}; scores.size() < attempts.size();) {
       wait.go_on();
@@ -83,17 +80,21 @@ class ProgramReward final : public Reward {
     fail(child_.ending(1s).value_or("closed its output") + " before it had answered");
   }
 
-  void take_answers(size_t wanted, std::vector<double>& scores) {
+  // The parser refuses numbers that are not finite.
+  std::optional<double> reward_in(std::string_view line) const {
+    const Json answer = json_or_null(line);
+    const Json& reward = answer.contains("reward") ? answer["reward"] : answer;
+    if (reward.is_number()) return reward.get<double>();
+    if (reward.is_null() && (answer.is_object() || trimmed(line) == "null")) return std::nullopt;
+    fail(fmt::format(
+        R"(answered {}, which is neither a finite number nor null, alone or as {{"reward": ...}}; other output belongs on standard error)",
+        quote(line)));
+  }
+
+  void take_answers(size_t wanted, Scores& scores) {
     std::string_view rest = heard_;
     for (size_t end = 0; scores.size() < wanted && (end = rest.find('\n')) != std::string_view::npos;) {
-      const std::string_view line = rest.substr(0, end);
-      const std::optional<double> reward = reward_in(line);
-      if (!reward) {
-        fail(fmt::format(
-            R"(answered {}, which is neither a finite number nor {{"reward": NUMBER}}; other output belongs on standard error)",
-            quote(line)));
-      }
-      scores.push_back(*reward);
+      scores.push_back(reward_in(rest.substr(0, end)));
       rest.remove_prefix(end + 1);
     }
     heard_.erase(0, heard_.size() - rest.size());

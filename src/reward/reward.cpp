@@ -4,7 +4,9 @@
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
 
+#include <algorithm>
 #include <array>
+#include <cctype>
 #include <cmath>
 #include <new>
 #include <nlohmann/json.hpp>
@@ -23,10 +25,10 @@ class BinaryReward final : public Reward {
  public:
   explicit BinaryReward(Grader is_right) : is_right_(std::move(is_right)) {}
 
-  std::vector<double> score(std::span<const Attempt> attempts) override {
-    std::vector<double> scores;
+  std::vector<std::optional<double>> score(std::span<const Attempt> attempts) override {
+    std::vector<std::optional<double>> scores;
     for (const Attempt& attempt : attempts) {
-      scores.push_back(is_right_(parse_json(attempt.record, "the record"), attempt) ? 1 : 0);
+      scores.emplace_back(is_right_(parse_json(attempt.record, "the record"), attempt) ? 1 : 0);
     }
     return scores;
   }
@@ -164,10 +166,43 @@ constexpr RewardType kRewards[] = {{"exact", read_exact_reward},
                                    {"regex", read_regex_reward},
                                    {"program", read_program_reward}};
 
+// It becomes part of a field's name, in records and in trackers.
+void check_name(const std::string& name, const Section& reward) {
+  const auto is_plain = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_' || c == '-'; };
+  if (!std::ranges::all_of(name, is_plain))
+    reward.refuse("name", fmt::format("{} may have only letters, digits, _ and -", quote(name)));
+  if (name == "std" || name == "polyak" || name.ends_with("_polyak"))
+    reward.refuse("name", fmt::format("reward_{} would mean something else in the records", name));
+}
+
+RewardOptions read_reward(Section& reward, bool is_listed) {
+  const RewardType& type = reward.type(kRewards, "", "How a completion is scored.");
+  RewardOptions options = type.read(reward);
+  const auto name = reward.nullable<std::string>(
+      "name", "Records have this reward's own mean as `reward_NAME`. In a list it is by default the type.");
+  options.name = name.value_or(is_listed && reward.has("type") ? std::string(type.name) : "");
+  check_name(options.name, reward);
+  options.weight = reward.get("weight", 1.0, "The reward's factor in the sum. At 0 it is only recorded.");
+  return options;
+}
+
 }  // namespace
 
-RewardOptions read_reward_options(Section reward) {
-  return reward.type(kRewards, "", "How a completion is scored.").read(reward);
+RewardOptions read_reward_options(Section reward) { return read_reward(reward, /*is_listed=*/false); }
+
+std::vector<RewardOptions> read_rewards(Section& objective) {
+  const Json given = objective.any("reward", "", R"({"type": ["object", "array"], "minItems": 1})",
+                                   "GRPO: a reward, or a list of rewards whose weighted sum counts.");
+  if (!given.is_array()) return {read_reward_options(objective.section("reward"))};
+  if (given.empty()) objective.refuse("reward", "the list is empty");
+  std::vector<RewardOptions> rewards;
+  for (Section& entry : objective.list("reward", "")) {
+    RewardOptions reward = read_reward(entry, /*is_listed=*/true);
+    if (!reward.name.empty() && std::ranges::count(rewards, reward.name, &RewardOptions::name) > 0)
+      entry.refuse("name", fmt::format("two rewards are called {}; give each a name of its own", quote(reward.name)));
+    rewards.push_back(std::move(reward));
+  }
+  return rewards;
 }
 
 }  // namespace trainer

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -20,14 +21,18 @@ struct Attempt {
   std::string record;      // JSON text on one line, which has passed `RewardOptions::check`
   std::string completion;  // any bytes, without special tokens
   std::function<std::string(const KeepsToken&)> decode = {};  // absent if there were none
+  int64_t group = 0;                                          // its prompt's number in the step or the evaluation set
+  int64_t group_size = 1;                                     // that prompt's attempts, which follow one another
+  bool is_truncated = false;
 };
 
 class Reward {
  public:
   virtual ~Reward() = default;
 
-  // A finite number for each attempt. After an Error the reward is of no further use.
-  virtual std::vector<double> score(std::span<const Attempt> attempts) = 0;
+  // For each attempt a finite number, or nothing if the reward does not apply to it. After an Error the reward is of no
+  // further use.
+  virtual std::vector<std::optional<double>> score(std::span<const Attempt> attempts) = 0;
 };
 
 struct RewardOptions {
@@ -35,9 +40,13 @@ struct RewardOptions {
   std::function<void(const Json& record)> check;
   // Only this starts a program, which then runs as long as the result lives. Throws InputError if it cannot.
   std::function<std::unique_ptr<Reward>()> start;
+  std::string name = {};  // empty for a lone reward that was given none
+  double weight = 1;
 };
 
 RewardOptions read_reward_options(Section reward);
+// `objective.reward`, which is one such section or a list of them.
+std::vector<RewardOptions> read_rewards(Section& objective);
 // The keys of the type "program".
 RewardOptions read_program_reward(Section& options);
 

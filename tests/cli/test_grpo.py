@@ -118,6 +118,59 @@ def test_against_pytorch(lab, aggregation, iterations):
     assert {"rollout", "reward", "reference"} < set(first["spans"])
 
 
+# It reads a whole group before it answers. It has nothing to say of the first prompt, nor of any group's last.
+BY_GROUP = """import json, sys
+for line in sys.stdin:
+    group = [json.loads(line)] + [json.loads(next(sys.stdin)) for _ in range(json.loads(line)["group_size"] - 1)]
+    for place, request in enumerate(group):
+        reward = 1000 + place * (request["group"] % 2) + request["truncated"] / 4 * (request["group"] == 3)
+        print(json.dumps(None if request["group"] == 0 or place == 2 else reward))
+"""
+EVERY_OTHER = "import sys, json\nfor x in sys.stdin: print(len(x) % 3 if json.loads(x)['group'] == 3 else 'null')"
+
+
+def test_several_rewards_with_nulls(lab):
+    rewards = [
+        {"type": "program", "command": [sys.executable, "-c", BY_GROUP], "weight": -0.5},
+        {"type": "program", "command": [sys.executable, "-c", EVERY_OTHER], "name": "rare", "weight": 2},
+    ]
+    config = grpo_config(lab, duration=1, objective={"reward": rewards, "iterations": 1}, batch={"mini": 5})
+    config["data"]["eval"] = config["data"]["train"]
+    run = lab.run(config, ranks=lab.at_most(2))
+    (record,), rollouts = run.records("step"), rollouts_of(run, 1)
+
+    def table(key):
+        values = [float("nan") if rollout[key] is None else rollout[key] for rollout in rollouts]
+        return torch.tensor(values, dtype=torch.float64).view(-1, GENERATIONS)
+
+    truncated = [rollout["completion_ids"][-1] != 256 for rollout in rollouts]
+    assert table("reward_program")[3, :2].tolist() == [1000 + truncated[9] / 4, 1001 + truncated[10] / 4]
+    # As in TRL, a null adds nothing, and a completion with nothing else is no part of its group.
+    parts = torch.stack([-0.5 * table("reward_program"), 2 * table("reward_rare")])
+    total = parts.nansum(0).where(~parts.isnan().all(0), float("nan"))
+    centred = total - total.nanmean(1, keepdim=True)
+    deviations = (centred.square().nansum(1, keepdim=True) / (total.isfinite().sum(1, keepdim=True) - 1)).sqrt()
+    torch.testing.assert_close(table("reward"), total, equal_nan=True)
+    torch.testing.assert_close(table("advantage"), (centred / (deviations + 1e-6)).nan_to_num())
+    expected = {name: table(name).nanmean().item() for name in ("reward", "reward_program", "reward_rare")} | {
+        "reward_std": total[total.isfinite()].std().item(),
+        "truncated_share": sum(truncated) / len(truncated),
+        "no_signal_share": 3 / 5,
+    }
+    assert {key: record[key] for key in expected} == pytest.approx(expected, rel=1e-9)
+    assert 0 < record["truncated_share"] < 1 and record["grad_norm"] > 0
+    first = run.records("eval")[0]
+    assert first["reward_program"] == first["reward_program_polyak"] == pytest.approx(1000, abs=0.05)
+
+
+@cpu_only
+def test_a_run_without_signal_says_so_once(lab):
+    objective = {"reward": {"type": "regex", "pattern": "never so long"}, "max_new_tokens": 1}
+    run = lab.run(grpo_config(lab, duration=7, objective=objective, log={"every": 7}), ranks=2)
+    assert run.stderr.count("for 5 steps no two completions") == 1
+    assert [(record["no_signal_share"], record["reward_std"]) for record in run.records("step")] == [(1, 0)]
+
+
 def test_the_same_bits_on_any_layout_and_after_a_restart(lab):
     config = grpo_config(
         lab, precision="auto", objective={"eval_temperature": 1, "top_k": 50, "top_p": 0.9}, batch={"micro": 1}
@@ -160,6 +213,10 @@ def test_a_reward_that_dies_loses_no_step(lab, checkpoint):
             "line 6: the prompt and objective.max_new_tokens need a data.seq_len of 21",
         ),
         ({"objective": {"reward": {"type": "exact"}}}, "answer"),
+        ({"objective": {"reward": [{"type": "exact", "name": "sum"}]}}, "line 1: the reward sum: it has no"),
+        ({"objective": {"reward": [{"type": "exact"}] * 2}}, 'reward[1].name: two rewards are called "exact"'),
+        ({"objective": {"reward": [{"type": "exact", "name": "std"}]}}, "reward_std would mean something else"),
+        ({"objective": {"reward": []}}, "objective.reward: the list is empty"),
         ({"algorithms": [{"type": "label_smoothing"}]}, "label_smoothing"),
     ],
 )

@@ -20,7 +20,7 @@ namespace {
 
 using namespace test;
 
-using Scores = std::vector<double>;
+using Scores = std::vector<std::optional<double>>;
 
 RewardOptions reward_from(const Json& given) {
   ConfigReader reader(given);
@@ -212,15 +212,25 @@ TEST_CASE("a reward program is started once, and gets text as text") {
   auto reward = start_script(
       R"(n=0; while read -r line; do printf '%s\n' "$line" >>"$0"; n=$((n+1)); printf '{"reward": %s.5}\r\n' $n; done)",
       log);
-  CHECK(reward->score(std::vector<Attempt>{{R"({"id": 1})", "\"{}\n%s\xff"}, {"{}", ""}}) == Scores{1.5, 2.5});
+  CHECK(reward->score(std::vector<Attempt>{{R"({"id": 1})", "\"{}\n%s\xff"}, {"{}", "", {}, 7, 4, true}}) ==
+        Scores{1.5, 2.5});
   CHECK(reward->score({}).empty());
   CHECK(reward->score(one_attempt()) == Scores{3.5});
+  const std::string alone = ",\"truncated\":false,\"group\":0,\"group_size\":1}\n";
   const std::string odd = "\"\\\"{}\\n%s\xef\xbf\xbd\"";
-  CHECK(read_file(log) == "{\"record\":{\"id\": 1},\"completion\":" + odd + ",\"raw_completion\":" + odd + "}\n" +
-                              R"({"record":{},"completion":"","raw_completion":""})"
-                              "\n"
-                              R"({"record":{},"completion":"a","raw_completion":"a"})"
-                              "\n");
+  CHECK(read_file(log) ==
+        "{\"record\":{\"id\": 1},\"completion\":" + odd + ",\"raw_completion\":" + odd + alone +
+            R"({"record":{},"completion":"","raw_completion":"","truncated":true,"group":7,"group_size":4})"
+            "\n"
+            R"({"record":{},"completion":"a","raw_completion":"a")" +
+            alone);
+}
+
+TEST_CASE("only null is no reward") {
+  for (const std::string answer : {"null", R"({"reward": null})"})
+    CHECK(start_script(R"(read -r line; echo "$0")", answer)->score(one_attempt()) == Scores{std::nullopt});
+  for (const std::string answer : {"None", "NaN", "{}", "[]", ""})
+    CHECK_THAT(failure_of("read -r line; echo '" + answer + "'", one_attempt()), ContainsSubstring("nor null"));
 }
 
 TEST_CASE("of a command, only the program and its scripts are shown") {
