@@ -73,6 +73,7 @@ if(TRAINER_TESTS)
 endif()
 
 install(TARGETS trainer)
+install(PROGRAMS scripts/track TYPE BIN RENAME trainer-track)
 install(FILES README.md CHANGELOG.md LICENSE TYPE DOC)
 install(DIRECTORY docs TYPE DOC)
 install(DIRECTORY configs DESTINATION ${CMAKE_INSTALL_DATADIR}/trainer)

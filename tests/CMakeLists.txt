@@ -89,7 +89,7 @@ endfunction()
 
 # A file runs on both devices unless it is named here.
 set(without_device bad_input browser configs cpu_precision export hub hugging_face layout_search record_files record_forms remote
-  report saving skips slurm start structure tensorboard tuned_models)
+  report saving skips slurm start structure tensorboard trackers tuned_models)
 set(simulator_only gpu_check gpu_work traffic)
 file(GLOB_RECURSE files CONFIGURE_DEPENDS cli/test_*.py)
 foreach(file ${files})

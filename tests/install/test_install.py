@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pyarrow as pa
@@ -54,6 +55,8 @@ def assert_works(prefix, folder):
     assert (manual / "README.md").is_file() and (manual / "LICENSE").is_file()
     assert set(os.listdir(manual / "docs")) == set(os.listdir(SOURCE / "docs"))
     assert set(os.listdir(configs)) == set(os.listdir(SOURCE / "configs"))
+
+    assert "--to {wandb,mlflow}" in run(sys.executable, prefix / "bin/trainer-track", "--help")
 
     # The loader's cache may know the toolkit here, but not on the next machine.
     folders = [Path(entry) for entry in search_path(binary)]
