@@ -5,6 +5,7 @@
 // All is constexpr so that GPU code can call it.
 #pragma once
 
+#include <bit>
 #include <cfloat>
 #include <limits>
 
@@ -129,6 +130,33 @@ constexpr void apply(const HessianProduct& op, int64_t row, const Lanes& lanes) 
     const float mean = columns.sum([&](int i) { return expf(x[i] - partition) * direction[i]; });
     columns.fill(op.out, row, [&](int i) { return expf(x[i] - partition) * (direction[i] - mean); });
   }
+}
+
+template <class Lanes>
+constexpr void apply(const TokenAccuracy& op, int64_t token, const Lanes& lanes) {
+  const SplitCrossEntropy& split = op.split;
+  const Tensor& logits = split.part.logits;
+  const auto width = static_cast<int>(split.own_vocab());
+  const auto column = static_cast<int>(*row_in<int32_t>(split.part.targets, token) - split.first_id());
+  if (column < 0 || column >= width) return;
+
+  // Each comparison is the one that a NaN fails.
+  const auto count_rivals = [&](const auto& logit) {
+    const float target = logit(column);
+    int rivals = 0;
+    for (int i = lanes.first(); i < column; i += lanes.count()) rivals += logit(i) < target ? 0 : 1;
+    for (int i = column + lanes.first(); i < width; i += lanes.count()) rivals += logit(i) <= target ? 0 : 1;
+    for (int64_t part = 0; part < split.stats.rows; ++part) {
+      if (part == split.index) continue;
+      const float largest = row_in(split.stats, part)[4 * token];
+      rivals += (part < split.index ? largest < target : largest <= target) ? 0 : 1;
+    }
+    return rivals;
+  };
+  const auto in_bf16 = [&](int i) { return std::bit_cast<float>(uint32_t{row_in<uint16_t>(logits, token)[i]} << 16); };
+  const auto in_fp32 = [&](int i) { return row_in(logits, token)[i]; };
+  const int rivals = logits.dtype == DType::kBf16 ? count_rivals(in_bf16) : count_rivals(in_fp32);
+  if (lanes.max(static_cast<float>(rivals)) == 0) lanes.add(op.correct, 1);
 }
 
 // The rest have a token for a row, and a single lane.

@@ -48,6 +48,13 @@ struct LogProbabilities {
   Tensor stats;  // as in SplitCrossEntropy, with all parts
 };
 
+// Adds 1 to an exact sum for each token whose target has the first of the largest logits. Of logits in several parts,
+// the part that has the target adds it.
+struct TokenAccuracy {
+  Tensor correct;
+  SplitCrossEntropy split;  // its logits have the run's type, and are only read. A lone part needs no stats.
+};
+
 // With r = exp(l - old) for a token's log-probability l, and d = reference - l, its loss is
 //   weight * (max(-advantage r, -advantage clamp(r, 1 - clip_low, 1 + clip_high)) + beta (exp(d) - d - 1)).
 // Against overflow, l - old is clamped to +-20, and d to at most 20.
@@ -73,6 +80,7 @@ class Objectives {
   virtual void hessian_product(const HessianProduct& op) = 0;
   virtual void mask_targets(const MaskTargets& op) = 0;
   virtual void log_probabilities(const LogProbabilities& op) = 0;
+  virtual void token_accuracy(const TokenAccuracy& op) = 0;
   virtual void policy_loss(const PolicyLoss& op) = 0;
 };
 

@@ -21,6 +21,7 @@ class CpuObjectives final : public Objectives {
   void hessian_product(const HessianProduct& op) override { for_rows_of(op.out, op); }
   void mask_targets(const MaskTargets& op) override { for_rows_of(op.drawn, op); }
   void log_probabilities(const LogProbabilities& op) override { for_rows_of(op.out, op); }
+  void token_accuracy(const TokenAccuracy& op) override { for_rows_of(op.split.part.logits, op); }
   void policy_loss(const PolicyLoss& op) override { for_rows_of(op.token_weights, op); }
 
  private:

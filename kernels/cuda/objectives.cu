@@ -31,6 +31,9 @@ class CudaObjectives final : public Objectives {
   void hessian_product(const HessianProduct& op) override { launch<kWarp>("hessian_product", op, op.out.rows); }
   void mask_targets(const MaskTargets& op) override { launch<1>("mask_targets", op, op.drawn.rows); }
   void log_probabilities(const LogProbabilities& op) override { launch<1>("log_probabilities", op, op.out.rows); }
+  void token_accuracy(const TokenAccuracy& op) override {
+    launch<kWarp>("token_accuracy", op, op.split.part.logits.rows);
+  }
   void policy_loss(const PolicyLoss& op) override { launch<1>("policy_loss", op, op.token_weights.rows); }
 
  private:

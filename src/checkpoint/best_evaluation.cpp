@@ -9,13 +9,15 @@
 namespace trainer {
 
 double better_direction(std::string_view metric) {
-  return metric.starts_with("accuracy") || metric.starts_with("reward") ? 1 : -1;
+  return metric.starts_with("accuracy") || metric.starts_with("token_accuracy") || metric.starts_with("reward") ? 1
+                                                                                                                : -1;
 }
 
-BestEvaluation::BestEvaluation(const Recipe& recipe) : metric_(recipe.config.objective.metrics.front()) {
+BestEvaluation::BestEvaluation(const Recipe& recipe) {
   const std::vector<EvalSet>& sets = recipe.corpus.eval;
   if (sets.empty()) return;
   set_ = sets.front().name;
+  metric_ = recipe.evaluation_fields(sets.front()).front();
   bool is_wanted = recipe.config.checkpoint.best;
   for (const Json& algorithm : recipe.config.resolved->at("algorithms")) {
     if (algorithm["type"] != "early_stopping") continue;

@@ -39,6 +39,17 @@ CLI::App* add_command(CLI::App& app, const std::string& name, const std::string&
   return command;
 }
 
+CLI::App* add_eval_command(CLI::App& app, Arguments& arguments) {
+  CLI::App* command = add_command(app, "eval", "Score a model: loss and perplexity, or multiple choice", arguments);
+  command->get_option("CONFIG")->description(
+      "A config; a run's folder; or with --data a model, an adapter or OWNER/NAME on the hub");
+  command->add_option("--data", arguments.eval_data, "What to evaluate on, in place of data.eval. Repeatable")
+      ->type_name("PATH")
+      ->allow_extra_args(false);
+  add_device_option(*command, arguments.eval_device);
+  return command;
+}
+
 CLI::App* add_prepare_command(CLI::App& app, PrepareArguments& arguments) {
   CLI::App* command = app.add_subcommand("prepare", "Tokenize text or records once, into an MDS data set");
   command->add_option("INPUT", arguments.inputs, "Files, folders or patterns, read as one source")
@@ -216,7 +227,7 @@ CommandLine parse_command_line(int argc, char** argv) {
       ->type_name("N")
       ->capture_default_str()
       ->check(CLI::Range(int64_t{1}, INT64_MAX).description(""));
-  const CLI::App* eval = add_command(app, "eval", "Evaluate model.from on data.eval", arguments);
+  const CLI::App* eval = add_eval_command(app, arguments);
   PrepareArguments preparing;
   const CLI::App* prepare = add_prepare_command(app, preparing);
   SampleArguments sampling;

@@ -26,6 +26,9 @@ struct Arguments {
 
   int64_t samples = 3;
 
+  std::vector<std::string> eval_data;
+  std::string eval_device;  // empty for the config's
+
   std::optional<int64_t> stop_after;
   std::optional<double> time_limit;  // in seconds
   bool follows_end_of_job = false;   // that limit was not given
@@ -89,6 +92,9 @@ void sample_command(const SampleArguments& arguments);
 void export_command(const ExportArguments& arguments);
 void report_command(const ReportArguments& arguments);
 void schema_command();
+
+// What `trainer eval` was given, as a config: a config file, a run's folder, or a model and --data.
+Config load_eval_config(const Arguments& arguments);
 
 // Each is one rank's part, and returns the exit status.
 int train_command(Config config, const Arguments& arguments, Job& job);

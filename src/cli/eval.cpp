@@ -1,9 +1,31 @@
+#include <nlohmann/json.hpp>
+
 #include "cli/commands.h"
 #include "config/hub_inputs.h"
+#include "config/manifest.h"
 #include "train/evaluation.h"
 #include "train/rank.h"
 
 namespace trainer {
+namespace {
+
+// An adapter stands for its base too. A name on the hub has its commit.
+std::string name_of_model(const Config& config) {
+  const Json& model = config.resolved->at("model");
+  const Json adapter = config.model.has_lora() ? model.at("lora").value("from", Json()) : Json();
+  return adapter.is_string() ? adapter : model.at("from");
+}
+
+// Whoever hands over the config of a finished fine-tuning may well mean its result.
+void note_trained_model(const Config& config, const std::string& scored) {
+  if (!newest_checkpoint(config.output)) return;
+  const fs::path within = fs::weakly_canonical(*config.model.origin()).lexically_relative(fs::canonical(config.output));
+  if (!within.empty() && *within.begin() != "..") return;
+  note(
+      fmt::format("this scores {}; for what the run has trained, use trainer eval {}", scored, config.output.string()));
+}
+
+}  // namespace
 
 int eval_command(Config config, const Arguments& arguments, Job& job) {
   fetch_from_hub(config, Task::kEvaluate, job);
@@ -11,6 +33,9 @@ int eval_command(Config config, const Arguments& arguments, Job& job) {
   return or_fail(job, [&] {
     Engine& engine = rank.build_engine();
     rank.start_afresh();
+    const std::string scored = name_of_model(rank.recipe().config);
+    if (job.rank() == 0 && fs::is_regular_file(arguments.config)) note_trained_model(rank.recipe().config, scored);
+    rank.log().name_model(scored);
     rank.announce(0);
     std::exception_ptr unreadable;
     Watchdog watchdog(job, rank.device().kind);

@@ -41,9 +41,8 @@ void announce_experiments(int rank) {
 // Reads the config, and from then on heeds the time limit and the STOP file.
 Config read_config_and_limits(const Invocation& invocation) {
   const Arguments& arguments = invocation.arguments;
-  const StartMode mode = invocation.command == Invocation::Command::kEval ? StartMode::kNoTraining
-                         : arguments.overwrite                            ? StartMode::kOverwrite
-                                                                          : StartMode::kResume;
+  if (invocation.command == Invocation::Command::kEval) return load_eval_config(arguments);
+  const StartMode mode = arguments.overwrite ? StartMode::kOverwrite : StartMode::kResume;
   Config config = load_config(arguments.config, arguments.overrides, kPlugIns, mode);
   if (invocation.command != Invocation::Command::kTrain) return config;
   heed_stop_requests(arguments.time_limit, arguments.time_limit_status, config.output);

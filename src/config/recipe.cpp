@@ -14,6 +14,7 @@
 #include "data/formats/source_files.h"
 #include "data/listing.h"
 #include "data/prompts.h"
+#include "data/questions.h"
 #include "data/sampling/token_counter.h"
 #include "data/tabular/examples.h"
 #include "model/families/families.h"
@@ -90,7 +91,8 @@ void note_other_templates(Recipe& recipe, const std::vector<PreparedSettings>& p
 Tokenizer load_tokenizer(const Config& config, const CorpusFiles& files, TokenizerOptions options) {
   // Masks go by the end token.
   const bool masks = config.data.documents == Documents::kMasked;
-  const Content content = config.preview || masks ? std::max(files.content(), Content::kText) : files.content();
+  const bool needs_text = config.preview || masks || !config.data.questions.empty();
+  const Content content = needs_text ? std::max(files.content(), Content::kText) : files.content();
   if (options.source != "auto" || config.model.from) return {options, config.model.tokenizer_folder(), content};
   for (const PreparedSet& set : files.prepared()) {
     if (is_url(set.name)) continue;
@@ -98,8 +100,10 @@ Tokenizer load_tokenizer(const Config& config, const CorpusFiles& files, Tokeniz
     return {options, std::nullopt, content};
   }
   if (content != files.content()) {
-    throw InputError("{}: the data is token ids, so data.tokenizer must name their tokenizer",
-                     masks ? "data.documents" : "eval.prompt");
+    throw InputError("{}: the data is token ids, so data.tokenizer must name their tokenizer", masks ? "data.documents"
+                                                                                               : config.preview
+                                                                                                   ? "eval.prompt"
+                                                                                                   : "data.eval");
   }
   return {options, std::nullopt, content};
 }
@@ -159,7 +163,13 @@ int64_t fitting_seq_len(const Recipe& recipe, const CorpusFiles& files) {
   const TransformerSpec model = describe_transformer(
       options, {1, recipe.tokenizer.vocab(), std::nullopt, recipe.tokenizer.vocab_for_added_tokens()});
   const int64_t context = options.from || options.context ? model.context : static_cast<int64_t>(kSize.high);
-  return std::min(files.longest_row(recipe.tokenizer, model.vocab), context);
+  constexpr int64_t kLongestWindow = 2048;
+  const bool trains = recipe.task == Task::kTrain;
+  int64_t longest = files.longest_row(recipe.tokenizer, model.vocab, trains ? 0 : std::min(kLongestWindow, context));
+  // Or what is evaluated on would decide how the training rows are packed.
+  if (!trains || !recipe.config.data.pack)
+    longest = std::max(longest, longest_question(recipe.config.data, recipe.tokenizer));
+  return std::min(longest, context);
 }
 
 Corpus open_tokens(Recipe& recipe) {
@@ -281,12 +291,11 @@ void check_preview(const Recipe& recipe) {
 Recipe::Recipe(Config given, Task task) : config(std::move(given)), task(task) {
   const DataOptions& data = config.data;
   if (task == Task::kEvaluate && !config.model.from) {
-    throw InputError(
-        "model.from is missing. It names the model to evaluate; for this run's own, set the whole section: model={}",
-        to_text({{"from", (config.output / "latest").string()}}));
+    throw InputError("model.from is missing. It names the model to evaluate; for this run's own, use trainer eval {}",
+                     config.output.string());
   }
   if (task == Task::kEvaluate && data.eval.empty() && data.held_out == 0) {
-    throw InputError("data.eval is missing. It names the data to evaluate on.");
+    throw InputError("data.eval is missing. It names the data to evaluate on, as --data PATH does.");
   }
   if (task == Task::kTrain) {
     refuse_output_in_data(config.output, "data.train", data.train);
@@ -297,10 +306,13 @@ Recipe::Recipe(Config given, Task task) : config(std::move(given)), task(task) {
     notes.push_back(
         fmt::format("model.from: {} is gone, so {} stands in for it", lost->string(), config.model.from->string()));
   model.mlp = config.model.mlp;
+  if (!model.mlp) set_questions_apart(config.data);
   const SampleKind kind = config.sample_kind();
   corpus = kind == SampleKind::kExamples  ? open_examples(*this)
            : kind == SampleKind::kPrompts ? open_prompts(*this)
                                           : open_tokens(*this);
+  if (!data.questions.empty())
+    add_question_sets(data, tokenizer, {data.seq_len, model.transformer->vocab, notes}, config.eval_samples, corpus);
   if (config.model.adapter) choose_adapter(*this);
   if (config.model.from) add_notes_on_base(*this);
   if (config.preview) at_place("eval.prompt", [&] { check_preview(*this); });
@@ -327,6 +339,12 @@ void Recipe::follow(std::vector<Batching> history, int64_t steps_done) {
                               [&](const Length& length) { return steps.updates_in(steps.steps_in(length)); },
                               [&](const Length& length) { return steps.updates_spanned(length); }});
   schedule(0);  // a rule's length may be refused
+}
+
+std::vector<std::string> Recipe::evaluation_fields(const EvalSet& set) const {
+  ObjectiveOptions of_set = config.objective;
+  if (set.questions) of_set.metrics.assign(Questions::kMetrics.begin(), Questions::kMetrics.end());
+  return of_set.evaluation_fields(config.polyak.has_value());
 }
 
 std::optional<Shuffle> Recipe::shuffle() const {

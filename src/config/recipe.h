@@ -30,6 +30,9 @@ struct Recipe {
   // What a checkpoint's config.json holds.
   std::string config_json() const;
 
+  // The figures in a set's `eval` records. The first says which evaluation is the best.
+  std::vector<std::string> evaluation_fields(const EvalSet& set) const;
+
   std::optional<Shuffle> shuffle() const;
   // The schedule's rate at the last update of so many steps.
   double last_lr(int64_t steps) const { return schedule(timeline->updates_in(steps) - 1); }

@@ -127,14 +127,14 @@ std::vector<PreparedSet> CorpusFiles::prepared() const {
   return sets;
 }
 
-int64_t CorpusFiles::longest_row(const Tokenizer& tokenizer, int64_t vocab) const {
+int64_t CorpusFiles::longest_row(const Tokenizer& tokenizer, int64_t vocab, int64_t window) const {
   const TokenCache cache{options_.cache / "tokens", tokenizer};
   int64_t longest = 1;
   for (const auto& [key, sources] : {std::pair{"data.train", &train_}, {"data.eval", &eval_}}) {
     // Or what is evaluated on would decide how the training rows are packed.
     if (options_.pack && for_training_ && sources == &eval_) break;
     for (const SourceFiles& files : *sources)
-      longest = std::max(longest, at_place(key, [&] { return files.longest_row(cache, vocab); }));
+      longest = std::max(longest, at_place(key, [&] { return files.longest_row(cache, vocab, window); }));
   }
   return longest;
 }

@@ -21,9 +21,12 @@ struct CorpusListing {
   std::vector<Listing> eval;
 };
 
+class Questions;
+
 struct EvalSet {
   std::string name;  // empty for the set of all entries without one
   Mixture samples = {};
+  std::shared_ptr<const Questions> questions = {};  // the same samples, if they are multiple choice
 };
 
 struct Corpus {
@@ -53,7 +56,7 @@ class CorpusFiles {
   Content content() const;
   std::vector<PreparedSet> prepared() const;
   // Among all sources. See SourceFiles::longest_row.
-  int64_t longest_row(const Tokenizer& tokenizer, int64_t vocab) const;
+  int64_t longest_row(const Tokenizer& tokenizer, int64_t vocab, int64_t window = 0) const;
   Corpus open(const Tokenizer& tokenizer, const ReadContext& context, std::optional<int64_t> eval_limit) const;
 
  private:

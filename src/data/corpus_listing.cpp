@@ -78,9 +78,11 @@ CorpusListing::CorpusListing(const DataOptions& options, bool for_training, cons
     for (const auto& entry : options.train) train.push_back(at_place("data.train", [&] { return list(entry); }));
   }
   for (const auto& entry : options.eval) eval.push_back(at_place("data.eval", [&] { return list(entry); }));
-  const Places evaluated = eval.empty() ? Places() : places_to_leave_out(train, eval);
+  Places evaluated = eval.empty() ? Places() : places_to_leave_out(train, eval);
+  for (const auto& entry : options.questions) evaluated.merge(places_of(std::vector{list(entry)}));
   for (size_t i = 0; i < train.size(); ++i) {
-    const std::vector<std::string> taken = eval.empty() ? std::vector<std::string>() : leave_out(evaluated, train[i]);
+    const std::vector<std::string> taken =
+        evaluated.empty() ? std::vector<std::string>() : leave_out(evaluated, train[i]);
     const std::string name = without_secrets(options.train[i].path);
     at_place("data.train", [&] { check_splits(name, train[i], notes); });
     if (taken.empty()) continue;

@@ -41,7 +41,8 @@ struct DataOptions {
 
   std::vector<Entry> train;
   std::vector<Entry> eval;
-  double held_out = 0;  // the fraction of each training source that is evaluated on instead
+  std::vector<Entry> questions;  // the entries that `set_questions_apart` has taken out of `eval`
+  double held_out = 0;           // the fraction of each training source that is evaluated on instead
   EvalSplit eval_split = EvalSplit::kAuto;
   uint64_t seed = 0;    // the run's, which chooses the rows that are held out
   int64_t seq_len = 0;  // 0 until the rows have given it, if the config does not

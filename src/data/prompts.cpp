@@ -3,13 +3,11 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
-#include "base/json_tree.h"
 #include "base/progress.h"
 #include "base/text.h"
 #include "data/formats/conversation_fields.h"
 #include "data/formats/record_reader.h"
 #include "data/formats/saved_dataset.h"
-#include "data/formats/text_reader.h"
 #include "storage/numbers.h"
 
 namespace trainer {
@@ -38,20 +36,6 @@ class Prompts final : public Source {
   Hasher ids_;
   bool adds_turns_ = false;
 };
-
-Json parse_record(std::string_view line) {
-  // The parser would take a zero byte for the end of the line, and so lose whatever follows it.
-  if (line.find('\0') != std::string_view::npos) throw InputError("it holds a zero byte; {}", kEncodingAdvice);
-  if (!line.starts_with('{')) throw InputError("each line must be one JSON object, {{...}}");
-  try {
-    // The text goes to other programs as it is, so it may not have the comments that `parse_json` allows.
-    return json_tree(line);
-  } catch (const Json::parse_error& error) {
-    throw InputError("broken JSON: {}", why_not_json(line, error.byte, error));
-  } catch (const Json::exception& error) {
-    throw InputError("broken JSON: {}", plain_reason(error));
-  }
-}
 
 // The fields stay under the file's names too, for the reward.
 Json with_our_names(const Json& given, const FieldNames& fields) {

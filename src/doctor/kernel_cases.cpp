@@ -458,6 +458,13 @@ void log_probabilities(Trial& t) {
   t->objectives().log_probabilities({t.output_f32(kTokens), take_stats(t, {}).stats});
 }
 
+void token_accuracy(Trial& t) {
+  // Among so few logits, the largest is often the target's.
+  const CrossEntropy op{
+      .loss = {}, .logits = t.random(kTokens, 8), .targets = t.indices(std::vector<int32_t>(kTokens, 1)), .vocab = 3};
+  t->objectives().token_accuracy({t.output_sum(), {.part = op, .stats = {}}});
+}
+
 void policy_loss(Trial& t) {
   t->objectives().policy_loss({.token_weights = t.output_f32(kTokens),
                                .stats = take_stats(t, {}).stats,
@@ -562,6 +569,7 @@ constexpr KernelCase kCases[] = {CASE(embed),
                                  CASE(hessian_product),
                                  CASE(mask_targets),
                                  CASE(log_probabilities),
+                                 CASE(token_accuracy),
                                  CASE(policy_loss),
                                  {"fp8", fp8, /*needs_fp8=*/true}};
 

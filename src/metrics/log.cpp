@@ -113,6 +113,7 @@ void Log::step(const Clock& clock, const Totals& totals, const StepFacts& facts)
 
 void Log::eval(int64_t step, const Evaluation& evaluation) {
   Json fields = {{"event", "eval"}, {"step", step}};
+  if (!model_.empty()) fields["model"] = model_;
   if (!evaluation.name.empty()) fields["name"] = evaluation.name;
   add_metrics(evaluation.metrics, fields);
   fields["samples"] = evaluation.counts.samples;

@@ -91,6 +91,8 @@ class Log {
   void step(const Clock& clock, const Totals& totals, const StepFacts& facts);
   // For the `end` record of a failure, since not every step has a record.
   void reach(int64_t step) { last_step_ = step; }
+  // For `trainer eval`: its `eval` records then say what was scored.
+  void name_model(const std::string& model) { model_ = model; }
   void eval(int64_t step, const Evaluation& evaluation);
   void sample(int64_t step, const std::string& prompt, const std::string& text);
   void checkpoint(int64_t step, const fs::path& path);
@@ -106,6 +108,7 @@ class Log {
   void write(const Json& record);
 
   Settings settings_;
+  std::string model_;
   Table table_;
   Console console_;
   std::optional<History> history_;

@@ -11,6 +11,8 @@
 
 namespace trainer {
 
+struct SharedPrefixes;
+
 // Views of one micro-batch on the device: of tokens, or else of examples.
 struct MicroBatch {
   Tensor ids = {};      // this and the next two are int32
@@ -23,7 +25,8 @@ struct MicroBatch {
   // The head runs only on the tokens that have a target. Where all do, these three are absent.
   Tensor picked = {};  // their indices
   Tensor picked_places = {};
-  Tensor picked_as = {};  // for each token, its index in `picked`, or -1
+  Tensor picked_as = {};                   // for each token, its index in `picked`, or -1
+  const SharedPrefixes* shared = nullptr;  // only for `evaluate`. With it, `rows` has no starts.
 
   Tensor features = {};  // padded to MlpSpec::kWidthMultiple
   Tensor answers = {};

@@ -123,7 +123,8 @@ PassContext Transformer::context_of(const Pass& pass, const MicroBatch& batch, b
           .fp8 = as_training ? fp8_.get() : nullptr,
           .adapters = adapters,
           .angles = angles_,
-          .positions = capacity_.positions};
+          .positions = capacity_.positions,
+          .shared = batch.shared};
 }
 
 UnitId Transformer::unit_after(size_t layer) const {

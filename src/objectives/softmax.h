@@ -41,6 +41,11 @@ class Softmax {
     backend_.split_cross_entropy(op);
   }
 
+  // Directly after `cross_entropy` without a gradient: adds the targets that have the largest logit to an exact sum.
+  void count_correct(const Outputs& logits, const Tensor& correct) const {
+    backend_.objectives().token_accuracy({correct, operation(logits, 1)});
+  }
+
   // For a loss that is a function of each target's log-probability, with the logits times `logit_scale`. The first
   // gives what LogProbabilities and PolicyLoss read, until the next call. The second then overwrites the logits with
   // their gradient, given how much each target's cross-entropy counts.

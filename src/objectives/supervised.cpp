@@ -1,8 +1,18 @@
 // Learning from the targets or answers that the data has.
+#include <cmath>
+
 #include "objectives/softmax.h"
 
 namespace trainer {
 namespace {
+
+constexpr std::string_view kPerplexity = "perplexity";
+
+// Absent where it overflows, since a finite loss is no failure.
+std::optional<double> perplexity(const Totals& totals, const std::string& field) {
+  const double value = std::exp(totals.per_target("loss" + field.substr(kPerplexity.size())).value_or(NAN));
+  return std::isfinite(value) ? std::optional(value) : std::nullopt;
+}
 
 class Supervised final : public Objective {
  public:
@@ -43,22 +53,26 @@ class Supervised final : public Objective {
     return std::move(next_);
   }
 
-  Metrics step_metrics(const Totals& totals) const override { return evaluation_metrics(totals, measured_polyak_); }
+  Metrics step_metrics(const Totals& totals) const override {
+    Metrics metrics = evaluation_metrics(totals, measured_polyak_);
+    if (softmax_) std::erase_if(metrics, [](const Metric& metric) { return !metric.name.starts_with("loss"); });
+    return metrics;
+  }
 
   int64_t evaluation_chunk() const override { return chunk_; }
   bool evaluates(int64_t sample) const override { return eval_feed_->takes(sample); }
 
   Counts evaluate(const Batch& chunk, int64_t /*first*/, const WeightView* average) override {
     const LocalBatch local = eval_feed_->send(chunk);
-    local.evaluate(model_.passes(), with_loss({model_.weights()}, ""));
-    if (average != nullptr) local.evaluate(model_.passes(), with_loss({*average}, "_polyak"));
+    local.evaluate(model_.passes(), for_evaluation(model_.weights(), ""));
+    if (average != nullptr) local.evaluate(model_.passes(), for_evaluation(*average, "_polyak"));
     return local.counts;
   }
 
   Metrics evaluation_metrics(const Totals& totals, bool with_polyak) const override {
     Metrics metrics;
     for (const std::string& name : config_.objective.evaluation_fields(with_polyak))
-      metrics.push_back({name, totals.per_target(name)});
+      metrics.push_back({name, name.starts_with(kPerplexity) ? perplexity(totals, name) : totals.per_target(name)});
     return metrics;
   }
 
@@ -69,7 +83,18 @@ class Supervised final : public Objective {
     pass.criterion = std::bind_front(&Supervised::take_loss, this);
     pass.loss.likelihood = config_.objective.likelihood;
     pass.loss.sum = statistics_[metrics[0] + suffix];
-    if (metrics.size() > 1) pass.loss.score = statistics_[metrics[1] + suffix];
+    if (!softmax_) pass.loss.score = statistics_[metrics[1] + suffix];
+    return pass;
+  }
+
+  Pass for_evaluation(const WeightView& weights, const std::string& suffix) const {
+    Pass pass = with_loss({weights}, suffix.c_str());
+    if (!softmax_) return pass;
+    pass.criterion = [this, correct = statistics_["token_accuracy" + suffix]](const Outputs& logits,
+                                                                              const LossSettings& settings) {
+      softmax_->cross_entropy(logits, settings);
+      softmax_->count_correct(logits, correct);
+    };
     return pass;
   }
 
@@ -105,7 +130,9 @@ ObjectiveOptions supervised(Likelihood likelihood, bool for_mlp) {
   options.likelihood = likelihood;
   options.metrics = {"loss"};
   if (for_mlp) options.metrics.emplace_back(likelihood == Likelihood::kSoftmax ? "accuracy" : "mse");
+  if (!for_mlp) options.metrics.emplace_back("token_accuracy");
   options.statistics.on_device = options.evaluation_fields(/*with_polyak=*/true);
+  if (!for_mlp) options.metrics.emplace(options.metrics.begin() + 1, kPerplexity);
   options.make = [](const ObjectiveParts& parts) { return std::make_unique<Supervised>(parts); };
   return options;
 }

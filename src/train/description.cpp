@@ -84,7 +84,8 @@ std::string describe_split(const Mesh& mesh) {
 
 std::string describe_samples(const Recipe& recipe) {
   std::string text = fmt::format("data    {}\n", printable(describe_data(recipe)));
-  if (recipe.config.sample_kind() != SampleKind::kTokens) return text;
+  const bool has_only_questions = recipe.corpus.train.size() == 0 && recipe.corpus.eval.front().questions;
+  if (recipe.config.sample_kind() != SampleKind::kTokens || has_only_questions) return text;
   return text + fmt::format("form    {}; {}; {:.3g}% of the tokens are targets\n",
                             printable(recipe.corpus.survey.describe_forms()), printable(describe_template(recipe)),
                             100 * recipe.corpus.target_share);

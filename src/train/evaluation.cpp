@@ -15,6 +15,8 @@ Evaluator::Evaluator(Objective& objective, const ObjectiveParts& parts)
       model_(parts.model),
       objective_(objective),
       statistics_(parts.statistics) {
+  if (std::ranges::any_of(recipe_.corpus.eval, [](const EvalSet& set) { return set.questions != nullptr; }))
+    multiple_choice_.emplace(parts);
   if (!recipe_.config.preview) return;
   const Generator::Capacity capacity{parts.layout.dtype, 1, recipe_.config.data.seq_len, /*shares_scratch=*/true,
                                      parts.layout.mesh.data_parallel};
@@ -77,10 +79,14 @@ Evaluations Evaluator::evaluate(const State* average, Watchdog& watchdog, std::e
   const WeightView averaged = has_average ? model_.view_of(*average) : WeightView{};
   Evaluations results;
   for (const EvalSet& set : recipe_.corpus.eval) {
-    const Totals totals = evaluate_set(set.samples, has_average ? &averaged : nullptr, watchdog, unreadable);
+    const WeightView* also = has_average ? &averaged : nullptr;
+    const Totals totals = set.questions ? multiple_choice_->evaluate(*set.questions, also, watchdog)
+                                        : evaluate_set(set.samples, also, watchdog, unreadable);
     if (totals.counts().samples < set.samples.size() || totals.votes().unreadable > 0)
       return {.cut_short = agreed_ending(totals.votes())};
-    results.sets.push_back({set.name, totals.counts(), objective_.evaluation_metrics(totals, has_average)});
+    results.sets.push_back({set.name, totals.counts(),
+                            set.questions ? MultipleChoice::metrics(totals, has_average)
+                                          : objective_.evaluation_metrics(totals, has_average)});
   }
   if (previewer_ && rank_ == 0) results.preview = preview();
   if (previewer_) previewer_->wait_for_replicas(model_.weights());

@@ -6,6 +6,7 @@
 #include "generate/generator.h"
 #include "metrics/log.h"
 #include "objectives/objective.h"
+#include "train/multiple_choice.h"
 #include "train/stopping.h"
 
 namespace trainer {
@@ -40,6 +41,7 @@ class Evaluator {
   ModelInstance& model_;
   Objective& objective_;
   Statistics& statistics_;
+  std::optional<MultipleChoice> multiple_choice_;
   std::optional<Generator> previewer_;
 };
 

@@ -27,7 +27,8 @@ def test_help_version_and_slips():
         (("a.json", "--time-limit", "soon"), "--time-limit"),
         (("plan", "a.json", "--frobnicate"), "--frobnicate"),
         (("a.json", "--nprocs", "2"), "unexpected --nprocs; did you mean --nproc?"),
-        (("eval", "/"), "is a folder; this command takes a config"),
+        (("plan", "/"), "is a folder; this command takes a config"),
+        (("eval", "/"), "has neither a config.json nor a checkpoint"),
         (("/dev/null",), "is no config"),
         (("sample", TRAINER, "--prompt", "a"), "name the model's folder"),
     ]:

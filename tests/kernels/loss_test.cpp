@@ -117,6 +117,37 @@ TEST_CASE("cross-entropy of a vocabulary in parts", "[loss]") {
   });
 }
 
+TEST_CASE("a target is right if it has the first of the largest logits", "[loss]") {
+  constexpr int64_t kVocab = 150, kPadded = 192;
+  // A token's target, and the logits that are larger than the rest. Those beyond the vocabulary do not count.
+  struct Token {
+    int32_t target;
+    std::set<int64_t> largest;
+    bool is_right;
+  };
+  const std::vector<Token> tokens = {{0, {0}, true},        {149, {149, 150}, true}, {70, {70, 71, 140}, true},
+                                     {70, {69, 70}, false}, {70, {3, 70}, false},    {70, {71}, false},
+                                     {70, {140}, false},    {5, {}, false},          {kNoTarget, {0}, false}};
+  const int64_t parts = GENERATE(1, 3), columns = kPadded / parts;
+  on_device([&](Rig& rig) {
+    rig.reserve({.tokens = 1, .vocab = columns});
+    for (const Token& token : tokens) {
+      const Tensor correct = rig.exact_sum(), stats = rig.output(parts, 4, DType::kF32);
+      std::vector<SplitCrossEntropy> splits;
+      for (int64_t index = 0; index < parts; ++index) {
+        const Matrix logits = tabulate(1, columns, [&](int64_t, int64_t column) {
+          return token.largest.contains(index * columns + column) ? -1.0 : -2.0;
+        });
+        const CrossEntropy part{{}, rig.input(logits), rig.input(Indices{token.target}), kVocab};
+        rig->softmax_stats(splits.emplace_back(SplitCrossEntropy{part, index, stats}));
+      }
+      for (const SplitCrossEntropy& split : splits) rig->objectives().token_accuracy({correct, split});
+      CAPTURE(parts, token.target, token.largest);
+      CHECK(rig.read_sum(correct) == (token.is_right ? 1 : 0));
+    }
+  });
+}
+
 TEST_CASE("a loss that is not finite has a gradient that is not finite", "[loss]") {
   struct Case {
     int64_t column;

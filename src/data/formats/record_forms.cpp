@@ -18,6 +18,8 @@ constexpr size_t kMostListed = 20;
 // These belong to no form: the first two are a message's, and the last refuses a record.
 constexpr std::string_view kFieldsOfAnyForm[] = {"role", "content", "label"};
 
+constexpr std::string_view kFieldsOfQuestions[] = {"query", "choices", "gold"};
+
 // The likeliest first.
 constexpr std::string_view kPromptNames[] = {"prompt", "question", "instruction", "query",   "problem",  "input",
                                              "inputs", "user",     "human",       "article", "document", "dialogue"};
@@ -181,6 +183,11 @@ void refuse_form(const Json& record, const FieldNames& fields, std::optional<Con
                      quote(fields.theirs(content == Content::kText ? "text" : "input_ids")),
                      content == Content::kText ? " string" : "", listed);
   }
+  if (std::ranges::all_of(kFieldsOfQuestions,
+                          [&](std::string_view field) { return record.contains(fields.theirs(field)); }))
+    throw InputError(
+        "it is a multiple-choice question, and those can only be evaluated, in an entry of data.eval that has nothing "
+        "else");
   std::vector<std::string> guesses = guesses_for(record);
   const std::string advice = guesses.empty() ? "" : ". Perhaps set data.fields to " + joined(guesses, " or ");
   if (fields.renamed().empty()) {
@@ -206,6 +213,7 @@ const std::vector<std::string>& known_fields() {
       add(form.takes);
     }
     add(kFieldsOfAnyForm);
+    add(kFieldsOfQuestions);
     return all;
   }();
   return names;

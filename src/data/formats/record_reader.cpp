@@ -98,6 +98,20 @@ std::unique_ptr<RecordReader> open_records(const fs::path& path, const FileOptio
   return format == RecordFormat::kCsv ? open_csv_records(path, options) : open_json_records(path, options.encoding);
 }
 
+Json parse_record(std::string_view line) {
+  // The parser would take a zero byte for the end of the line, and so lose whatever follows it.
+  if (line.find('\0') != std::string_view::npos) throw InputError("it holds a zero byte; {}", kEncodingAdvice);
+  if (!line.starts_with('{')) throw InputError("each line must be one JSON object, {{...}}");
+  try {
+    // The text goes to other programs as it is, so it may not have the comments that `parse_json` allows.
+    return json_tree(line);
+  } catch (const Json::parse_error& error) {
+    throw InputError("broken JSON: {}", why_not_json(line, error.byte, error));
+  } catch (const Json::exception& error) {
+    throw InputError("broken JSON: {}", plain_reason(error));
+  }
+}
+
 void refuse_record(const std::string& file, const RecordText& record, const InputError& error) {
   if (!record.empty_cell.empty()) {
     throw InputError("{}: line {}, whose {} is empty: {}", file, record.line, quote(record.empty_cell), error.what());

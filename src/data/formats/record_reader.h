@@ -43,6 +43,9 @@ std::optional<RecordFormat> text_format_of(const fs::path& path, std::string_vie
 // A file that shows no other format is read as JSONL.
 std::unique_ptr<RecordReader> open_records(const fs::path& path, const FileOptions& options);
 
+// A record's text, without space around it, as a tree. Throws InputError without a place.
+Json parse_record(std::string_view line);
+
 // Throws the error again, with the file and the record's place in it.
 [[noreturn]] void refuse_record(const std::string& file, const RecordText& record, const InputError& error);
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/text.h"
 #include "base/url.h"
@@ -186,14 +187,16 @@ std::vector<std::shared_ptr<const TokenSource>> SourceFiles::open_files(const To
   return sources;
 }
 
-int64_t SourceFiles::longest_row(const TokenCache& cache, int64_t vocab) const {
+int64_t SourceFiles::longest_row(const TokenCache& cache, int64_t vocab, int64_t window) const {
   constexpr const char* kIsStream = "data.seq_len is missing. {} is a stream of tokens, which it cuts into samples";
-  if (!text_.empty() && text_.front().is_stream) throw InputError(kIsStream, name_);
+  if (window == 0 && !text_.empty() && text_.front().is_stream) throw InputError(kIsStream, name_);
   std::vector<std::string> told_when_opened;
   int64_t longest = 0;
   for (const auto& source : open_files(cache, {.seq_len = 1, .vocab = vocab, .notes = told_when_opened})) {
-    if (source->is_stream()) throw InputError(kIsStream, name_);
-    const std::optional<int64_t> length = trainer::longest_row(*source);
+    if (window == 0 && source->is_stream()) throw InputError(kIsStream, name_);
+    const int64_t tokens = std::max<int64_t>(1, source->size());  // of a stream, at this `seq_len`
+    const std::optional<int64_t> length =
+        source->is_stream() ? tokens / ceil_div(tokens, window) : trainer::longest_row(*source);
     if (!length)
       throw InputError("data.seq_len is missing. {} is remote or compressed, so its rows are not measured", name_);
     longest = std::max(longest, *length);

@@ -9,6 +9,7 @@
 #include "model/layers/context.h"
 #include "model/layers/linear.h"
 #include "model/layers/norm_across_heads.h"
+#include "model/layers/shared_prefixes.h"
 #include "model/transformer_spec.h"
 
 namespace trainer {
@@ -105,7 +106,7 @@ class AttentionLayer {
     qkv_.forward(pass, weights, pass.used(a.qkv), x, a.low_qkv);
     if (across_heads_) across_heads_->forward(pass, weights, a.across_heads, pass.used(a.qkv));
     if (block_.rope && pass.cache == nullptr) pass.backend.rope(rope(pass, weights, a));
-    pass.cache != nullptr ? attend_through_cache(pass, weights, a) : pass.backend.attention(attention(pass, a));
+    pass.cache != nullptr ? attend_through_cache(pass, weights, a) : attend(pass, attention(pass, a));
     out_.forward(pass, weights, end.out, pass.used(a.attended), a.low_out, end.residual);
   }
 

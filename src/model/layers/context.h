@@ -8,6 +8,7 @@
 namespace trainer {
 
 class Fp8Operands;
+struct SharedPrefixes;
 
 // What the backward pass makes again, rather than keep it from the forward pass. It changes no number.
 enum class Recompute : uint8_t { kNone, kActivations, kBlocks };
@@ -78,6 +79,7 @@ struct PassContext {
   AdapterWork adapters = {};
   std::span<const Tensor> angles = {};  // for each of the model's ropes; see Rope
   int64_t positions = 0;                // the most that a row of any pass has
+  const SharedPrefixes* shared = nullptr;
 
   int64_t tokens() const { return ids.rows; }
   // Activations have room for the largest pass. These give the rows that this one uses.

@@ -34,11 +34,11 @@ class EarlyStopping final : public Algorithm {
     require(std::ranges::count(recipe.corpus.eval, set_, &EvalSet::name) > 0, "early_stopping",
             set_.empty() ? "a set in data.eval that has no name, or else the name of one"
                          : "a set in data.eval with that name");
-    const std::vector<std::string> known = recipe.config.objective.evaluation_fields(recipe.config.polyak.has_value());
+    const EvalSet& set = *std::ranges::find(recipe.corpus.eval, set_, &EvalSet::name);
+    const std::vector<std::string> known = recipe.evaluation_fields(set);
     require(std::ranges::count(known, metric_) > 0, "early_stopping", "a metric that this run has: " + joined(known));
     // After a change of metric or of samples, the old best means nothing.
-    const Mixture& samples = std::ranges::find(recipe.corpus.eval, set_, &EvalSet::name)->samples;
-    prefix_ = fmt::format("early_stopping.{}.{}.", metric_, samples.fingerprint());
+    prefix_ = fmt::format("early_stopping.{}.{}.", metric_, set.samples.fingerprint());
   }
 
   void after_evaluation(const Moment& now, std::span<const Evaluation> sets, Notebook& notebook) const override {
