@@ -9,6 +9,7 @@
 #include <hwy/foreach_target.h>
 
 #include "kernels/cpu/curves.h"
+#include "kernels/cpu/experts/experts.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/reduction.h"
 #include "kernels/cpu/simd.h"
@@ -92,6 +93,36 @@ void activate_backward(const Team& team, const ActivateBackward& op) {
   });
 }
 
+void weighted_swiglu(const Team& team, const WeightedSwiGlu& op) {
+  const int64_t width = op.out.cols;
+  team.for_rows(op.out.rows, width, [&](int64_t choice) HWY_ATTR {
+    const int32_t row = op.routing.rows.data<int32_t>()[choice];
+    const Floats weight = splat(op.routing.weights.data<float>()[choice]);
+    float* out = row_of(op.out, row);
+    const float* x = row_of(op.x, row);
+    for_vectors(width, [&](auto at) HWY_ATTR { at.set(out, weight * silu(at.get(x)).value * at.get(x + width)); });
+  });
+}
+
+void weighted_swiglu_backward(const Team& team, const WeightedSwiGluBackward& op) {
+  const int64_t width = op.d_out.cols;
+  team.for_rows(op.d_out.rows, width, [&](int64_t choice) HWY_ATTR {
+    const int32_t row = op.routing.rows.data<int32_t>()[choice];
+    const Floats weight = splat(op.routing.weights.data<float>()[choice]);
+    float* d_x = row_of(op.d_x, row);
+    const float* d_out = row_of(op.d_out, row);
+    const float* x = row_of(op.x, row);
+    op.d_weights.data<float>()[choice] = sum_of(width, [&](auto at) HWY_ATTR {
+      const Curve gate = silu(at.get(x));
+      const Floats incoming = at.get(d_out);
+      const Floats through_up = incoming * at.get(x + width);
+      at.set(d_x, weight * through_up * gate.slope);
+      at.set(d_x + width, weight * incoming * gate.value);
+      return through_up * gate.value;
+    });
+  });
+}
+
 }  // namespace
 }  // namespace trainer::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -105,6 +136,8 @@ int64_t activation_scratch(const Workload& workload) {
 
 TRAINER_DISPATCH(activate, Activate)
 TRAINER_DISPATCH(activate_backward, ActivateBackward)
+TRAINER_DISPATCH(weighted_swiglu, WeightedSwiGlu)
+TRAINER_DISPATCH(weighted_swiglu_backward, WeightedSwiGluBackward)
 
 }  // namespace trainer::cpu
 #endif

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "kernels/algebra.h"
 #include "kernels/cpu/dispatch.h"
+#include "kernels/cpu/experts/experts.h"
 #include "kernels/cpu/gemm_bf16.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/machine.h"
@@ -93,6 +94,7 @@ class CpuBackend final : public Backend {
 
   Decoding& decoding() override { return *decoding_; }
   FamilyOperations& family_operations() override { return *family_operations_; }
+  Experts& experts() override { return *experts_; }
   MatrixAlgebra& algebra() override { return *algebra_; }
   Objectives& objectives() override { return *objectives_; }
   std::unique_ptr<Stopwatch> stopwatch() override { return make_stopwatch(); }
@@ -109,6 +111,7 @@ class CpuBackend final : public Backend {
   DType operands_ = DType::kF32;
   std::unique_ptr<Decoding> decoding_ = make_decoding(team_);
   std::unique_ptr<FamilyOperations> family_operations_ = make_family_operations(team_);
+  std::unique_ptr<Experts> experts_ = make_experts(team_, operands_);
   std::unique_ptr<MatrixAlgebra> algebra_ = make_algebra(team_);
   std::unique_ptr<Objectives> objectives_ = make_objectives(team_);
 };

@@ -1,8 +1,10 @@
 // Linear layers. Each product is cut into blocks of its result, and one thread computes each block.
 #include <algorithm>
 #include <limits>
+#include <vector>
 
 #include "kernels/algebra.h"
+#include "kernels/cpu/experts/experts.h"
 #include "kernels/cpu/gemm.h"
 #include "kernels/cpu/gemm_bf16.h"
 #include "kernels/cpu/kernels.h"
@@ -112,6 +114,22 @@ void multiply(const Team& team, const Product& op) {
           product(op.out, factor(op.left, op.transpose_left), factor(op.right, op.transpose_right), op.depth(),
                   op.accumulate ? op.out : Tensor{}),
           DType::kF32);
+}
+
+void multiply_all(const Team& team, std::span<const Gemm> products, DType operands) {
+  const auto work_of = [](const Gemm& each) { return each.rows * each.columns * each.depth; };
+  int64_t work = 0;
+  for (const Gemm& each : products) work += work_of(each);
+  std::vector<Blocks> cuts;
+  std::vector<std::pair<size_t, int64_t>> tasks;
+  for (const Gemm& each : products) {
+    // Each is cut for its share of the threads.
+    cuts.emplace_back(each, operands, static_cast<int>(ceil_div(work_of(each) * team.threads(), work)));
+    for (int64_t block = 0; block < cuts.back().count(); ++block) tasks.emplace_back(cuts.size() - 1, block);
+  }
+  std::ranges::stable_sort(tasks, std::greater(),
+                           [&](const auto& task) { return work_of(products[task.first]) / cuts[task.first].count(); });
+  team.for_tasks(std::ssize(tasks), [&](int64_t task, int) { cuts[tasks[task].first].compute(tasks[task].second); });
 }
 
 void linear(const Team& team, const Linear& op, DType operands) {

@@ -5,6 +5,7 @@
 
 #include "kernels/algebra.h"
 #include "kernels/cuda/family_operations.h"
+#include "kernels/cuda/experts/experts.h"
 #include "kernels/cuda/fp8/fp8.h"
 #include "kernels/cuda/gemm/second_stream.h"
 #include "kernels/cuda/hopper/linear_activate.h"
@@ -116,6 +117,7 @@ class CudaBackend final : public Backend {
 
   Decoding& decoding() override { return on_device(*decoding_); }
   FamilyOperations& family_operations() override { return on_device(*family_operations_); }
+  Experts& experts() override { return on_device(*experts_); }
   MatrixAlgebra& algebra() override { return on_device(*algebra_); }
   Objectives& objectives() override { return on_device(*objectives_); }
   Fp8& fp8() override { return on_device(*fp8_); }
@@ -136,6 +138,7 @@ class CudaBackend final : public Backend {
   std::optional<SecondStream> second_stream_;
   std::unique_ptr<Decoding> decoding_ = make_decoding(stream_);
   std::unique_ptr<FamilyOperations> family_operations_ = make_family_operations(stream_);
+  std::unique_ptr<Experts> experts_ = make_experts(stream_);
   std::unique_ptr<MatrixAlgebra> algebra_ = make_algebra(stream_, matmul_);
   std::unique_ptr<Objectives> objectives_ = make_objectives(stream_);
   std::unique_ptr<Fp8> fp8_ = make_fp8(stream_, matmul_);

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "base/arithmetic.h"
+#include "doctor/expert_cases.h"
 #include "doctor/trial.h"
 #include "kernels/algebra.h"
 #include "kernels/decoding.h"
@@ -13,6 +14,8 @@
 
 namespace trainer {
 namespace {
+
+using namespace expert_cases;
 
 constexpr int32_t kFirstRow = 70;
 constexpr int32_t kTokens = kFirstRow + 13;
@@ -558,6 +561,13 @@ constexpr KernelCase kCases[] = {CASE(embed),
                                  CASE(cached_attention),
                                  CASE(draw_tokens),
                                  CASE(advance_sequences),
+                                 CASE(route),
+                                 CASE(route_backward),
+                                 CASE(grouped_product),
+                                 CASE(grouped_gradient),
+                                 CASE(weighted_swiglu),
+                                 CASE(weighted_swiglu_backward),
+                                 CASE(sum_choices),
                                  CASE(multiply),
                                  CASE(multiply_thin),
                                  CASE(drop),
