@@ -14,6 +14,8 @@ TrainingState::TrainingState(const Recipe& recipe, const Layout& layout, ModelIn
                 {model.shards(), model.trained(), model.passes(), notebook, backend, memory, layout.dtype,
                  recipe.config.exact, ceil_div(recipe.config.batch.mini, layout.micro * recipe.config.batch.group),
                  layout.micro * recipe.config.data.seq_len}) {
+  if (const auto& transformer = recipe.model.transformer; transformer && transformer->experts)
+    balance.emplace(*transformer, layout.mesh.data_parallel, backend, memory);
   if (Weights* reference = model.reference())
     kept.emplace_back("reference", "reference", reference->master(), *reference);
   if (MatrixMethod* method = optimizer.matrix_method())

@@ -5,6 +5,7 @@
 
 #include "config/manifest.h"
 #include "config/recipe.h"
+#include "model/expert_balance.h"
 #include "model/model_instance.h"
 
 namespace trainer {
@@ -39,6 +40,7 @@ class TrainingState {
   Notebook notebook;
   Optimizer optimizer;
   std::vector<KeptState> kept;
+  std::optional<ExpertBalance> balance;  // if the model has experts
 
  private:
   std::deque<State> of_algorithms_;

@@ -133,6 +133,9 @@ void choose_transformer(Recipe& recipe, const std::vector<PreparedSet>& prepared
     throw InputError("{}, and quantized weights cannot learn. Train an adapter on them with model.lora",
                      model.quantization->is_saved ? "model.from: the model is in nf4" : "model.quantize: it is nf4");
   }
+  if (const OptimizerOptions& optimizer = recipe.config.optimizer;
+      model.experts && recipe.task == Task::kTrain && optimizer.method.needs_whole_model)
+    throw InputError("optimizer.type: {} does not work with experts", optimizer.type);
   refuse_foreign_tokenizer(recipe, prepared);
   if (model.is_beside_vision && recipe.task == Task::kTrain)
     recipe.notes.emplace_back("model.from also has a model of images, which checkpoints and export leave out");

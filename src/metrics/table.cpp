@@ -15,7 +15,7 @@ namespace {
 
 constexpr int64_t kRowsPerHeader = 40;
 constexpr int64_t kRowsInTimeEstimate = 50;
-constexpr std::array kFurtherColumns = {"accuracy", "mse", "reward", "kl", "damping"};
+constexpr std::array kFurtherColumns = {"accuracy", "mse", "reward", "kl", "damping", "expert_load"};
 
 // Blank where the field does not apply, and a dash where it has no value.
 std::string cell(const Json& record, const char* key, fmt::format_string<double> format, double scale = 1) {
@@ -135,7 +135,8 @@ std::string Table::step_lines(const Json& record) {
   column("loss", 8, cell(record, "loss", "{:.4f}"));
   if (record.contains("loss_mean")) column("mean", 8, cell(record, "loss_mean", "{:.4f}"));
   if (columns_.polyak) column("polyak", 8, cell(record, "loss_polyak", "{:.4f}"));
-  for (const char* key : further_columns_) column(key, 8, cell(record, key, "{:.3g}"));
+  for (const char* key : further_columns_)
+    column(key, std::max<size_t>(8, std::string_view(key).size()), cell(record, key, "{:.3g}"));
   column("lr", 9, cell(record, "lr", "{:.2e}"));
   column("norm", 8, cell(record, "grad_norm", "{:.3f}"));
   const double speed = record[columns_.examples ? "samples_per_s" : "tokens_per_s"];

@@ -33,6 +33,14 @@ std::regex compiled(const std::string& pattern) {
   }
 }
 
+std::vector<std::string> of_each(const ExpertsSpec& experts, const std::vector<std::string>& modules) {
+  std::vector<std::string> names;
+  for (int64_t expert = 0; expert < experts.count; ++expert) {
+    for (const std::string& module : modules) names.push_back(fmt::format("{}.{}.{}", experts.prefix, expert, module));
+  }
+  return names;
+}
+
 // The modules that have weights of their own.
 struct Modules {
   explicit Modules(const TransformerSpec& model) {
@@ -44,7 +52,18 @@ struct Modules {
         for (std::string& module : modules) module = fmt::format("{}.{}.{}", names.blocks, layer, module);
         return modules;
       };
-      for (const auto& product : {names.qkv, {names.attention_out}, names.ffn_in, {names.ffn_out}}) {
+      std::vector<std::vector<std::string>> of_block = {
+          names.qkv, {names.attention_out}, names.ffn_in, {names.ffn_out}};
+      if (model.blocks[layer].has_experts) {
+        const ExpertsSpec& experts = *model.experts;
+        of_block = {names.qkv,
+                    {names.attention_out},
+                    {experts.router},
+                    of_each(experts, {experts.gate, experts.up}),
+                    of_each(experts, {experts.down})};
+        for (size_t i = 2; i < of_block.size(); ++i) of_experts.push_back(in_block(of_block[i]));
+      }
+      for (const auto& product : of_block) {
         products.push_back(in_block(product));
         linear.insert(linear.end(), products.back().begin(), products.back().end());
       }
@@ -61,6 +80,7 @@ struct Modules {
   std::vector<std::vector<std::string>> products;  // the modules that one operation stacks
   std::vector<std::string> linear;                 // all of those that are matrices
   std::vector<std::string> others;
+  std::vector<std::vector<std::string>> of_experts;  // those of the products that are routers or experts
 };
 
 std::set<std::string> selected(const ModuleSelection& selection, const std::vector<std::string>& modules) {
@@ -127,6 +147,33 @@ std::set<std::string> find_adapted(const LoraOptions& options, const Modules& mo
   if (adapted.empty())
     throw InputError("{} leaves no module to adapt; this model has {}", quote(options.targets.to_json()), choices);
   return adapted;
+}
+
+// To transformers 5, a router and a block's experts are no linear modules, and PEFT adapts their tensors instead. It
+// converts an adapter that has the files' names, as ours do, but only within these limits.
+void check_experts(const AdapterSpec& adapter, const Modules& modules, const ExpertsSpec& experts) {
+  constexpr const char* kRemedy = "leave it off, or make the targets attention's alone: q_proj, k_proj, v_proj, o_proj";
+  for (const std::vector<std::string>& product : modules.of_experts) {
+    const std::string& first = product.front();
+    const std::string names = joined(short_names(product));
+    // Nor does PEFT rename a module that is trained whole.
+    if (adapter.whole.contains(first) && (experts.is_of_an_expert(first) || experts.router != ExpertsSpec{}.router)) {
+      throw InputError("also_train (modules_to_save): {} cannot be trained whole, since PEFT could not load the result",
+                       first);
+    }
+    const auto count =
+        std::ranges::count_if(product, [&](const std::string& each) { return adapter.adapted.contains(each); });
+    if (count == 0) continue;
+    if (count < std::ssize(product)) {
+      throw InputError(
+          "targets (target_modules): {} of a block's experts are one tensor to PEFT, so name all of them or none",
+          names);
+    }
+    if (adapter.options.dropout > 0)
+      throw InputError("dropout: PEFT has none for experts and routers, such as {}; {}", first, kRemedy);
+    if (adapter.options.rslora && short_names(product).size() > 1)
+      throw InputError("rslora: PEFT would load the experts' {} with another scale; {}", names, kRemedy);
+  }
 }
 
 // PEFT gains options with each release, and each is off when it is null, false or empty.
@@ -223,6 +270,7 @@ AdapterSpec place_adapter(const LoraOptions& options, const TransformerSpec& mod
     throw InputError("also_train (modules_to_save): {} can be trained only together with {}", model.names.positions,
                      model.names.embedding);
   }
+  if (model.experts) check_experts(adapter, modules, *model.experts);
   if (adapter.unties && options.keeps_tying) throw InputError("ensure_weight_tying = true is not supported");
   return adapter;
 }

@@ -11,6 +11,7 @@
 
 namespace trainer {
 
+class ExpertBalance;
 struct SharedPrefixes;
 
 // Views of one micro-batch on the device: of tokens, or else of examples.
@@ -72,7 +73,8 @@ struct Pass {
   float dropout = 0;
   float adapter_dropout = 0;
   uint64_t dropout_key = 0;
-  bool rounds_as_training = false;  // for `evaluate`, which otherwise leaves out fp8
+  bool rounds_as_training = false;         // for `evaluate`, which otherwise leaves out fp8
+  const ExpertBalance* balance = nullptr;  // for the passes of an update, if the model has experts
 };
 
 // The passes through a model, and the memory for their activations.

@@ -19,6 +19,8 @@ struct ModelSpec {
   ParameterTable parameters() const;
   // Those of the adapter, if it has one.
   ParameterTable trained_parameters() const;
+  // Those that one token meets: all but the experts that it does not choose.
+  int64_t count_active_parameters() const;
   // Forward and backward. An example counts as a token.
   double flops_per_token(int64_t seq_len) const;
 };

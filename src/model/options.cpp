@@ -27,7 +27,10 @@ void read_shape(Section& model, ModelOptions& options) {
   options.kv_heads =
       model.nullable<int64_t>("kv_heads", "Key-value heads; by default `heads`, as GPT-2 must have.", kSize);
   options.ffn_width = model.nullable<int64_t>(
-      "ffn_width", "By default 4 x width for GPT-2, else 8/3 x width rounded up to a multiple of 64.", kSize);
+      "ffn_width",
+      "By default 4 x width for GPT-2, else 8/3 x width rounded up to a multiple of 64. With experts it is each one's, "
+      "and by default the active ones share those 8/3, in multiples of 32.",
+      kSize);
   options.vocab = model.nullable<int64_t>("vocab", "By default the tokenizer's.", kSize);
   options.context = model.nullable<int64_t>("context", "The most positions; by default `data.seq_len`.", kSize);
   options.tie_embeddings = model.nullable<bool>(
@@ -36,6 +39,12 @@ void read_shape(Section& model, ModelOptions& options) {
   if (const auto family = find_family(options.type); !family || family->is_rotary) {
     options.rope_theta =
         model.get("rope_theta", 10000.0, "The base of the rotary frequencies. Not for GPT-2.", kPositive);
+  }
+  if (const auto family = find_family(options.type); !family || family->has_experts) {
+    options.experts = model.get<int64_t>("experts", 8, "Experts in each block, for `mixtral`, `olmoe` and `qwen3_moe`.",
+                                         {.low = 1, .high = ExpertsSpec::kMost});
+    options.active_experts = model.get<int64_t>("active_experts", 2, "How many of them each token chooses.",
+                                                {.low = 1, .high = ExpertsSpec::kMost});
   }
 }
 
@@ -62,7 +71,9 @@ Json new_hf_config(const ModelOptions& options, const DataShape& data) {
                 .ffn_width = options.ffn_width,
                 .context = options.context.value_or(data.seq_len),
                 .rope_theta = options.rope_theta,
-                .dropout = options.dropout},
+                .dropout = options.dropout,
+                .experts = options.experts,
+                .active_experts = options.active_experts},
                config);
   return config;
 }
@@ -142,6 +153,10 @@ ModelOptions read_model_options(Section model, const std::optional<fs::path>& ch
   options.add_tokens = read_added_tokens(model);
   options.dropout = model.get(
       "dropout", 0.0, "On embeddings and residual branches. A loaded model's rates are not used.", kZeroToBelowOne);
+  options.balance = model.nullable<double>("balance",
+                                           "Experts: the weight of the balancing loss; by default "
+                                           "`router_aux_loss_coef` of `config.json`, and 0.01 for a new model.",
+                                           {.low = 0, .high = 1e6});
   const bool asks_for_nf4 =
       model.choice("quantize", "none", {"none", "nf4"},
                    "`nf4` keeps the blocks' frozen matrices in four bits. A model that bitsandbytes "
@@ -203,6 +218,8 @@ TransformerSpec describe_transformer(const ModelOptions& options, const DataShap
   if (data.seq_len > model.context && (model.learns_positions() || !options.from)) {
     throw InputError("data.seq_len: {} is more than the model's context of {} positions", data.seq_len, model.context);
   }
+  if (options.balance && !model.experts) throw InputError("model.balance: the model has no experts");
+  if (options.balance) model.experts->balance = *options.balance;
   if (options.quantizes && !model.quantization) model.quantization.emplace();
   return model;
 }

@@ -26,6 +26,7 @@ struct ModelOptions {
   double dropout = 0;
   std::optional<Recompute> recompute;  // absent for "auto"
   bool quantizes = false;
+  std::optional<double> balance;
 
   // Of a new model.
   std::string type;
@@ -38,6 +39,8 @@ struct ModelOptions {
   std::optional<int64_t> context;
   std::optional<bool> tie_embeddings;
   double rope_theta = 0;
+  int64_t experts = 0;
+  int64_t active_experts = 0;
 };
 
 // `checkpoint` is the one that the run would go on from.

@@ -36,8 +36,9 @@ struct LocalPart {
 
 // One whole tensor as Hugging Face names it. A layer may stack several in one slot, such as query, key and value.
 struct Parameter {
-  enum class Form : uint8_t { kVector, kMatrix, kTransposed };     // GPT-2's files hold [inputs, outputs]
-  enum class Role : uint8_t { kOther, kDenseWeight, kDenseBias };  // of a DenseLayer
+  enum class Form : uint8_t { kVector, kMatrix, kTransposed };  // GPT-2's files hold [inputs, outputs]
+  // The dense ones are of a DenseLayer. A router is a matrix for Muon too, but is never quantized.
+  enum class Role : uint8_t { kOther, kDenseWeight, kDenseBias, kRouter };
 
   std::string name;
   Form form = Form::kVector;

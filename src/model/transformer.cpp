@@ -30,6 +30,12 @@ std::vector<ParameterId> matrices_of(const std::vector<TransformerBlock>& blocks
   return matrices;
 }
 
+template <class Size>
+int64_t most_of(const std::vector<TransformerBlock>& blocks, const Size& size) {
+  return size(
+      std::ranges::max_element(blocks, {}, [&](const TransformerBlock& each) { return size(each.ffn()); })->ffn());
+}
+
 }  // namespace
 
 TransformerLayers::TransformerLayers(const TransformerSpec& spec, ModelParameters& parameters)
@@ -58,12 +64,17 @@ Transformer::Transformer(const TransformerLayers& layers, const Capacity& capaci
   lowest_learning_ = spec.layers();
   for (const Parameter& parameter : layers.parameters.trained().parameters())
     lowest_learning_ = std::min(lowest_learning_, parameter.layer);
-  const bool ffn_learns = std::ranges::any_of(layers.blocks, [&](const TransformerBlock& block) {
-    return block.ffn().in().reads_input(layers.parameters) || block.ffn().out().reads_input(layers.parameters);
-  });
+  const bool ffn_learns = std::ranges::any_of(
+      layers.blocks, [&](const TransformerBlock& block) { return block.ffn().reads_inputs(layers.parameters); });
   // The blocks that the backward pass does not reach keep nothing, and so work in the memory of the lowest that it
   // does.
-  blocks_.assign(spec.layers(), first.take(room, generates ? &last_ : nullptr));
+  TransformerBlock::Activations shared = first.take(room, generates ? &last_ : nullptr);
+  const auto is_unlike = [&](const TransformerBlock& block) {
+    return block.ffn().has_experts() != first.ffn().has_experts();
+  };
+  if (const auto other = std::ranges::find_if(layers.blocks, is_unlike); other != layers.blocks.end())
+    shared.ffn = other->ffn().take(room, shared.ffn);
+  blocks_.assign(spec.layers(), shared);
   for (int64_t layer = 0; layer < spec.layers(); ++layer) {
     if (capacity.backward && layer > lowest_learning_)
       blocks_[layer] = layers.blocks[layer].take_beside(room, blocks_.front(), ffn_learns);
@@ -72,7 +83,8 @@ Transformer::Transformer(const TransformerLayers& layers, const Capacity& capaci
 
   // The logits are done with before the blocks' backward pass begins, so that pass works in their memory.
   const int64_t scratch =
-      std::max(first.attention().backward_scratch(capacity.tokens), first.ffn().backward_scratch(capacity.tokens));
+      std::max(first.attention().backward_scratch(capacity.tokens),
+               most_of(layers.blocks, [&](const BlockMlp& ffn) { return ffn.backward_scratch(capacity.tokens); }));
   head_ = layers.head.take(room, capacity.backward ? scratch : 0);
   adapters_.is_present = layers.parameters.adapter() != nullptr;
   if (!capacity.backward) return;
@@ -88,17 +100,18 @@ Transformer::Transformer(const TransformerLayers& layers, const Capacity& capaci
 
 void Transformer::take_adapters_memory(const ActivationMemory& room) {
   const AttentionLayer& attention = layers_.blocks.front().attention();
-  const FeedForward& ffn = layers_.blocks.front().ffn();
+  const BlockMlp& ffn = layers_.blocks.front().ffn();
   adapters_.d_low = room.per_token(std::max(attention.in().adapter().low_width(), ffn.in().adapter().low_width()));
   if (capacity_.adapter_dropout)
-    adapters_.dropped = room.per_token(std::max({layers_.spec.width, attention.heads().out_width(), ffn.width()}));
+    adapters_.dropped =
+        room.per_token(std::max({layers_.spec.width, attention.heads().out_width(), workload().ffn_width}));
 }
 
 Workload Transformer::workload() const {
   return {.dtype = capacity_.dtype,
           .tokens = capacity_.tokens,
           .width = layers_.spec.width,
-          .ffn_width = layers_.blocks.front().ffn().width(),
+          .ffn_width = most_of(layers_.blocks, std::mem_fn(&BlockMlp::width)),
           .vocab = layers_.embedding.rows(),
           .heads = layers_.blocks.front().attention().heads(),
           .operands = capacity_.operands};
@@ -124,7 +137,8 @@ PassContext Transformer::context_of(const Pass& pass, const MicroBatch& batch, b
           .adapters = adapters,
           .angles = angles_,
           .positions = capacity_.positions,
-          .shared = batch.shared};
+          .shared = batch.shared,
+          .balance = pass.balance};
 }
 
 UnitId Transformer::unit_after(size_t layer) const {
@@ -166,7 +180,9 @@ void Transformer::evaluate(const Pass& pass, const MicroBatch& batch) {
 }
 
 void Transformer::forward(const Pass& pass, const MicroBatch& batch) {
-  run_blocks(context_of(pass, batch, /*as_training=*/true), pass.weights, /*keep=*/true);
+  PassContext context = context_of(pass, batch, /*as_training=*/true);
+  context.counts_choices = pass.balance != nullptr;
+  run_blocks(context, pass.weights, /*keep=*/true);
 }
 
 void Transformer::backward(const Pass& pass, const MicroBatch& batch, const Backward& backward) {

@@ -1,6 +1,7 @@
 // What a transformer computes. The families differ only in these values.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <string>
 #include <vector>
@@ -50,6 +51,30 @@ struct ModuleNames {
 // Whether queries and keys are normalised, and over what.
 enum class QkNorm : uint8_t { kNone, kEachHead, kAllHeads };
 
+// A mixture of experts, which some blocks have in place of the dense MLP.
+struct ExpertsSpec {
+  static constexpr int64_t kMost = 4096;
+
+  int64_t count = 0;
+  int64_t active = 0;       // that each token chooses
+  int64_t width = 0;        // an expert's hidden units
+  bool normalises = false;  // as in Route
+  double balance = 0;       // the weight of the balancing loss; see ExpertBalance
+  // Within a block, expert N's modules are named "PREFIX.N.MODULE".
+  std::string router = "mlp.gate";
+  std::string prefix = "mlp.experts";
+  std::string gate = "gate_proj";
+  std::string up = "up_proj";
+  std::string down = "down_proj";
+
+  // Of a module's or a tensor's whole name.
+  bool is_of_an_expert(const std::string& name) const { return name.find("." + prefix + ".") != std::string::npos; }
+  // The share of the tokens that such a module sees.
+  double share_of(const std::string& name) const {
+    return is_of_an_expert(name) ? static_cast<double>(active) / static_cast<double>(count) : 1;
+  }
+};
+
 // What may differ from block to block. Sizes may not, because blocks share the memory of their activations.
 struct BlockSpec {
   float attention_scale = 0;
@@ -60,6 +85,7 @@ struct BlockSpec {
   int64_t window = 0;  // this and the next are as in Attention
   float soft_cap = 0;
   std::optional<size_t> rope = {};  // which of the model's it has
+  bool has_experts = false;
 };
 
 // The blocks' frozen matrices are kept in NF4.
@@ -90,6 +116,7 @@ struct TransformerSpec {
   float logit_scale = 1;
   float logit_cap = 0;  // above 0, a soft cap on the scaled logits
   std::vector<BlockSpec> blocks;
+  std::optional<ExpertsSpec> experts;  // if any block has them
   ModuleNames names;
   std::optional<Quantization> quantization;
   bool is_beside_vision = false;  // whether its files also hold a model of images, which is left out
@@ -97,6 +124,7 @@ struct TransformerSpec {
   std::string config_json;  // what a checkpoint's config.json holds
 
   int64_t layers() const { return std::ssize(blocks); }
+  int64_t layers_with_experts() const { return std::ranges::count(blocks, true, &BlockSpec::has_experts); }
   bool learns_positions() const { return !names.positions.empty(); }
   bool norms_results() const { return !names.attention_result_norm.empty(); }
 };

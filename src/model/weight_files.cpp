@@ -8,6 +8,7 @@
 #include "base/hash.h"
 #include "base/json.h"
 #include "model/adapter_config.h"
+#include "model/families/stacked_experts.h"
 #include "model/quantization/nf4.h"
 #include "model/transformer_spec.h"
 
@@ -149,6 +150,7 @@ bool WeightReader::exists(const fs::path& folder, const std::string& stem) {
 
 WeightReader::WeightReader(const fs::path& folder, const std::string& stem, const ParameterTable& table) {
   std::map<std::string, SavedTensor> unclaimed = list_tensors(folder, stem);
+  unstack_experts(unclaimed, table);
   for (const Parameter& parameter : table.parameters()) {
     auto found = take_tensor(unclaimed, parameter.name);
     if (!parameter.tied_name.empty()) {

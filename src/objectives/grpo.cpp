@@ -66,7 +66,7 @@ class Grpo final : public Objective {
     advantages_ = memory.take(Use::kInput, DType::kF32, tokens, 2);
     advantages_on_host_ = memory.take_host(Use::kInput, DType::kF32, 2 * tokens);
     token_weights_ = memory.take(Use::kInput, DType::kF32, tokens);
-    targets_ = memory.take(Use::kInput, DType::kI64, minis + StepTally::kFields);
+    counts_ = memory.take(Use::kInput, DType::kI64, 2 * minis + StepTally::kFields);
     // A step's only update is of the weights that drew its completions.
     if (minis * options_.iterations > 1) old_ = memory.take(Use::kInput, DType::kF32, tokens);
     if (options_.beta > 0) reference_ = memory.take(Use::kInput, DType::kF32, tokens);
@@ -210,21 +210,21 @@ class Grpo final : public Objective {
     return batch;
   }
 
-  // Makes each divisor the targets of all replicas, and returns the sum of their tallies.
+  // Gives each mini-batch the tokens of all replicas, and their targets for its divisor. Returns the summed tallies.
   StepTally agree_on_step(LocalBatch& local, const StepTally& mine) {
     std::vector<MiniBatch>& minis = local.minis;
-    std::vector<int64_t> counts(minis.size());
-    std::ranges::transform(local.counts_by_mini, counts.begin(), &Counts::targets);
+    std::vector<int64_t> counts;
+    for (const Counts& own : local.counts_by_mini) counts.insert(counts.end(), {own.tokens, own.targets});
     counts.insert(counts.end(), {mine.failures, mine.groups_with_signal, mine.truncated});
     const Tensor on_host = host_tensor(counts.data(), std::ssize(counts));
-    const Tensor on_device = targets_.head(on_host.rows);
+    const Tensor on_device = counts_.head(on_host.rows);
     backend_.copy(on_device, on_host);
     replicas_.communicator->all_reduce(on_device).wait();
     backend_.copy(on_host, on_device);
     backend_.synchronize();
     for (size_t i = 0; i < minis.size(); ++i) {
-      minis[i].tokens = local.counts_by_mini[i].tokens;
-      minis[i].divisor = counts[i];
+      minis[i].tokens = counts[2 * i];
+      minis[i].divisor = counts[2 * i + 1];
     }
     const std::span sums = std::span(counts).last(StepTally::kFields);
     return {sums[0], sums[1], sums[2]};
@@ -296,7 +296,7 @@ class Grpo final : public Objective {
   StepTally tally_;  // of the last step, over all replicas
   int64_t steps_without_signal_ = 0;
   int64_t next_note_ = kStepsBeforeNote;
-  Tensor targets_;  // of each mini-batch, and then the tally
+  Tensor counts_;  // each mini-batch's tokens and targets, and then the tally
   // For each target of this replica's share. See PolicyLoss.
   Tensor advantages_, advantages_on_host_, old_, reference_, token_weights_;
 };

@@ -95,7 +95,9 @@ class Muon final : public MatrixMethod {
     take_memory(parts.dtype, parts.memory);
   }
 
-  bool takes(const Parameter& parameter) const override { return parameter.role == Parameter::Role::kDenseWeight; }
+  bool takes(const Parameter& parameter) const override {
+    return parameter.role == Parameter::Role::kDenseWeight || parameter.role == Parameter::Role::kRouter;
+  }
 
   void update(const UpdateContext& context, const std::vector<Slice>& slices, Optimizer& optimizer) override {
     optimizer.fold_into_momentum(context, slices, options_.momentum, options_.nesterov);

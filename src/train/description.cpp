@@ -11,11 +11,19 @@
 namespace trainer {
 namespace {
 
+std::string describe_experts(const ModelSpec& model) {
+  if (!model.transformer || !model.transformer->experts) return "";
+  const ExpertsSpec& experts = *model.transformer->experts;
+  return fmt::format(", {} active in {} of {}", with_commas(model.count_active_parameters()), experts.active,
+                     counted(experts.count, "expert"));
+}
+
 std::string describe_model(const Recipe& recipe) {
   const Config& config = recipe.config;
   std::string origin = config.model.from ? " from " + config.model.from->string() : "";
   if (has_model_from_hub(config)) origin = " from " + config.resolved->at("model").at("from").get<std::string>();
-  const std::string size = counted(recipe.model.parameters().count_parameters(), "parameter");
+  const std::string size =
+      counted(recipe.model.parameters().count_parameters(), "parameter") + describe_experts(recipe.model);
   if (const auto& mlp = config.model.mlp)
     return fmt::format("mlp{}: widths {}; {}", origin, fmt::join(mlp->widths, "-"), size);
   const TransformerSpec& model = *recipe.model.transformer;

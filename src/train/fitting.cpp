@@ -19,6 +19,7 @@ Engine counting_engine(const Recipe& recipe, const Layout& layout, const Device&
 
 // Heads need no check, since all the sizes that attention supports on a GPU are such multiples.
 void require_fp8(const TransformerSpec& model, int tensor_ranks, const DeviceInfo& device) {
+  if (model.experts) throw InputError(R"(precision: "fp8" does not work with experts; choose "bf16")");
   if (!device.multiplies_fp8) {
     throw InputError("precision: \"fp8\" needs a GPU of compute capability 8.9 (Ada) or newer, which {} is not",
                      device.kind == DeviceKind::kCpu ? "the CPU" : device.name);

@@ -28,7 +28,10 @@ LayoutCost::LayoutCost(const Recipe& recipe)
     : config_(recipe.config),
       trained_(static_cast<double>(recipe.model.trained_parameters().count_parameters())),
       frozen_(recipe.model.adapter ? static_cast<double>(recipe.model.parameters().count_parameters()) : 0),
-      flops_per_token_(recipe.model.flops_per_token(recipe.config.data.seq_len)) {}
+      flops_per_token_(recipe.model.flops_per_token(recipe.config.data.seq_len)),
+      // It also reads the experts that a token does not choose.
+      tokens_of_overhead_(kTokensOfOverhead * static_cast<double>(recipe.model.parameters().count_parameters()) /
+                          static_cast<double>(recipe.model.count_active_parameters())) {}
 
 int64_t LayoutCost::busiest_share(const Layout& layout) const {
   const BatchOptions& batch = config_.batch;
@@ -72,7 +75,7 @@ double LayoutCost::seconds(const Layout& layout) const {
   const int64_t share = busiest_share(layout);
   const auto rounds = static_cast<double>(ceil_div(share, layout.micro));
   const auto tokens = static_cast<double>(share * config_.objective.rows_per_sample * config_.data.seq_len);
-  const double computing = (tokens + rounds * kTokensOfOverhead) * flops_per_token_ * slowdown_of(layout.recompute) /
+  const double computing = (tokens + rounds * tokens_of_overhead_) * flops_per_token_ * slowdown_of(layout.recompute) /
                            layout.mesh.tensor_parallel.count / kFlopsPerSecond;
   const double sending = static_cast<double>(bytes_to_other_replicas(layout)) / kLinkBytesPerSecond;
   // Whole gradients are reduced only in the last micro-batch, and the weights gathered in the first.

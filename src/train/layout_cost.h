@@ -24,6 +24,7 @@ class LayoutCost {
   double trained_;  // parameters, as is the next
   double frozen_;
   double flops_per_token_;
+  double tokens_of_overhead_;  // of a micro-batch
 };
 
 }  // namespace trainer

@@ -130,6 +130,7 @@ Totals Loop::timed_step() {
   const Watchdog::Watch watch(parts_.watchdog, Watchdog::Kind::kStep, fmt::format("step {}", clock_.step + 1));
   before_step_ = progress();
   Totals totals = parts_.statistics.wait(queue_step());
+  std::ranges::move(parts_.stepper.conclude(), std::back_inserter(facts_.metrics));
   parts_.stepper.take_sums_of_fetched(totals);
   const SpanSeconds unreported = std::exchange(step_spans_, parts_.spans.settle());
   // These lie between steps, and would seldom be seen if only the step just after them could report them.

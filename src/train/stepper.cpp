@@ -55,6 +55,11 @@ Stepper::Queued Stepper::queue(int64_t steps_done) {
       .dropout_key = random_bits(random_key(config_.seed, Purpose::kDropout), steps_done)};
   const LocalBatch local = objective_.begin_step({steps_done, state_.average(), spans_, job_, fetched_by_all_}, pass);
 
+  if (state_.balance) {
+    state_.balance->begin_step(state_.notebook);
+    pass.balance = &*state_.balance;
+  }
+
   const int64_t updates = std::ssize(local.minis) * config_.objective.iterations;
   for (int64_t index = 0; index < updates; ++index) {
     events_.fire(steps_done, &Algorithm::before_mini_batch);
@@ -71,6 +76,8 @@ Stepper::Queued Stepper::queue(int64_t steps_done) {
   return {local.counts, updates, std::exchange(facts_, {})};
 }
 
+Metrics Stepper::conclude() { return state_.balance ? state_.balance->end_step(state_.notebook) : Metrics{}; }
+
 void Stepper::mini_batch(UpdateContext context, int64_t index) {
   const auto span = spans_.open(Span::kMiniBatch);
   state_.model.trained().store().start_gather();
@@ -80,6 +87,7 @@ void Stepper::mini_batch(UpdateContext context, int64_t index) {
 
   if (MatrixMethod* method = state_.optimizer.matrix_method(); method != nullptr && method->observes())
     spans_.time(Span::kCurvature, [&] { method->observe(context); });
+  if (state_.balance) state_.balance->begin_update(context.mini.tokens);
   GradientSum& gradients = state_.model.gradients();
   for (const MicroBatch* dealt : gradients.begin(context.mini, context.frozen_layers, context.squared_norm)) {
     if (dealt == nullptr) {
@@ -105,6 +113,7 @@ void Stepper::update(UpdateContext& context, int64_t index) {
   events_.fire(steps_done_, &Algorithm::before_update, facts_.lr);
   context.lr = facts_.lr;
   state_.optimizer.update(context);
+  if (state_.balance) state_.balance->end_update();
   if (const MatrixMethod* method = state_.optimizer.matrix_method()) {
     std::ranges::move(method->metrics(), std::back_inserter(facts_.metrics));  // of each name, the last counts
   }

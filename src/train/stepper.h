@@ -31,6 +31,8 @@ class Stepper {
   };
   // Queues all the work of the step that was fetched. Collective. Throws StepAbandoned.
   Queued queue(int64_t steps_done);
+  // Once the device has been waited for: keeps what the step has counted there, and returns the metrics of that.
+  Metrics conclude();
   // The objective's, once that step's statistics are reduced.
   Metrics metrics(const Totals& totals) const { return objective_.step_metrics(totals); }
 

@@ -15,11 +15,14 @@ constexpr std::pair<std::string_view, Family (*)()> kFamilies[] = {
     {"granitemoehybrid", family<struct Granite4>},
     {"llama", family<struct Llama>},
     {"mistral", family<struct Mistral>},
+    {"mixtral", family<struct Mixtral>},
     {"olmo2", family<struct Olmo2>},
     {"olmo3", family<struct Olmo3>},
+    {"olmoe", family<struct Olmoe>},
     {"phi3", family<struct Phi3>},
     {"qwen2", family<struct Qwen2>},
     {"qwen3", family<struct Qwen3>},
+    {"qwen3_moe", family<struct Qwen3Moe>},
     {"smollm3", family<struct SmolLm3>},
 };
 

@@ -18,12 +18,15 @@ struct NewModel {
   int64_t context = 0;
   double rope_theta = 0;
   double dropout = 0;
+  int64_t experts = 0;  // this and the next are for a family that has them
+  int64_t active_experts = 0;
 };
 
 struct Family {
   std::string_view class_name;  // in transformers
   bool is_rotary = false;
   bool is_tied_by_default = false;
+  bool has_experts = false;
   // Fills in all but the vocabulary. A setting that affects the result is honoured or refused.
   void (*read)(const HfConfig& config, TransformerSpec& spec) = nullptr;
   // Adds the fields of config.json that are its own. A new model is then read like any other.

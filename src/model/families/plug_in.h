@@ -8,7 +8,10 @@ namespace trainer {
 
 template <class T>
 Family family() {
-  return {T::kClassName, T::kIsRotary, T::kIsTiedByDefault, T::read, T::write};
+  return {T::kClassName, T::kIsRotary, T::kIsTiedByDefault, requires {T::kHasExperts;
+}
+, T::read, T::write
+};  // namespace trainer
 }
 
 }  // namespace trainer

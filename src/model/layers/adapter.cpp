@@ -21,47 +21,58 @@ uint64_t mask_number_of(const std::string& module) {
 
 }  // namespace
 
+int64_t Adapter::padded_rank(const AdapterSpec& adapter) { return round_up(adapter.options.rank, kRankMultiple); }
+
+std::pair<Parameter, Parameter> Adapter::matrices_of(const LinearSpec& spec, const std::string& module, int64_t outputs,
+                                                     const Scope& scope) {
+  const AdapterSpec& adapter = *scope.parameters.adapter();
+  const bool splits_inputs = spec.split == Split::kColumns;
+  return {{.name = lora_a_name(module),
+           .form = Parameter::Form::kMatrix,
+           .rows = adapter.options.rank,
+           .cols = spec.inputs,
+           .split = splits_inputs ? Split::kColumns : Split::kNone,
+           .bound = 1 / std::sqrt(static_cast<float>(spec.inputs)),
+           .least_rows = padded_rank(adapter),
+           .role = Parameter::Role::kDenseWeight,
+           .layer = scope.layer},
+          {.name = lora_b_name(module),
+           .form = Parameter::Form::kMatrix,
+           .rows = outputs,
+           .cols = adapter.options.rank,
+           .split = splits_inputs ? Split::kNone : spec.split,
+           .sections = spec.sections,
+           .least_rows = spec.least_outputs,
+           .least_cols = padded_rank(adapter),
+           .role = Parameter::Role::kDenseWeight,
+           .first_share = spec.first_share,
+           .layer = scope.layer}};
+}
+
+ParameterId Adapter::declare(const LinearSpec& spec, std::vector<Parameter> stacked, const Scope& scope) {
+  const bool is_split = stacked.front().split != Split::kNone;
+  return scope.parameters.declare(scope.unit, is_split ? Sharing::kSplit : Sharing::kPartial, std::move(stacked),
+                                  is_split ? spec.multiple : 1);
+}
+
 Adapter::Adapter(const LinearSpec& spec, const Scope& scope) : splits_inputs_(spec.split == Split::kColumns) {
   const AdapterSpec* adapter = scope.parameters.adapter();
   if (adapter == nullptr) return;
-  rank_ = round_up(adapter->options.rank, kRankMultiple);
+  rank_ = padded_rank(*adapter);
   low_width_ = rank_ * std::ssize(spec.modules);
   scale_ = static_cast<float>(adapter->options.scale());
-  const auto declare = [&](std::vector<Parameter> stacked) {
-    const bool is_split = stacked.front().split != Split::kNone;
-    return scope.parameters.declare(scope.unit, is_split ? Sharing::kSplit : Sharing::kPartial, std::move(stacked),
-                                    is_split ? spec.multiple : 1);
-  };
-
   std::vector<Parameter> downs;
   int64_t first_output = 0;
   for (const LinearSpec::Module& module : spec.modules) {
     if (const std::string name = scope.prefix + module.name; adapter->adapted.contains(name)) {
-      const Parameter up{.name = lora_b_name(name),
-                         .form = Parameter::Form::kMatrix,
-                         .rows = module.outputs,
-                         .cols = adapter->options.rank,
-                         .split = splits_inputs_ ? Split::kNone : spec.split,
-                         .sections = spec.sections,
-                         .least_cols = rank_,
-                         .role = Parameter::Role::kDenseWeight,
-                         .first_share = spec.first_share,
-                         .layer = scope.layer};
-      modules_.push_back({declare({up}), first_output, rank_ * std::ssize(downs), mask_number_of(name)});
-      downs.push_back({.name = lora_a_name(name),
-                       .form = Parameter::Form::kMatrix,
-                       .rows = adapter->options.rank,
-                       .cols = spec.inputs,
-                       .split = splits_inputs_ ? Split::kColumns : Split::kNone,
-                       .bound = 1 / std::sqrt(static_cast<float>(spec.inputs)),
-                       .least_rows = rank_,
-                       .role = Parameter::Role::kDenseWeight,
-                       .layer = scope.layer});
+      const auto [down, up] = matrices_of(spec, name, module.outputs, scope);
+      modules_.push_back({declare(spec, {up}, scope), first_output, rank_ * std::ssize(downs), mask_number_of(name)});
+      downs.push_back(down);
     }
     // Only a layer that is split by outputs has several modules.
     first_output += round_up(ceil_div(module.outputs, scope.parameters.tensor_parallel().count), spec.multiple);
   }
-  if (exists()) down_ = declare(std::move(downs));
+  if (exists()) down_ = declare(spec, std::move(downs), scope);
 }
 
 Block Adapter::all_of(const PassContext& pass, const Tensor& low) const {

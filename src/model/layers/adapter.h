@@ -19,6 +19,12 @@ class Adapter {
   // For those of the layer's modules that the model's adapter names.
   Adapter(const LinearSpec& spec, const Scope& scope);
 
+  // What the experts' adapters share with these: the rank with its padding, a module's A and B, and their declaration.
+  static int64_t padded_rank(const AdapterSpec& adapter);
+  static std::pair<Parameter, Parameter> matrices_of(const LinearSpec& spec, const std::string& module, int64_t outputs,
+                                                     const Scope& scope);
+  static ParameterId declare(const LinearSpec& spec, std::vector<Parameter> stacked, const Scope& scope);
+
   bool exists() const { return !modules_.empty(); }
   // Weights without the trained table, as of a reference, leave it out.
   bool is_in(const UnitWeights& weights) const { return exists() && weights[down_]; }

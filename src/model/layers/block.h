@@ -3,7 +3,7 @@
 #pragma once
 
 #include "model/layers/attention.h"
-#include "model/layers/feed_forward.h"
+#include "model/layers/block_mlp.h"
 #include "model/layers/junction.h"
 #include "model/layers/result_norm.h"
 
@@ -22,7 +22,7 @@ class TransformerBlock {
   struct Activations {
     Junction::Activations before_attention, before_ffn;
     AttentionLayer::Activations attention;
-    FeedForward::Activations ffn;
+    BlockMlp::Activations ffn;
     ResultNorm::Activations after_attention, after_ffn;
   };
 
@@ -38,14 +38,14 @@ class TransformerBlock {
   UnitId unit() const { return unit_; }
   const Junction& entry() const { return before_attention_; }
   const AttentionLayer& attention() const { return attention_; }
-  const FeedForward& ffn() const { return ffn_; }
+  const BlockMlp& ffn() const { return ffn_; }
 
   // For the first block. With `junction`, both junctions use that memory.
   Activations take(const ActivationMemory& memory, const Junction::Activations* junction) const {
     return {junction != nullptr ? *junction : before_attention_.take(memory),
             junction != nullptr ? *junction : before_ffn_.take(memory),
             attention_.take(memory),
-            ffn_.take(memory),
+            ffn_.take(memory, {}),
             after_attention_.take(memory),
             after_ffn_.take(memory)};
   }
@@ -65,7 +65,7 @@ class TransformerBlock {
     return {before_attention_.take(memory, keeps, first.before_attention),
             before_ffn_.take(memory, ffn_learns ? keeps : Keeps::kMoments, first.before_ffn),
             attention_.take(memory),
-            ffn_.take(memory, recompute == Recompute::kActivations || !ffn_learns ? &first.ffn : nullptr),
+            ffn_.take_beside(memory, first.ffn, recompute == Recompute::kActivations || !ffn_learns),
             after_attention_.take(memory),
             after_ffn_.take(memory)};
   }
@@ -135,7 +135,7 @@ class TransformerBlock {
   Junction before_attention_;
   Junction before_ffn_;
   AttentionLayer attention_;
-  FeedForward ffn_;
+  BlockMlp ffn_;
   ResultNorm after_attention_;
   ResultNorm after_ffn_;
 };

@@ -7,6 +7,7 @@
 
 namespace trainer {
 
+class ExpertBalance;
 class Fp8Operands;
 struct SharedPrefixes;
 
@@ -80,6 +81,8 @@ struct PassContext {
   std::span<const Tensor> angles = {};  // for each of the model's ropes; see Rope
   int64_t positions = 0;                // the most that a row of any pass has
   const SharedPrefixes* shared = nullptr;
+  const ExpertBalance* balance = nullptr;
+  bool counts_choices = false;  // of experts, for `balance`. Recomputing must not count them again.
 
   int64_t tokens() const { return ids.rows; }
   // Activations have room for the largest pass. These give the rows that this one uses.

@@ -32,6 +32,9 @@ class FeedForward {
     return spec.width * spec.ffn_width * (inputs_of(spec.activation) + 1);
   }
 
+  // Parts of an MLP are padded to it with units whose weights are zero, get no gradient, and are never saved.
+  static int64_t width_multiple(int ranks) { return ranks > 1 ? 8 : 1; }
+
   static int64_t width_on_rank(const TransformerSpec& spec, int ranks) {
     return round_up(ceil_div(spec.ffn_width, ranks), width_multiple(ranks));
   }
@@ -85,9 +88,6 @@ class FeedForward {
 
   // The inputs that each hidden unit's activation has.
   static int64_t inputs_of(Activation activation) { return is_gated(activation) ? 2 : 1; }
-
-  // Parts of an MLP are padded to it with units whose weights are zero, get no gradient, and are never saved.
-  static int64_t width_multiple(int ranks) { return ranks > 1 ? 8 : 1; }
 
   static LinearSpec in_spec(const TransformerSpec& spec, const BlockSpec& block, const Scope& scope) {
     // One module may hold both gate and up.

@@ -1,5 +1,5 @@
 // out = x weight^T + bias, and what an adapter adds. Every matrix product with a model's weights is made here, in any
-// model.
+// model, but for the experts' in grouped_linear.h.
 #pragma once
 
 #include <cmath>
@@ -39,6 +39,22 @@ struct LinearSpec {
   int64_t multiple = 1;  // as in ParameterTable::add
   Parameter::Role weight_role = Parameter::Role::kDenseWeight;
   Parameter::Role bias_role = Parameter::Role::kOther;
+  int64_t least_outputs = 0;          // as Parameter::least_rows
+  Sharing sharing = Sharing::kSplit;  // of the matrix
+
+  Parameter matrix_of(const Module& module) const {
+    return {.name = module.name + ".weight",
+            .form = is_transposed ? Parameter::Form::kTransposed : Parameter::Form::kMatrix,
+            .rows = module.outputs,
+            .cols = inputs,
+            .split = split,
+            .sections = sections,
+            .deviation = deviation,
+            .least_rows = least_outputs,
+            .role = weight_role,
+            .new_rows = module.new_outputs,
+            .first_share = first_share};
+  }
 };
 
 class LinearLayer {
@@ -48,25 +64,16 @@ class LinearLayer {
     const bool is_partial = spec.split == Split::kColumns;
     std::vector<Parameter> weights;
     std::vector<Parameter> biases;
-    for (const auto& [name, outputs, new_outputs] : spec.modules) {
-      weights.push_back({.name = name + ".weight",
-                         .form = spec.is_transposed ? Parameter::Form::kTransposed : Parameter::Form::kMatrix,
-                         .rows = outputs,
-                         .cols = spec.inputs,
-                         .split = spec.split,
-                         .sections = spec.sections,
-                         .deviation = spec.deviation,
-                         .role = spec.weight_role,
-                         .new_rows = new_outputs,
-                         .first_share = spec.first_share});
-      biases.push_back({.name = name + ".bias",
-                        .rows = outputs,
+    for (const LinearSpec::Module& module : spec.modules) {
+      weights.push_back(spec.matrix_of(module));
+      biases.push_back({.name = module.name + ".bias",
+                        .rows = module.outputs,
                         .split = is_partial ? Split::kNone : spec.split,
                         .sections = spec.sections,
                         .role = spec.bias_role,
                         .first_share = spec.first_share});
     }
-    weight_ = scope.declare(Sharing::kSplit, std::move(weights), spec.multiple);
+    weight_ = scope.declare(spec.sharing, std::move(weights), spec.multiple);
     if (!spec.has_bias) return;
     bias_ = is_partial ? scope.declare(Sharing::kLikeStream, std::move(biases))
                        : scope.declare(Sharing::kSplit, std::move(biases), spec.multiple);

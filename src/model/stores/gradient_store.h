@@ -41,6 +41,7 @@ class UnitGradients {
     return place.is_frozen ? Tensor{} : (place.unit == kVectorUnit ? vectors_ : matrices_)[place.slot];
   }
   Slot slot_of(ParameterId id) const { return parameters_[id].slot; }
+  const ModelParameters& parameters() const { return parameters_; }
   const Backward& backward() const { return pass_; }
   bool accumulate() const { return pass_.accumulate; }
 

@@ -12,6 +12,8 @@ const FIGURES = new Map([
   ["reward", { title: "Reward" }],
   ["lr", { title: "Learning rate", format: rate, fromZero: true }],
   ["grad_norm", { title: "Gradient norm", log: true }],
+  ["expert_load", { title: "Busiest expert's share, against the mean", fromZero: true }],
+  ["idle_experts", { title: "Idle experts", fromZero: true }],
   ["kl", { title: "KL divergence" }],
   ["clipped_share", { title: "Clipped share", format: percent, fromZero: true }],
   ["completion_tokens", { title: "Completion tokens", fromZero: true }],
