@@ -70,6 +70,9 @@ class Peer:
 
 
 PEERS = [Peer(GPT2, 32, 32, True), Peer(QWEN_SMALL, 16, 16, False), Peer(QWEN_LARGE, 8, 8, False)]
+# Beside transformers' own model of the family, which is not compiled.
+GEMMA = Run("Gemma 3 1B", "gemma3_1b", rows=64, micro=8, steps=3)
+FAMILIES = [Peer(GEMMA, 4, 0, False)]
 
 
 @dataclass(frozen=True)
@@ -139,6 +142,7 @@ TESTS = [
         ),
     ],
     cli("parity"),
+    [Test("cli/models/test_families.py", ["pytest", "tests/cli/models/test_families.py"])],
     cli("fp8", "gradients"),
     cli("optimizers", "mlp"),
     cli("grpo", "split"),

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 
 from . import ROOT
-from .cases import PEERS, Peer
+from .cases import FAMILIES, PEERS, Peer
 from .report import Record
 from .runner import Attempt
 from .training import arguments, sized
@@ -21,7 +21,9 @@ ATTENTION = {"forward": ["attention"], "backward": ["query_gradient", "key_gradi
 def job(attempt: Attempt, peer: Peer, kind: str) -> Record:
     run, rehearsal = sized(attempt, peer.model), attempt.session.is_rehearsal
     plan = next(attempt.launch("trainer", "plan", *arguments(attempt, run, 1), "--gpu-memory=1000").records())
-    micro = {"eager": peer.eager_micro, "attention": run.micro}.get(kind, peer.compiled_micro)
+    micro = {"compiling": peer.compiled_micro, "compiled": peer.compiled_micro, "attention": run.micro}.get(
+        kind, peer.eager_micro
+    )
     return {
         "model": run.name,
         "kind": kind,
@@ -51,6 +53,15 @@ def fill_cache(peer: Peer, attempt: Attempt) -> Iterator[Record]:
         raise NotRun("a rehearsal traces this model later")
     for record in work(attempt, [job(attempt, peer, "compiling")]):
         yield record | {"summary": "its cache is filled"}
+
+
+def time_transformers(attempt: Attempt) -> Iterator[Record]:
+    if importlib.util.find_spec("transformers") is None:
+        raise NotRun("it needs transformers")
+    for record in work(attempt, [job(attempt, peer, "with transformers") for peer in FAMILIES]):
+        for ours in attempt.session.report.passed("families", record["model"]) if "tokens_per_s" in record else []:
+            record["lead"] = ours["tokens_per_s"] / record["tokens_per_s"]
+        yield record
 
 
 def time_peers(attempt: Attempt) -> Iterator[Record]:

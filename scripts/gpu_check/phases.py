@@ -49,6 +49,11 @@ def lora() -> list[Lane]:
     return [[*ours, Case("PEFT", adapters.time_peft)]]
 
 
+def families() -> list[Lane]:
+    ours = [Case(peer.model.name, partial(speeds.speed, peer.model), limit_s=25) for peer in cases.FAMILIES]
+    return [[*ours, Case("transformers", peers.time_transformers)]]
+
+
 def sweep() -> list[Lane]:
     return [[Case("The sweep", experiments.sweep)]]
 
@@ -130,13 +135,14 @@ PHASES = [
     Phase("checks", 80, checks, Table("Checks", SUMMARY, is_brief=False)),
     Phase("operations", 30, operations, Table("Time by operation", OPERATIONS, is_brief=False)),
     Phase("variants", 40, variants, Table("Variants", SPEEDS)),
-    Phase("pytorch", 65, pytorch, Table("PyTorch", PYTORCH)),
-    Phase("adapters", 60, lora, Table("LoRA", SPEEDS | PYTORCH)),
-    Phase("sweep", 30, sweep, Table("GEMM", SWEEP, is_brief=False)),
-    Phase("experiments", 85, comparisons, Table("Experiments", EXPERIMENTS)),
+    Phase("pytorch", 60, pytorch, Table("PyTorch", PYTORCH)),
+    Phase("adapters", 50, lora, Table("LoRA", SPEEDS | PYTORCH)),
+    Phase("families", 35, families, Table("Other families", SPEEDS | PYTORCH)),
+    Phase("sweep", 25, sweep, Table("GEMM", SWEEP, is_brief=False)),
+    Phase("experiments", 70, comparisons, Table("Experiments", EXPERIMENTS)),
     Phase("ncu", 20, ncu, Table("Kernel under ncu", NCU, is_brief=False)),
     Phase("sanitizers", 25, sanitizers, Table("compute-sanitizer", SUMMARY, is_brief=False)),
     Phase("offloading", 240, offloading, Table("Offloading", SPEEDS)),
 ]
 ON_REQUEST = ["offloading"]  # it needs far more time, host memory and disk than the others
-TIMED = ["rates", "models", "operations", "variants", "pytorch", "adapters", "sweep", "experiments"]
+TIMED = ["rates", "models", "operations", "variants", "pytorch", "adapters", "families", "sweep", "experiments"]

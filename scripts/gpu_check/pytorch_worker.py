@@ -34,7 +34,40 @@ def seconds_per_call(device: str, work: Callable[[], object], calls: int = 1) ->
     return (now() - start) / calls
 
 
-def build_model(job: Record) -> Model:
+class OfTransformers(nn.Module):
+    """The library's own model for a new one of ours, from inputs and targets to the loss."""
+
+    def __init__(self, job: Record) -> None:
+        import transformers
+
+        super().__init__()
+        ours = job["config"]["model"]
+        names = {
+            "layers": "num_hidden_layers",
+            "width": "hidden_size",
+            "heads": "num_attention_heads",
+            "kv_heads": "num_key_value_heads",
+            "ffn_width": "intermediate_size",
+            "vocab": "vocab_size",
+            "context": "max_position_embeddings",
+            "tie_embeddings": "tie_word_embeddings",
+            "rope_theta": "rope_theta",
+        }
+        fields = {theirs: ours[key] for key, theirs in names.items() if ours[key] is not None}
+        shape = transformers.AutoConfig.for_model(ours["type"], **fields | ours["overrides"])
+        with torch.device(job["device"]):
+            self.model = transformers.AutoModelForCausalLM.from_config(shape, dtype=torch.float32)
+        if sum(weight.numel() for weight in self.parameters()) != job["parameters"]:
+            raise ValueError("transformers' model and trainer's differ in their number of parameters")
+
+    def forward(self, inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        loss: torch.Tensor = self.model(inputs, labels=targets, shift_labels=targets, use_cache=False).loss
+        return loss
+
+
+def build_model(job: Record) -> nn.Module:
+    if job["kind"] == "with transformers":
+        return OfTransformers(job)
     shape = Shape.of(job["config"])
     # All blocks are the same, so two fill the cache, and leave the GPU's memory to the tests.
     is_cut = job["kind"] == "compiling" and not job["whole"]
