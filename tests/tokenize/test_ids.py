@@ -72,7 +72,7 @@ def test_truncation_and_padding_are_ignored(probe: Probe) -> None:
     assert probe.ask("encode", texts=[EVERYDAY]) == [expected]
 
 
-@pytest.mark.parametrize("members", [r"\p{L}", r"\p{N}", r"\s"])
+@pytest.mark.parametrize("members", [r"\p{L}", r"\p{N}", r"\s", r"[\p{Lu}\p{Lo}]", r"[\p{Ll}\p{Lm}\p{M}]"])
 def test_classes_over_all_code_points(probe: Probe, members: str) -> None:
     definition = make("only_digits")
     definition["pre_tokenizer"]["pretokenizers"][0]["pattern"]["Regex"] = f"{members}+"

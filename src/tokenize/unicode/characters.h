@@ -3,6 +3,7 @@
 
 #include <span>
 #include <string_view>
+#include <vector>
 
 namespace trainer {
 
@@ -14,9 +15,9 @@ struct CodeRange {
 // The ranges must be in order.
 bool contains(std::span<const CodeRange> ranges, char32_t code);
 
-// The library splits by Unicode 16, and PCRE2 10.42 knows Unicode 14. These were added in between.
-std::span<const CodeRange> recent_letters();
-std::span<const CodeRange> recent_numbers();
+// The library splits by Unicode 16, and PCRE2 10.42 knows Unicode 14. These were added in between, to the letters or a
+// kind of them, to the marks, or to the numbers.
+std::vector<CodeRange> recent_members(std::string_view category);
 
 bool is_whitespace(char32_t code);
 bool is_word_character(char32_t code);

@@ -29,11 +29,8 @@ constexpr std::string_view kContractions = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
 
 // The members of a general category, as they are written between square brackets.
 std::string category_members(std::string_view name) {
-  std::span<const CodeRange> recent;
-  if (name == "L") recent = recent_letters();
-  if (name == "N") recent = recent_numbers();
   std::string members;
-  for (const CodeRange range : recent) {
+  for (const CodeRange range : recent_members(name)) {
     members += fmt::format(R"(\x{{{:x}}}-\x{{{:x}}})", uint32_t{range.first}, uint32_t{range.last});
   }
   return fmt::format(R"({}\p{{{}}})", members, name);
