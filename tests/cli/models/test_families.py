@@ -1,8 +1,10 @@
 """The families after Llama, against transformers. The ways to run a model are dealt among them."""
 
 import json
+import os
 import subprocess
 
+import numpy as np
 import pytest
 from runs import BF16_GRADIENT_ERROR, DEVICE, SEQ_LEN, TRAINER, assert_close, assert_gradients, gpu_only, merged
 
@@ -222,3 +224,36 @@ def test_the_text_model_beside_vision(lab):
     assert_loss(run, loaded)
     command("export", run.output, "--out", exported := lab.path("exported"))
     assert_loss(run, load(exported))
+
+
+def test_fused_modules_that_are_split_under_muon_and_in_nf4(lab):
+    folder = oracle.make_model(lab.path("model"), "phi3", {"pad_token_id": None, "intermediate_size": 96})
+    config = oracle.config_from(lab, folder, duration=2, optimizer={"type": "muon", "lr": 0.01})
+    whole = load(lab.run(config).output / "latest")
+    oracle.assert_weights(lab.run(config := config | SPLIT, ranks=2).output / "latest", whole, folder, 0.01)
+
+    functional = pytest.importorskip("bitsandbytes.functional")
+    model = load(folder)
+    for name, weight in model.named_parameters():
+        if name.endswith("_proj.weight"):
+            weight.data = functional.dequantize_4bit(
+                *functional.quantize_4bit(weight.data, blocksize=64, quant_type="nf4")
+            )
+    config = merged(config, {"model": {"quantize": "nf4"}, "data": {"eval": lab.stream(2)}})
+    loss = lab.run(config, command="eval", ranks=2).records("eval")[0]["loss"]
+    assert loss == pytest.approx(oracle.mean_loss(model, oracle.read_rows(config["data"]["eval"], SEQ_LEN)), rel=1e-5)
+
+
+@gpu_only
+@pytest.mark.parametrize(("family", "layout"), [("gemma2", BY_TOKENS | BLOCKS), ("olmo2", SPLIT)])
+def test_each_gradient_is_as_near_to_fp32_as_pytorchs_float8(lab, monkeypatch, family, layout):
+    test_fp8 = pytest.importorskip("test_fp8")
+    monkeypatch.setenv("GPUSIM_COMPUTE_CAPABILITY", "8.9")
+    folder = oracle.make_model(lab.path("model"), family, {"intermediate_size": 96, "attn_logit_softcapping": None})
+    config = merged(oracle.config_from(lab, folder, lab.rows(5), precision="fp8") | test_fp8.ONE_UPDATE, layout)
+    if lab.start(config, command="plan", ranks=2).processes[0].wait() == 2 and "TEST_GPUS" in os.environ:
+        pytest.skip("needs a GPU with fp8")
+    ours, rows = test_fp8.gradients_of(lab.run(config, ranks=2)), oracle.read_rows(config["data"]["train"], SEQ_LEN)
+    right, theirs = (test_fp8.gradients_in_pytorch(folder, rows, in_fp8) for in_fp8 in (False, True))
+    for name, gradient in right.items():
+        assert 1 / 2 < np.linalg.norm(ours[name] - gradient) / np.linalg.norm(theirs[name] - gradient) < 2, name
