@@ -5,7 +5,7 @@
 
 #include "kernels/algebra.h"
 #include "kernels/cuda/experts/experts.h"
-#include "kernels/cuda/family_operations.h"
+#include "kernels/cuda/families/family_operations.h"
 #include "kernels/cuda/fp8/fp8.h"
 #include "kernels/cuda/gemm/second_stream.h"
 #include "kernels/cuda/hopper/linear_activate.h"

@@ -1,5 +1,5 @@
 #include "kernels/cuda/columns.cuh"
-#include "kernels/cuda/family_operations.h"
+#include "kernels/cuda/families/family_operations.h"
 
 namespace trainer::cuda {
 namespace {

@@ -1,7 +1,7 @@
 #include "kernels/cpu/dispatch.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "kernels/cpu/family_operations.cpp"
+#define HWY_TARGET_INCLUDE "kernels/cpu/families/family_operations.cpp"
 #include <hwy/foreach_target.h>
 
 #include "kernels/cpu/curves.h"
