@@ -114,7 +114,7 @@ class QuestionEncoder {
     const std::vector<int32_t> context = query.empty() ? std::vector{first_id_} : opened(query);
     Question question{.choices = {}, .gold = text.gold};
     for (const std::string& choice : text.choices) {
-      const std::string both = text.query + " " + choice;
+      const std::string both = fmt::format("{} {}", text.query, choice);
       const std::vector<int32_t> whole = query.empty() ? plain(both) : opened(both);
       const int64_t targets = std::ssize(whole) - (query.empty() ? 0 : std::ssize(context));
       if (targets <= 0 || context.empty())

@@ -230,7 +230,8 @@ TEST_CASE("only null is no reward") {
   for (const std::string answer : {"null", R"({"reward": null})"})
     CHECK(start_script(R"(read -r line; echo "$0")", answer)->score(one_attempt()) == Scores{std::nullopt});
   for (const std::string answer : {"None", "NaN", "{}", "[]", ""})
-    CHECK_THAT(failure_of("read -r line; echo '" + answer + "'", one_attempt()), ContainsSubstring("nor null"));
+    CHECK_THAT(failure_of(fmt::format("read -r line; echo '{}'", answer), one_attempt()),
+               ContainsSubstring("nor null"));
 }
 
 TEST_CASE("of a command, only the program and its scripts are shown") {
