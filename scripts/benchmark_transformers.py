@@ -1,8 +1,8 @@
-"""Fine-tuning with transformers, for scripts/benchmark. It prints a line after each step, as `trainer --json` does.
+"""Training with transformers, for scripts/benchmark. It prints a line after each step, as `trainer --json` does.
 
 Usage: benchmark_transformers.py eager|compiled fp32|autocast|bf16 PLAN, where PLAN is the output of
 `trainer plan --json`. Under `bf16` the weights and AdamW's state are bf16 too, which is less exact than `trainer` is.
-With `model.lora`, it trains PEFT's adapter.
+With `model.lora`, it trains PEFT's adapter. A new model must have experts.
 """
 
 import itertools
@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
@@ -25,11 +26,48 @@ def with_adapter(model: torch.nn.Module, lora: dict[str, Any]) -> torch.nn.Modul
     return peft.get_peft_model(model, options, autocast_adapter_dtype=False)
 
 
+def with_experts(plan: dict[str, Any], dtype: torch.dtype) -> Any:
+    """The new model of a plan. It balances its experts too, though by each micro-batch."""
+    model = plan["config"]["model"]
+    shape = transformers.AutoConfig.for_model(
+        model["type"],
+        num_hidden_layers=model["layers"],
+        hidden_size=model["width"],
+        num_attention_heads=model["heads"],
+        num_key_value_heads=model["kv_heads"],
+        intermediate_size=model["ffn_width"],
+        moe_intermediate_size=model["ffn_width"],
+        num_local_experts=model["experts"],
+        num_experts_per_tok=model["active_experts"],
+        vocab_size=model["vocab"],
+        norm_topk_prob=True,
+        output_router_logits=True,
+        router_aux_loss_coef=0.01,
+    )
+    made = transformers.AutoModelForCausalLM.from_config(shape, dtype=dtype)
+    if made.num_parameters() != plan["parameters"]:
+        raise ValueError("transformers' model and trainer's differ in their number of parameters")
+    return made.train()
+
+
+def read_rows(data: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
+    """Their ids and their labels."""
+    if data["train"].endswith(".npy"):
+        rows = torch.from_numpy(np.load(data["train"]).astype(np.int64)).unfold(0, data["seq_len"], data["seq_len"])
+        return rows, rows
+    records = [json.loads(line) for line in Path(data["train"]).read_text().splitlines()]
+    return torch.tensor([each["input_ids"] for each in records]), torch.tensor([each["labels"] for each in records])
+
+
 def main() -> None:
-    mode, precision, config = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])["config"]
+    mode, precision, plan = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
+    config = plan["config"]
     transformers.logging.disable_progress_bar()
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-    model = transformers.AutoModelForCausalLM.from_pretrained(config["model"]["from"], dtype=dtype).train()
+    if config["model"]["from"]:
+        model = transformers.AutoModelForCausalLM.from_pretrained(config["model"]["from"], dtype=dtype).train()
+    else:
+        model = with_experts(plan, dtype)
     if config["model"]["lora"]:
         with_adapter(model, config["model"]["lora"])  # in place
     if mode == "compiled":
@@ -39,11 +77,7 @@ def main() -> None:
         model.loss_function = torch.compile(model.loss_function, dynamic=False)
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, lr=config["optimizer"]["lr"], fused=True)
-    records = [json.loads(line) for line in Path(config["data"]["train"]).read_text().splitlines()]
-    ids, labels = (
-        torch.tensor([record[key] for record in records]).split(config["batch"]["global"])
-        for key in ("input_ids", "labels")
-    )
+    ids, labels = (rows.split(config["batch"]["global"]) for rows in read_rows(config["data"]))
     for batch_ids, batch_labels in itertools.cycle(zip(ids, labels)):
         with torch.autocast("cpu", torch.bfloat16, enabled=precision == "autocast"):
             loss = model(input_ids=batch_ids, labels=batch_labels, use_cache=False).loss

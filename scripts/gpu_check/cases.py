@@ -97,6 +97,14 @@ ADAPTED = [
 ]
 
 
+# 4 of 32 experts, and the dense model with as many active weights. The first should reach this share of its MFU.
+QWEN3 = {"type": "qwen3", "layers": 12, "width": 1024, "heads": 8, "kv_heads": 4, "ffn_width": 3072, "vocab": 50257}
+WITH_EXPERTS = QWEN3 | {"type": "qwen3_moe", "experts": 32, "active_experts": 4, "ffn_width": 768}
+DENSE = Run("Dense Qwen3", "gpt2_124m", rows=256, micro=32, steps=3, settings={"model": QWEN3})
+EXPERTS = replace(DENSE, name="Qwen3-MoE", settings={"model": WITH_EXPERTS})
+EXPERTS_TARGET = 0.75
+
+
 @dataclass(frozen=True)
 class Experiment:
     name: str  # as in kernels/experiments.h
@@ -148,6 +156,7 @@ TESTS = [
     cli("grpo", "split"),
     cli("sample", "layouts"),
     cli("resume"),
+    [Test("cli/experts/test_experts.py", ["pytest", "tests/cli/experts/test_experts.py"])],
     [Test("cli/adapters/test_lora.py", ["pytest", "tests/cli/adapters/test_lora.py"])],
     [
         *cli("algorithms"),

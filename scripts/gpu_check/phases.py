@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from . import adapters, cases, experiments, nvidia_tools, peers, speeds
+from . import adapters, cases, experiments, experts, nvidia_tools, peers, speeds
 from .ranks import SharedGpu
 from .report import Table
 from .runner import Case, Lane, Phase
@@ -52,6 +52,14 @@ def lora() -> list[Lane]:
 def families() -> list[Lane]:
     ours = [Case(peer.model.name, partial(speeds.speed, peer.model), limit_s=25) for peer in cases.FAMILIES]
     return [[*ours, Case("transformers", peers.time_transformers)]]
+
+
+def mixtures() -> list[Lane]:
+    ours = [
+        Case(cases.DENSE.name, experts.dense_speed, limit_s=10),
+        Case(cases.EXPERTS.name, experts.speed, limit_s=20),
+    ]
+    return [[*ours, Case("transformers' experts", experts.time_transformers)]]
 
 
 def sweep() -> list[Lane]:
@@ -105,6 +113,7 @@ PYTORCH = {
     "Backward ms": "{backward_ms:.3f}",
     "Ours backward": "{our_backward_ms:.3f}",
 }
+EXPERTS = {"Of the dense MFU": "{of_dense:.0%}", "Target": "{target:.0%}", "Busiest expert": "{expert_load:.2f}"}
 SWEEP = {
     "Candidates": "{candidates}",
     "Unrepeatable": "{unrepeatable}",
@@ -130,19 +139,31 @@ NCU = {
 }
 
 PHASES = [
-    Phase("rates", 20, rates, Table("The GPU", RATES)),
+    Phase("rates", 15, rates, Table("The GPU", RATES)),
     Phase("models", 85, models, Table("Training", SPEEDS)),
-    Phase("checks", 80, checks, Table("Checks", SUMMARY, is_brief=False)),
+    Phase("checks", 75, checks, Table("Checks", SUMMARY, is_brief=False)),
     Phase("operations", 30, operations, Table("Time by operation", OPERATIONS, is_brief=False)),
     Phase("variants", 40, variants, Table("Variants", SPEEDS)),
     Phase("pytorch", 60, pytorch, Table("PyTorch", PYTORCH)),
     Phase("adapters", 50, lora, Table("LoRA", SPEEDS | PYTORCH)),
     Phase("families", 35, families, Table("Other families", SPEEDS | PYTORCH)),
+    Phase(experts.PHASE, 25, mixtures, Table("Experts", SPEEDS | EXPERTS | PYTORCH)),
     Phase("sweep", 25, sweep, Table("GEMM", SWEEP, is_brief=False)),
-    Phase("experiments", 70, comparisons, Table("Experiments", EXPERIMENTS)),
-    Phase("ncu", 20, ncu, Table("Kernel under ncu", NCU, is_brief=False)),
+    Phase("experiments", 60, comparisons, Table("Experiments", EXPERIMENTS)),
+    Phase("ncu", 15, ncu, Table("Kernel under ncu", NCU, is_brief=False)),
     Phase("sanitizers", 25, sanitizers, Table("compute-sanitizer", SUMMARY, is_brief=False)),
     Phase("offloading", 240, offloading, Table("Offloading", SPEEDS)),
 ]
 ON_REQUEST = ["offloading"]  # it needs far more time, host memory and disk than the others
-TIMED = ["rates", "models", "operations", "variants", "pytorch", "adapters", "families", "sweep", "experiments"]
+TIMED = [
+    "rates",
+    "models",
+    "operations",
+    "variants",
+    "pytorch",
+    "adapters",
+    "families",
+    "experts",
+    "sweep",
+    "experiments",
+]

@@ -207,6 +207,33 @@ def time_peft(job: Record) -> Iterator[Record]:
     yield {"tokens_per_s": rows * seq_len / seconds_per_call(device, step, 5), "micro": rows}
 
 
+def time_experts(job: Record) -> Iterator[Record]:
+    """Eager and all in bf16, with transformers' own grouped products. A step is put together as in `time_step`."""
+    from benchmark_transformers import read_rows, with_experts
+
+    config, device, micro = job["config"], job["device"], job["micro"]
+    with torch.device(device):
+        model = with_experts(job, torch.bfloat16)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=config["optimizer"]["lr"], fused=True)
+    ids, rows = read_rows(config["data"])[0][:micro].to(device), config["batch"]["global"]
+
+    def micro_batch() -> None:
+        model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+
+    def update() -> None:
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    micro_batch()
+    update()
+    seconds = rows / micro * seconds_per_call(device, micro_batch, 5) + seconds_per_call(device, update)
+    yield {"tokens_per_s": rows * ids.shape[1] / seconds, "micro": micro}
+
+
+TIMERS = {"attention": time_attention, "with PEFT": time_peft, "with transformers' experts": time_experts}
+
+
 def main() -> None:
     # The cache is filled while the GPU is busy with tests, and a kernel's settings must not be chosen by such timings.
     torch._inductor.config.autotune_local_cache = False
@@ -214,7 +241,7 @@ def main() -> None:
         kind = job["kind"] + (" by the block" if job["kind"] == "compiled" and not job["whole"] else "")
         heading = {"case": f"{job['model']}, PyTorch {kind}", "model": job["model"], "torch": torch.__version__}
         try:
-            for record in {"attention": time_attention, "with PEFT": time_peft}.get(job["kind"], time_training)(job):
+            for record in TIMERS.get(job["kind"], time_training)(job):
                 print(json.dumps(heading | record), flush=True)
         except Exception as error:
             traceback.print_exc()

@@ -78,6 +78,8 @@ def test_the_rehearsal(tmp_path):
     assert sum("lead" in record for record in passed("pytorch").values()) == 4
     assert len(passed("adapters")) == 3 and passed("adapters")["Qwen3 0.6B, PyTorch with PEFT"]["lead"] > 0
     assert sum("lead" in record for record in passed("families").values()) == len(cases.FAMILIES)
+    assert passed("experts")[cases.EXPERTS.name]["of_dense"] > 0
+    assert passed("experts")["Qwen3-MoE, PyTorch with transformers' experts"]["lead"] > 0
     attention = passed("pytorch")["GPT-2 124M, attention of FlashAttention-2"]
     assert attention["our_forward_ms"] > 0 and attention["our_backward_ms"] > 0
     shapes = {record["shape"] for record in records if record.get("operation") == "gemm"}
@@ -99,6 +101,7 @@ def test_each_run_at_its_real_size_is_accepted_and_fits_an_h100(tmp_path):
     attempt = SimpleNamespace(session=SimpleNamespace(is_rehearsal=False, work=tmp_path), folder=lambda: tmp_path)
     plain = [(run, "") for run in (*cases.MODELS, *cases.VARIANTS, cases.OFFLOADED, cases.ON_RANKS, cases.PROFILED_RUN)]
     plain += [(peer.model, "") for peer in cases.FAMILIES]
+    plain += [(cases.DENSE, ""), (cases.EXPERTS, "")]
     hungriest = ",".join(experiment.name for experiment in cases.EXPERIMENTS)
     for run, names in plain + [(run, hungriest) for run in cases.EXPERIMENT_RUNS]:
         command = [TRAINER, "plan", *training.arguments(attempt, run, run.steps + 1), "--gpu-memory=78.2", "--nproc=1"]
