@@ -65,7 +65,7 @@ CASES = {
 
 @pytest.mark.parametrize("family", CASES)
 def test_it_trains_as_transformers_does_with_the_previous_updates_balance(lab, balanced, family):
-    """It stops after a step, and goes on as one rank."""
+    """It stops after two steps, and goes on as one rank."""
     changes, ranks, saving = CASES[family]
     config = config_of(lab, family, saving)
     expected = oracle.Training(config)
@@ -117,7 +117,7 @@ def test_a_skipped_update_leaves_the_shares_as_they_were(lab):
 
 
 def test_bf16_follows_fp32(lab):
-    """With all experts active, so that no rounding can change a choice. SGD's momentum is a sum of the gradients."""
+    """With all experts active, so that no rounding can change a choice. After one step, SGD's momentum is the gradient."""
     model = NEW | {"layers": 1, "experts": 3, "active_experts": 3, "ffn_width": 72}
     config = lab.config(lab.stream(4, 70), duration=1, model=model, data={"seq_len": 70}, batch={"global": 4})
     config |= {"optimizer": {"type": "sgd", "momentum": 0.9}, "schedule": {}}
