@@ -11,8 +11,8 @@
 namespace trainer {
 namespace {
 
-const std::vector<std::string> kCommands = {"train",  "plan",   "preview", "eval",   "prepare",
-                                            "sample", "export", "report",  "doctor", "schema"};
+const std::vector<std::string> kCommands = {"train",   "plan",   "preview", "eval",   "prepare", "sample",
+                                            "predict", "export", "report",  "doctor", "schema"};
 
 void add_rank_options(CLI::App& command, std::optional<int>& nproc, bool& json) {
   command
@@ -87,8 +87,19 @@ CLI::App* add_sample_command(CLI::App& app, SampleArguments& arguments) {
   command->add_option("MODEL_DIR", arguments.model, "A checkpoint, a Hugging Face folder, or OWNER/NAME on the hub")
       ->required()
       ->type_name("");
-  command->add_option("--prompt", arguments.prompt, "The text to go on from")->required()->type_name("TEXT");
-  command->add_flag("--chat", arguments.chat, "Put the prompt in the chat template, as the user's turn");
+  // CLI11 would take empty text for none.
+  const auto add_text = [&](const char* name, std::optional<std::string>& value, const char* type,
+                            const char* meaning) {
+    return command
+        ->add_option_function<std::string>(
+            name, [&value](const std::string& text) { value = text; }, meaning)
+        ->type_name(type);
+  };
+  CLI::Option* prompt = add_text("--prompt", arguments.prompt, "TEXT", "The text to go on from");
+  add_text("--prompts", arguments.prompts, "FILE", "Answer each record, of a prompt or of messages")->excludes(prompt);
+  command->add_flag("--chat", arguments.chat, "Put a prompt in the chat template, as the user's turn");
+  add_text("--system", arguments.system, "TEXT", "The system's turn; it implies --chat");
+  command->add_flag("--json", arguments.json, "Print each answer as a JSON record");
   const auto add = [&](const char* name, auto& value, const char* type, const char* meaning) {
     return command->add_option(name, value, meaning)->type_name(type)->capture_default_str();
   };
@@ -99,12 +110,31 @@ CLI::App* add_sample_command(CLI::App& app, SampleArguments& arguments) {
       ->check(CLI::Range(0, 1 << 24).description(""));
   add("--top-p", arguments.top_p, "P", "Draw from the likeliest tokens that add up to P")
       ->check(CLI::Range(0.0, 1.0).description(""));
+  command->footer(
+      "Without a prompt, it holds a conversation. The defaults of the length, the temperature and the cuts are those "
+      "of\nthe model's generation_config.json.");
+  add("--batch-size", arguments.batch_size, "N", "The most prompts at a time; fewer if memory is short")
+      ->check(CLI::Range(1, 1 << 12).description(""));
   add("--seed", arguments.seed, "N", "The same seed gives the same text");
   add_device_option(*command, arguments.device);
   add("--precision", arguments.precision, "P", "fp32, or on a GPU bf16")
       ->check(CLI::IsMember({"fp32", "bf16"}).description(""));
   add("--quantize", arguments.quantize, "Q", "none, or nf4 to keep the blocks' matrices in four bits")
       ->check(CLI::IsMember({"none", "nf4"}).description(""));
+  return command;
+}
+
+CLI::App* add_predict_command(CLI::App& app, PredictArguments& arguments) {
+  CLI::App* command = app.add_subcommand("predict", "Print an MLP's answers as CSV");
+  command->add_option("MODEL", arguments.model, "A run, a checkpoint or an export")->required()->type_name("");
+  command->add_option("--data", arguments.data, "Examples, with or without their labels. Repeatable")
+      ->required()
+      ->type_name("PATH")
+      ->allow_extra_args(false);
+  command->add_option("--set", arguments.overrides, "A key of data for reading them, such as data.encoding. Repeatable")
+      ->type_name("KEY=VALUE")
+      ->allow_extra_args(false);
+  add_device_option(*command, arguments.device);
   return command;
 }
 
@@ -129,8 +159,10 @@ CLI::App* add_export_command(CLI::App& app, ExportArguments& arguments) {
 
 CLI::App* add_report_command(CLI::App& app, ReportArguments& arguments) {
   CLI::App* command = app.add_subcommand("report", "Write one HTML page of curves and time per span");
-  command->add_option("RUN_DIR", arguments.runs, "Output folders; several are overlaid")->required()->type_name("");
-  command->add_option("--out", arguments.out, "By default report.html, in the run's folder if there is just one")
+  command->add_option("RUN_DIR", arguments.runs, "Output folders, or a folder of them; several are overlaid")
+      ->required()
+      ->type_name("");
+  command->add_option("--out", arguments.out, "By default report.html, in RUN_DIR if there is just one")
       ->type_name("FILE");
   return command;
 }
@@ -232,6 +264,8 @@ CommandLine parse_command_line(int argc, char** argv) {
   const CLI::App* prepare = add_prepare_command(app, preparing);
   SampleArguments sampling;
   const CLI::App* sample = add_sample_command(app, sampling);
+  PredictArguments predicting;
+  const CLI::App* predict = add_predict_command(app, predicting);
   ExportArguments exporting;
   const CLI::App* export_model = add_export_command(app, exporting);
   ReportArguments reporting;
@@ -257,6 +291,7 @@ CommandLine parse_command_line(int argc, char** argv) {
 
   if (prepare->parsed()) return [=] { prepare_command(preparing); };
   if (sample->parsed()) return [=] { sample_command(sampling); };
+  if (predict->parsed()) return [=] { predict_command(predicting); };
   if (export_model->parsed()) return [=] { export_command(exporting); };
   if (report->parsed()) return [=] { report_command(reporting); };
   if (schema->parsed()) return schema_command;

@@ -54,16 +54,28 @@ struct PrepareArguments {
 
 struct SampleArguments {
   std::string model;
-  std::string prompt;
-  int64_t max_new_tokens = 200;
-  double temperature = 1;
-  int64_t top_k = 0;
-  double top_p = 1;
+  std::optional<std::string> prompt;
+  std::optional<std::string> prompts;  // a file
+  std::optional<std::string> system;
+  // Where these four are absent, the model decides.
+  std::optional<int64_t> max_new_tokens;
+  std::optional<double> temperature;
+  std::optional<int64_t> top_k;
+  std::optional<double> top_p;
+  int64_t batch_size = 64;
+  bool json = false;
   uint64_t seed = 0;
   bool chat = false;
   std::string device = "auto";
   std::string precision = "fp32";
   std::string quantize = "none";
+};
+
+struct PredictArguments {
+  std::string model;
+  std::vector<std::string> data;
+  std::vector<std::string> overrides;
+  std::string device = "auto";
 };
 
 struct ExportArguments {
@@ -89,6 +101,7 @@ struct DoctorArguments {
 // One process does it all.
 void prepare_command(const PrepareArguments& arguments);
 void sample_command(const SampleArguments& arguments);
+void predict_command(const PredictArguments& arguments);
 void export_command(const ExportArguments& arguments);
 void report_command(const ReportArguments& arguments);
 void schema_command();

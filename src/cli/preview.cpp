@@ -4,9 +4,9 @@
 #include <nlohmann/json.hpp>
 
 #include "base/json_tree.h"
-#include "base/printable.h"
 #include "base/text.h"
 #include "cli/commands.h"
+#include "cli/terminal_text.h"
 #include "config/hub_inputs.h"
 #include "data/sampling/loader.h"
 #include "tokenize/tokenizer_files.h"
@@ -60,9 +60,7 @@ std::string with_targets_marked(Ids ids, Ids labels, const std::optional<Detoken
     if (stream && (is_target(i) != is_target(i + 1) || i + 1 == ids.size())) text += stream->flush();
     if (is_target(i) && !is_target(i + 1)) text += kClose;
   }
-  std::vector<std::string> lines = split(text, '\n');
-  std::ranges::transform(lines, lines.begin(), printable);
-  return joined(lines, "\n");
+  return printable_lines(text);
 }
 
 void print_preview(Config config, const Arguments& arguments) {

@@ -5,7 +5,8 @@
 namespace trainer {
 namespace {
 
-fs::path default_destination(const std::vector<RunFile>& runs) {
+fs::path default_destination(const std::vector<std::string>& given, const std::vector<RunFile>& runs) {
+  if (given.size() == 1 && fs::is_directory(given.front())) return fs::path(given.front()) / "report.html";
   return (runs.size() == 1 ? runs.front().history.parent_path() : fs::path()) / "report.html";
 }
 
@@ -27,12 +28,20 @@ void check_destination(const fs::path& out, const std::vector<RunFile>& runs) {
 
 void report_command(const ReportArguments& arguments) {
   const std::vector<RunFile> runs = find_runs(arguments.runs);
-  const fs::path out = arguments.out ? fs::path(*arguments.out) : default_destination(runs);
+  const fs::path out = arguments.out ? fs::path(*arguments.out) : default_destination(arguments.runs, runs);
   check_destination(out, runs);
 
   std::vector<RunSummary> summaries;
   summaries.reserve(runs.size());
-  for (const RunFile& run : runs) summaries.push_back(summarise_run(run.history, run.name));
+  for (const RunFile& run : runs) {
+    try {
+      summaries.push_back(summarise_run(run.history, run.name));
+    } catch (const InputError& error) {
+      // One run that has only just begun, or another program's records, must not cost the report of a whole sweep.
+      if (run.was_named || (summaries.empty() && &run == &runs.back())) throw;
+      note(fmt::format("{} is left out: {}", run.name, error.what()));
+    }
+  }
   write_file(out, report_page(summaries));
   fmt::print("wrote {}\n", printable(out.string()));
 }

@@ -1,158 +1,169 @@
-#include <unistd.h>
+#include <csignal>
+#include <iostream>
 
-#include <algorithm>
-#include <cerrno>
-#include <cmath>
-#include <cstdio>
-#include <cstring>
-#include <nlohmann/json.hpp>
-#include <utility>
-
-#include "base/pointer_file.h"
-#include "base/printable.h"
-#include "base/text.h"
 #include "base/utf8.h"
-#include "cli/commands.h"
-#include "comm/launch/cores.h"
-#include "config/hub_files.h"
-#include "config/manifest.h"
-#include "config/model_folder.h"
-#include "generate/generator.h"
-#include "kernels/devices.h"
-#include "model/adapter_files.h"
-#include "model/model_instance.h"
-#include "model/options.h"
-#include "model/weight_files.h"
+#include "cli/prompt_file.h"
+#include "cli/terminal_text.h"
 #include "tokenize/chat/conversation.h"
-#include "tokenize/tokenizer.h"
 
 namespace trainer {
 namespace {
 
-std::vector<int32_t> encode_prompt(const SampleArguments& arguments, const Tokenizer& tokenizer) {
-  if (const auto invalid = tokenizer.first_unreadable(arguments.prompt)) {
-    throw InputError("--prompt: it is not UTF-8 at byte {}", *invalid);
-  }
-  if (arguments.chat) {
-    Conversation question;
-    question.add("user", arguments.prompt);
-    return tokenizer.encode_prompt(question);
-  }
-  std::vector<int32_t> ids = tokenizer.encode_prompt(arguments.prompt);
-  // In training, a document follows the end of the one before.
-  if (const std::optional<int32_t> end = tokenizer.end_token(); ids.empty() && end) ids.push_back(*end);
-  if (ids.empty()) throw InputError("--prompt: it has no tokens, and there is no end token to start from");
-  return ids;
+using Answer = Sampler::Answer;
+
+void print_record(const Json& echo, const Sampler::Request& request, const Answer& answer) {
+  constexpr const char* kEnds[] = {"stop", "length", "context"};
+  Json record = {{"event", "sample"}};
+  record.update(echo);
+  record.update({{"text", answer.text},
+                 {"prompt_tokens", request.ids.size()},
+                 {"tokens", answer.tokens},
+                 {"end", kEnds[static_cast<size_t>(answer.end)]}});
+  show(printable(to_text(record)) + "\n");
 }
 
-std::unique_ptr<Backend> open_device(const std::string& device) {
-  if (gpus_to_use(device) > 0) return open_gpu(0);
-  const int cores = share_of_cores({RankAffinity::of_this_process()}, 0, cpu_quota());
-  return open_cpu(requested_threads(current_environment()).value_or(cores));
-}
+// What Ctrl-C throws while an Interruptible lives.
+struct ReplyInterrupted : std::exception {};
 
-DType choose_type(const std::string& precision, const TransformerSpec& model, const DeviceInfo& device) {
-  if (const auto unsupported = find_unsupported_shape(model, device))
-    throw InputError("{}; use --device cpu", unsupported->why);
-  if (precision == "fp32") return DType::kF32;
-  if (device.kind == DeviceKind::kCpu)
-    throw InputError("--precision: bf16 needs a GPU; a CPU samples in fp32, which is faster there");
-  return DType::kBf16;
-}
+class Interruptible {
+ public:
+  Interruptible() : before_(std::signal(SIGINT, [](int) { has_come = 1; })) { has_come = 0; }
+  Interruptible(const Interruptible&) = delete;
+  Interruptible& operator=(const Interruptible&) = delete;
+  ~Interruptible() { std::signal(SIGINT, before_); }
 
-// All that takes device memory.
-struct LoadedModel {
-  LoadedModel(const ModelSpec& spec, const Generator::Capacity& capacity, Backend& backend, Memory from)
-      : memory(std::move(from)),
-        instance(spec, {.dtype = capacity.dtype}, backend, memory),
-        generator(instance.transformer_layers(), capacity, backend, memory) {}
+  static inline volatile std::sig_atomic_t has_come = 0;
 
-  // Values that are not finite would otherwise only show as nonsense.
-  void load(const ParameterSource& files) {
-    instance.load([&](const Parameter& parameter, int64_t first, std::span<float> values) {
-      files(parameter, first, values);
-      if (!std::ranges::all_of(values, [](float value) { return std::isfinite(value); }))
-        throw InputError("the tensor {} has values that are not finite", parameter.name);
-    });
-    generator.prepare();
-  }
-
-  Memory memory;
-  ModelInstance instance;
-  Generator generator;
+ private:
+  void (*before_)(int);
 };
 
-void require_room(const MemoryPlan& plan, int64_t positions, const DeviceInfo& device) {
-  if (plan.total() <= device.free_bytes) return;
-  throw InputError("the model needs {} with {}, and {} has {} free; try fewer --max-new-tokens",
-                   format_bytes(plan.total()), counted(positions, "position"), device.name,
-                   format_bytes(device.free_bytes));
+// Prints it as it is made, or with --json at the end. A continuation follows its prompt. Returns the new text.
+std::string answer_one(const std::string& prompt, const Sampler::Request& request, bool json, Sampler& sampler) {
+  std::string opening = request.is_chat ? "" : with_valid_utf8(prompt);  // shown once the model has been accepted
+  std::string text;
+  const auto on_text = [&](const std::string& piece) {
+    text += piece;
+    if (!json) show(std::exchange(opening, {}) + piece);
+    if (Interruptible::has_come != 0) throw ReplyInterrupted();
+  };
+  const auto on_answer = [&](size_t /*request*/, const Answer& answer) {
+    json ? print_record({{"prompt", prompt}}, request, answer) : show("\n");
+    if (answer.end == Answer::End::kContext)
+      note(fmt::format("the model's context of {} is full", counted(sampler.context(), "token")));
+  };
+  try {
+    sampler.answer({&request, 1}, {on_text, on_answer});
+  } catch (const ReplyInterrupted&) {
+    if (!json) show("\n");
+  }
+  return text;
 }
 
-// A model may write escape sequences. A file or a pipe gets them as they are, but they must not steer a terminal.
-void show(std::string text) {
-  if (isatty(STDOUT_FILENO) != 0) {
-    std::vector<std::string> lines = split(text, '\n');
-    std::ranges::transform(lines, lines.begin(), printable);
-    text = joined(lines, "\n");
+void answer_prompt(const SampleArguments& arguments, bool chat, Sampler& sampler) {
+  Conversation question;
+  question.add("user", *arguments.prompt);
+  const Sampler::Request request = at_place("--prompt", [&] {
+    Sampler::Request made = chat ? sampler.reply_to(question) : sampler.continuation_of(*arguments.prompt);
+    sampler.require_readable(made);
+    return made;
+  });
+  answer_one(*arguments.prompt, request, arguments.json, sampler);
+}
+
+void answer_file(const SampleArguments& arguments, bool chat, Sampler& sampler) {
+  const PromptFile file(*arguments.prompts, chat, sampler);
+  int64_t cut_short = 0;
+  const auto on_answer = [&](size_t index, const Answer& answer) {
+    cut_short += answer.end == Answer::End::kContext ? 1 : 0;
+    if (arguments.json) return print_record(file.echoes[index], file.requests[index], answer);
+    show(fmt::format("{}--- answer {}\n{}\n", index > 0 ? "\n" : "", index + 1, answer.text));
+  };
+  sampler.answer(file.requests, {.on_answer = on_answer});
+  if (cut_short > 0) {
+    note(fmt::format("the model's context of {} has cut {} short", counted(sampler.context(), "token"),
+                     counted(cut_short, "answer")));
   }
-  if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
-    throw Error("cannot write to standard output: {}", std::strerror(errno));
+}
+
+// A line that ends in a backslash goes on in the next. Nothing at the end of the input.
+std::optional<std::string> read_turn(bool at_terminal) {
+  std::string turn;
+  for (std::string line; trimmed(turn).empty() || turn.ends_with('\n'); turn += line) {
+    if (trimmed(turn).empty()) turn.clear();
+    if (at_terminal) std::fputs(turn.empty() ? "> " : ". ", stderr);
+    if (!std::getline(std::cin, line)) {
+      if (at_terminal) std::fputs("\n", stderr);
+      return turn.empty() ? std::nullopt : std::optional(turn);
+    }
+    if (line.ends_with('\r')) line.pop_back();
+    if (line.empty() && !turn.empty()) break;
+    if (line.ends_with('\\')) line.back() = '\n';
+  }
+  return turn;
+}
+
+// Forgets the oldest turns until there is room for a reply.
+Sampler::Request next_request(const std::string& turn, Conversation& conversation, Sampler& sampler) {
+  Conversation longer = conversation;
+  longer.add("user", turn);
+  Sampler::Request request = sampler.reply_to(longer);
+  const int64_t most = sampler.context() - std::min(sampler.max_new_tokens(), sampler.context() / 4);
+  Json& messages = longer.messages;
+  while (std::ssize(request.ids) > most && messages.size() > 1) {
+    messages.erase(messages.begin(), messages.begin() + 2);
+    request = sampler.reply_to(longer);
+  }
+  sampler.require_readable(request);
+  if (messages.size() <= conversation.messages.size())
+    note(fmt::format("the oldest turns are forgotten, since the model's context is {}",
+                     counted(sampler.context(), "token")));
+  conversation = std::move(longer);
+  return request;
+}
+
+void converse(const SampleArguments& arguments, bool chat, Sampler& sampler) {
+  const bool at_terminal = isatty(STDIN_FILENO) != 0;
+  if (!at_terminal && std::cin.peek() == EOF)
+    throw InputError(
+        "give --prompt TEXT or --prompts FILE; or for a conversation, a terminal or lines on standard input");
+  sampler.load();
+  if (!chat) note("the model has no chat template, so each line is continued by itself");
+  if (at_terminal)
+    note("/new starts again, Ctrl-C cuts a reply short, and Ctrl-D leaves. End a line in \\ to add another");
+  Conversation conversation;
+  while (const std::optional<std::string> turn = read_turn(at_terminal)) {
+    if (*turn == "/new") {
+      conversation = {};
+      continue;
+    }
+    Sampler::Request request;
+    try {
+      request = chat ? next_request(*turn, conversation, sampler) : sampler.continuation_of(*turn);
+      sampler.require_readable(request);
+    } catch (const InputError& error) {
+      if (!at_terminal) throw InputError("a line of standard input: {}", error.what());
+      note(fmt::format("that is left out: {}", error.what()));
+      continue;
+    }
+    std::optional<Interruptible> interruptible;
+    if (at_terminal) interruptible.emplace();
+    const std::string reply = answer_one(*turn, request, arguments.json, sampler);
+    if (chat) conversation.add("assistant", reply);
   }
 }
 
 }  // namespace
 
 void sample_command(const SampleArguments& arguments) {
-  ModelOptions source;
-  source.from = find_model_folder(follow_pointer(locate_model(arguments.model, ModelPart::kAll)));
-  source.quantizes = arguments.quantize == "nf4";
-  if (follow_adapter(source)) source.from = locate_model(*source.from, ModelPart::kAll);
-  const fs::path& folder = *source.from;
-  ModelSpec spec{describe_transformer(source, {})};
-  const TransformerSpec& model = *spec.transformer;
-  if (source.adapter) spec.adapter = describe_adapter(*source.adapter, model);
-  const Tokenizer tokenizer = Tokenizer::of_model(*source.tokenizer_folder(), arguments.chat);
-  const std::vector<int32_t> prompt = encode_prompt(arguments, tokenizer);
-  if (std::ssize(prompt) > model.context) {
-    throw InputError("--prompt: its {} are more than the model's context of {}", counted(std::ssize(prompt), "token"),
-                     with_commas(model.context));
-  }
-  // How a token is spelt may depend on whether it is the first.
-  Detokenizer::Stream text(tokenizer.detokenizer(), SpecialTokens::kSkip);
-  for (const int32_t id : prompt) text.add(id);
-  text.flush();
-
-  const ParameterSource files =
-      with_adapter(WeightReader(folder, kModelStem, spec.parameters()), source, spec, /*seed=*/0);
-  verify_weights(folder);
-  if (source.adapter) verify_weights(*source.adapter->from);
-  const std::unique_ptr<Backend> backend = open_device(arguments.device);
-  const Generator::Capacity capacity{
-      .dtype = choose_type(arguments.precision, model, backend->info()),
-      .rows = 1,
-      .context = std::min(model.context, std::ssize(prompt) + arguments.max_new_tokens - 1)};
-  require_room(LoadedModel(spec, capacity, *backend, Memory::counting(*backend)).memory.plan(), capacity.context,
-               backend->info());
-  LoadedModel loaded(spec, capacity, *backend, Memory::on(*backend));
-  at_place(folder.string(), [&] { loaded.load(files); });
-
-  const Generator::Prompt request{prompt, random_key(arguments.seed, Purpose::kSampling)};
-  const Generator::Options options{
-      .sampling = {static_cast<float>(arguments.temperature), arguments.top_k, static_cast<float>(arguments.top_p)},
-      .max_new_tokens = arguments.max_new_tokens,
-      .stop_tokens = tokenizer.stop_tokens()};
-  std::string opening = arguments.chat ? "" : with_valid_utf8(arguments.prompt);  // shown once the prompt is accepted
-  bool stopped = false;
-  const auto completions =
-      loaded.generator.generate(loaded.instance.weights(), {&request, 1}, options, [&](size_t, int32_t id) {
-        stopped = std::ranges::count(options.stop_tokens, id) > 0;
-        show(std::exchange(opening, {}) + (stopped ? "" : text.add(id)));
-      });
-  show(text.flush() + "\n");
-  if (!stopped && std::ssize(completions[0]) < arguments.max_new_tokens) {
-    note(fmt::format("the model's context of {} is full", counted(model.context, "token")));
-  }
+  if (const auto invalid = first_invalid_utf8(arguments.system.value_or("")))
+    throw InputError("--system: it is not UTF-8 at byte {}", *invalid);
+  Sampler sampler(arguments);
+  const bool converses = !arguments.prompt && !arguments.prompts;
+  const bool chat = arguments.chat || arguments.system || (converses && sampler.has_chat_template());
+  if (chat || !arguments.prompts) sampler.tokenizer(chat);  // so that its errors are not put down to a prompt
+  if (converses) return converse(arguments, chat, sampler);
+  arguments.prompts ? answer_file(arguments, chat, sampler) : answer_prompt(arguments, chat, sampler);
 }
 
 }  // namespace trainer

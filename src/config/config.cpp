@@ -97,9 +97,17 @@ void read_reporting_options(Section& root, Config& config) {
       eval.nullable<int64_t>("samples", "Evaluates only this many from the start of each set.", kPositive);
   config.eval_at_start = eval.nullable<bool>("at_start", "Whether step 0 is evaluated; by default only under GRPO.")
                              .value_or(config.objective.generates);
-  if (const auto prompt =
-          eval.nullable<std::string>("prompt", "Each evaluation also prints a sample that goes on from this text.")) {
-    config.preview = {*prompt, eval.get<int64_t>("max_new_tokens", 200, "The most tokens in that sample.", kSize),
+  const Json prompt = eval.any(
+      "prompt", "null",
+      R"({"type": ["string", "array", "null"], "minLength": 1, "minItems": 1, "items": {"type": "object"}})",
+      "Each evaluation also prints a sample from this text or list of messages. Text is the user's turn if the run "
+      "uses a chat template.");
+  if (!prompt.is_null()) {
+    if (prompt.empty() || prompt == "" || !(prompt.is_string() || prompt.is_array()))
+      eval.refuse("prompt",
+                  fmt::format("must be text or a list of messages, with something in it, not {}", quote(prompt)));
+    config.preview = {std::make_shared<Json>(prompt),
+                      eval.get<int64_t>("max_new_tokens", 200, "The most tokens in that sample.", kSize),
                       eval.get("temperature", 0.8, "Its temperature; 0 is greedy.", {.low = 0, .high = 100})};
   }
   config.checkpoint = read_checkpoint_options(root.section("checkpoint"), config.start.newest);

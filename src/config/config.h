@@ -26,7 +26,7 @@ struct BatchOptions {
 
 // A text that is generated at each evaluation, for people to look at.
 struct PreviewOptions {
-  std::string prompt;
+  std::shared_ptr<const Json> prompt;  // text, or a list of messages
   int64_t max_new_tokens = 0;
   double temperature = 0;
 };

@@ -92,7 +92,8 @@ Tokenizer load_tokenizer(const Config& config, const CorpusFiles& files, Tokeniz
   // Masks go by the end token.
   const bool masks = config.data.documents == Documents::kMasked;
   const bool needs_text = config.preview || masks || !config.data.questions.empty();
-  const Content content = needs_text ? std::max(files.content(), Content::kText) : files.content();
+  Content content = needs_text ? std::max(files.content(), Content::kText) : files.content();
+  if (config.preview && config.preview->prompt->is_array()) content = Content::kConversations;
   if (options.source != "auto" || config.model.from) return {options, config.model.tokenizer_folder(), content};
   for (const PreparedSet& set : files.prepared()) {
     if (is_url(set.name)) continue;
@@ -214,8 +215,11 @@ Corpus open_examples(Recipe& recipe) {
   }
   const ExampleShape shape{widths.front(), widths.back(), config.objective.likelihood != Likelihood::kGaussian};
   const auto of_model = config.model.from ? ExampleSchema::of_model(*config.model.from) : std::nullopt;
-  ExampleCorpus opened =
-      open_examples(config.data, recipe.task == Task::kTrain, shape, of_model, config.eval_samples, recipe.notes);
+  const std::optional<fs::path> checkpoint = config.start.checkpoint();
+  const auto of_run = checkpoint ? ExampleSchema::of_model(*checkpoint) : std::nullopt;
+  ExampleCorpus opened = open_examples(config.data, recipe.task == Task::kTrain, shape, of_model, config.eval_samples,
+                                       recipe.notes, of_run ? of_run->standardization : std::nullopt);
+  opened.schema.objective = config.objective.type;
   recipe.example_schema = std::move(opened.schema);
   return std::move(opened.corpus);
 }
@@ -284,8 +288,7 @@ void add_notes_on_base(Recipe& recipe) {
 
 void check_preview(const Recipe& recipe) {
   recipe.tokenizer.detokenizer();
-  const int64_t length = std::ssize(
-      readable_prompt(recipe.tokenizer.encode_prompt(recipe.config.preview->prompt), recipe.model.transformer->vocab));
+  const int64_t length = std::ssize(recipe.encode_preview());
   if (length > recipe.config.data.seq_len) throw InputError("its {} tokens are more than data.seq_len", length);
 }
 
@@ -360,6 +363,16 @@ std::string Recipe::config_json() const {
 
 std::vector<int32_t> Recipe::encode_prompt(const Json& record) const {
   return readable_prompt(tokenizer.encode_prompt(prompt_of(record)), model.transformer->vocab);
+}
+
+bool Recipe::preview_is_reply() const {
+  return tokenizer.takes_template(prompt_of({{"prompt", *config.preview->prompt}}));
+}
+
+std::vector<int32_t> Recipe::encode_preview() const {
+  const Json& prompt = *config.preview->prompt;
+  if (preview_is_reply()) return encode_prompt({{"prompt", prompt}});
+  return readable_prompt(tokenizer.encode_prompt(prompt.get_ref<const std::string&>()), model.transformer->vocab);
 }
 
 Json Recipe::identity() const {

@@ -41,6 +41,10 @@ struct Recipe {
   // read them.
   std::vector<int32_t> encode_prompt(const Json& record) const;
 
+  // Those of `eval.prompt`, and whether the chat template has written them.
+  std::vector<int32_t> encode_preview() const;
+  bool preview_is_reply() const;
+
   Config config;
   Task task;
   std::vector<std::string> notes;  // for the user, about the data

@@ -149,6 +149,9 @@ ExampleOptions read_example_options(Section& data) {
   options.autoencode = data.get("autoencode", false, "Whether an example's answers are its own inputs.");
   options.divide_by = data.nullable<double>(
       "divide_by", "Divides every input; by default 255 for unsigned bytes, and else 1.", kPositive);
+  options.standardize = data.get("standardize", false,
+                                 "Whether each input is taken less its mean over the training examples, and over its "
+                                 "deviation. The model keeps both, and then always applies them.");
   return options;
 }
 

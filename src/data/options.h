@@ -28,6 +28,7 @@ struct ExampleOptions {
   std::vector<std::string> classes;
   bool autoencode = false;
   std::optional<double> divide_by;
+  bool standardize = false;
 };
 
 struct DataOptions {

@@ -1,7 +1,6 @@
 #include "generate/generator.h"
 
 #include <algorithm>
-#include <stdexcept>
 
 #include "base/error.h"
 
@@ -11,14 +10,18 @@ namespace {
 using Prompts = CachedTransformer::Prompts;
 using Sequence = CachedTransformer::Sequence;
 
-// Prompt number i gets slot i.
-std::vector<Prompts> cut_into_passes(std::span<const Generator::Prompt> prompts, int64_t most_tokens) {
+// Each prompt has its sequence.
+std::vector<Prompts> cut_into_passes(std::span<const Generator::Prompt> prompts, std::span<const Sequence> sequences,
+                                     int64_t most_tokens) {
   std::vector<Prompts> passes;
   for (int32_t first = 0, end = 0; first < std::ssize(prompts); first = end) {
     const std::span<const int32_t> ids = prompts[first].ids;
-    while (end < std::ssize(prompts) && std::ranges::equal(prompts[end].ids, ids)) ++end;
+    const int32_t slot = sequences[first].slot;
+    while (end < std::ssize(prompts) && sequences[end].slot == slot + end - first &&
+           std::ranges::equal(prompts[end].ids, ids))
+      ++end;
     if (passes.empty() || passes.back().tokens() + std::ssize(ids) > most_tokens) passes.emplace_back();
-    passes.back().add(ids, first, end - first);
+    passes.back().add(ids, slot, end - first);
   }
   return passes;
 }
@@ -34,8 +37,6 @@ Generator::Generator(const TransformerLayers& layers, const Capacity& capacity, 
 }
 
 void Generator::check(std::span<const Prompt> prompts) const {
-  if (std::ssize(prompts) > capacity_.rows)
-    throw std::logic_error("a generator was given more prompts than it has rows");
   for (const Prompt& prompt : prompts) {
     if (prompt.ids.empty()) throw InputError("the prompt has no tokens");
     if (std::ssize(prompt.ids) > capacity_.context) {
@@ -49,38 +50,63 @@ void Generator::check(std::span<const Prompt> prompts) const {
   }
 }
 
+std::vector<Sequence> Generator::start(std::span<const Prompt> prompts, int64_t max_new_tokens,
+                                       std::span<const Sequence> running) {
+  std::vector<Sequence> sequences;
+  int32_t slot = 0;
+  for (const auto& [ids, key] : prompts) {
+    while (std::ranges::binary_search(running, slot, {}, &Sequence::slot)) ++slot;
+    const int64_t room = capacity_.context + 1 - std::ssize(ids);
+    sequences.push_back({.slot = slot++,
+                         .key = key,
+                         .id = ids.back(),
+                         .position = static_cast<int32_t>(ids.size() - 1),
+                         .left = static_cast<int32_t>(std::min(max_new_tokens, room))});
+  }
+  int64_t started = 0;
+  for (const Prompts& pass : cut_into_passes(prompts, sequences, model_.most_tokens())) {
+    model_.start(pass, std::span(sequences).subspan(started, pass.sequences()));
+    started += pass.sequences();
+  }
+  return sequences;
+}
+
 std::vector<std::vector<int32_t>> Generator::generate(const WeightView& weights, std::span<const Prompt> prompts,
                                                       const Options& options, const OnToken& on_token) {
   check(prompts);
   std::vector<std::vector<int32_t>> completions(prompts.size());
   if (options.max_new_tokens <= 0 || prompts.empty()) return completions;
 
-  std::vector<Sequence> sequences;
-  for (const auto& [ids, key] : prompts) {
-    const int64_t room = capacity_.context + 1 - std::ssize(ids);
-    sequences.push_back({.slot = static_cast<int32_t>(sequences.size()),
-                         .key = key,
-                         .id = ids.back(),
-                         .position = static_cast<int32_t>(ids.size() - 1),
-                         .left = static_cast<int32_t>(std::min(options.max_new_tokens, room))});
-  }
-  model_.begin(weights, options.sampling, options.stop_tokens);
-  int64_t started = 0;
-  for (const Prompts& pass : cut_into_passes(prompts, model_.most_tokens())) {
-    model_.start(pass, std::span(sequences).subspan(started, pass.sequences()));
-    started += pass.sequences();
-  }
-  while (true) {
+  std::vector<size_t> prompt_in_slot(capacity_.rows);
+  const auto take_drawn = [&](std::vector<Sequence>& sequences) {
     for (const Sequence& sequence : sequences) {
-      for (const int32_t id : sequence.drawn) {
-        completions[sequence.slot].push_back(id);
-        if (on_token) on_token(sequence.slot, id);
+      const size_t prompt = prompt_in_slot[sequence.slot];
+      for (const int32_t& id : sequence.drawn) {
+        completions[prompt].push_back(id);
+        if (on_token) on_token(prompt, id, sequence.left == 0 && &id == &sequence.drawn.back());
       }
     }
     std::erase_if(sequences, [](const Sequence& sequence) { return sequence.left == 0; });
-    if (sequences.empty()) return completions;
-    model_.extend(sequences);
+  };
+  // A pass costs a reading of all the weights, so it waits for several rows to be free.
+  const int64_t fewest_to_start = ceil_div(capacity_.rows, 8);
+  model_.begin(weights, options.sampling, options.stop_tokens);
+  std::vector<Sequence> running;
+  for (int64_t started = 0; started < std::ssize(prompts) || !running.empty();) {
+    const int64_t waiting = std::ssize(prompts) - started;
+    const int64_t count = std::min(waiting, capacity_.rows - std::ssize(running));
+    if (waiting == 0 || count < std::min(waiting, fewest_to_start)) {
+      model_.extend(running);
+      take_drawn(running);
+      continue;
+    }
+    std::vector<Sequence> fresh = start(prompts.subspan(started, count), options.max_new_tokens, running);
+    for (const Sequence& sequence : fresh) prompt_in_slot[sequence.slot] = started++;
+    take_drawn(fresh);
+    running.insert(running.end(), fresh.begin(), fresh.end());
+    std::ranges::sort(running, {}, &Sequence::slot);
   }
+  return completions;
 }
 
 }  // namespace trainer

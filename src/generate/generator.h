@@ -25,7 +25,7 @@ class Generator {
   };
 
   // It hears each prompt's ids in order, as the host learns of them.
-  using OnToken = std::function<void(size_t prompt, int32_t id)>;
+  using OnToken = std::function<void(size_t prompt, int32_t id, bool is_last)>;
 
   // The layers must be those of one rank, and outlive the generator.
   Generator(const TransformerLayers& layers, const Capacity& capacity, Backend& backend, Memory& memory);
@@ -33,8 +33,9 @@ class Generator {
   // Uploads what never changes. Call it once, before the first `generate`.
   void prepare() { model_.prepare(); }
 
-  // The new ids of each of at most `rows` prompts. They end with a stop token, at `max_new_tokens`, or when they and
-  // the prompt are `context` + 1 ids: as in a row of training data, the last id is never read.
+  // The new ids of each prompt. Those beyond `rows` wait for the rows of others that have ended. The ids end with a
+  // stop token, at `max_new_tokens`, or when they and the prompt are `context` + 1 ids: as in a row of training data,
+  // the last id is never read.
   //
   // The weights have the capacity's type. The same call gives the same bits on any rank and any number of
   // threads; among other prompts, a prompt's logits may be rounded differently. Equal prompts that are neighbours are
@@ -47,6 +48,9 @@ class Generator {
 
  private:
   void check(std::span<const Prompt> prompts) const;
+  // Reads these prompts into the first slots that the `running` sequences leave free.
+  std::vector<CachedTransformer::Sequence> start(std::span<const Prompt> prompts, int64_t max_new_tokens,
+                                                 std::span<const CachedTransformer::Sequence> running);
 
   Capacity capacity_;
   int64_t vocab_;

@@ -121,8 +121,10 @@ void Log::eval(int64_t step, const Evaluation& evaluation) {
   emit(fields);
 }
 
-void Log::sample(int64_t step, const std::string& prompt, const std::string& text) {
-  emit({{"event", "sample"}, {"step", step}, {"prompt", prompt}, {"text", text}});
+void Log::sample(int64_t step, const Json& prompt, const std::string& text, bool is_reply) {
+  Json fields = {{"event", "sample"}, {"step", step}, {"prompt", prompt}, {"text", text}};
+  if (is_reply) fields["reply"] = true;
+  emit(fields);
 }
 
 void Log::checkpoint(int64_t step, const fs::path& path) {

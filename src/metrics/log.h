@@ -94,7 +94,7 @@ class Log {
   // For `trainer eval`: its `eval` records then say what was scored.
   void name_model(const std::string& model) { model_ = model; }
   void eval(int64_t step, const Evaluation& evaluation);
-  void sample(int64_t step, const std::string& prompt, const std::string& text);
+  void sample(int64_t step, const Json& prompt, const std::string& text, bool is_reply);
   void checkpoint(int64_t step, const fs::path& path);
   void milestone(int64_t step, const fs::path& path);
   void end(int64_t step, std::string_view reason, const RankTimings& times = {});

@@ -48,7 +48,12 @@ std::string eval_line(const Json& record) {
 
 // Set off by a bar, and without the control characters that a model might write to the terminal.
 std::string sample_lines(const Json& record) {
-  std::string text = record["prompt"].get<std::string>() + record["text"].get<std::string>();
+  // Of a conversation, the last turn is enough to tell what is answered.
+  const Json& given = record["prompt"];
+  const Json prompt = given.is_array() ? given.back().value("content", Json("")) : given;
+  std::string text = prompt.is_string() ? prompt.get<std::string>() : to_text(prompt);
+  if (record.contains("reply")) text = fmt::format("> {}\n", text);
+  text += record["text"].get<std::string>();
   std::erase_if(
       text, [](unsigned char letter) { return (letter < ' ' && letter != '\n' && letter != '\t') || letter == 0x7f; });
   std::string lines;

@@ -49,6 +49,7 @@ class Grpo final : public Objective {
   Grpo(GrpoOptions options, const ObjectiveParts& parts)
       : options_(std::move(options)),
         config_(parts.recipe.config),
+        tokenizer_(parts.recipe.tokenizer),
         model_(parts.model),
         statistics_(parts.statistics),
         backend_(parts.backend),
@@ -108,7 +109,7 @@ class Grpo final : public Objective {
     watch_signal(context.job);
     if (config_.log_rollouts) {
       write_rollouts(config_.output / "rollouts" / fmt::format("step-{}.jsonl", context.steps_done + 1), rollouts,
-                     options_.rewards, context.job);
+                     options_.rewards, tokenizer_, context.job);
     }
     send_advantages(rollouts, local.minis);
     if (old_ || reference_) {
@@ -283,6 +284,7 @@ class Grpo final : public Objective {
 
   GrpoOptions options_;
   const Config& config_;
+  const Tokenizer& tokenizer_;
   ModelInstance& model_;
   Statistics& statistics_;
   Backend& backend_;

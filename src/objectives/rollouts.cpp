@@ -114,11 +114,12 @@ void RolloutGenerator::score(const Batch& prompts, const Request& request, std::
 }
 
 void write_rollouts(const fs::path& path, const std::vector<Rollout>& mine, std::span<const RewardOptions> rewards,
-                    Job& job) {
+                    const Tokenizer& tokenizer, Job& job) {
   Json own = Json::array();
   for (const Rollout& rollout : mine) {
     own.push_back({{"sample", rollout.sample},
                    {"generation", rollout.generation},
+                   {"prompt_text", tokenizer.decode(rollout.prompt)},
                    {"text", rollout.text},
                    {"truncated", rollout.is_truncated},
                    {"reward", number_or_null(rollout.reward)},

@@ -59,7 +59,7 @@ class RolloutGenerator {
 
 // Writes all ranks' rollouts to one file, a JSON line each, in the order of the samples. Collective.
 void write_rollouts(const fs::path& path, const std::vector<Rollout>& mine, std::span<const RewardOptions> rewards,
-                    Job& job);
+                    const Tokenizer& tokenizer, Job& job);
 
 // Runs `work`, and puts the reward's name, if it has one, before the message of an InputError.
 template <class Work>

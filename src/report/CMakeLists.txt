@@ -10,7 +10,7 @@ function(read_page_files variable)
 endfunction()
 
 read_page_files(STYLE style.css)
-read_page_files(SCRIPT elements.js numbers.js chart.js curves.js spans.js main.js)
+read_page_files(SCRIPT elements.js numbers.js chart.js curves.js spans.js texts.js main.js)
 read_page_files(PAGE index.html)
 string(CONFIGURE "${PAGE}" PAGE @ONLY)
 file(CONFIGURE OUTPUT page_template.inc CONTENT "R\"page(@PAGE@)page\"\n" @ONLY)

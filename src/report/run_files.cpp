@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cstring>
 
 #include "base/error.h"
 #include "report/report.h"
@@ -6,18 +7,38 @@
 namespace trainer {
 namespace {
 
-constexpr std::string_view kHistoryName = "metrics.jsonl";
+// A run's own subfolders hold only its earlier starts. The depth also ends a loop of links.
+void find_below(const fs::path& folder, int depth, std::vector<RunFile>& runs) {
+  constexpr int kDeepest = 4;
+  std::error_code unreadable;
+  std::vector<fs::path> folders;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, unreadable)) {
+    if (entry.is_directory(unreadable) && !entry.path().filename().native().starts_with('.')) folders.push_back(entry);
+  }
+  std::ranges::sort(
+      folders, [](const fs::path& one, const fs::path& other) { return ::strverscmp(one.c_str(), other.c_str()) < 0; });
+  for (const fs::path& each : folders) {
+    if (fs::is_regular_file(each / kHistoryName, unreadable)) {
+      runs.push_back({.history = each / kHistoryName, .was_named = false});
+    } else if (depth < kDeepest) {
+      find_below(each, depth + 1, runs);
+    }
+  }
+}
 
-fs::path history_at(const fs::path& given) {
+std::vector<RunFile> runs_at(const fs::path& given) {
   std::error_code error;
   const bool is_folder = fs::is_directory(given, error);
   if (error) throw InputError("cannot read {}: {}", given.string(), error.message());
-  if (!is_folder) return given;
-  fs::path history = given / kHistoryName;
-  if (!fs::exists(history, error) && !error) {
-    throw InputError("{} has no {}; give the folder that a config names as its output", given.string(), kHistoryName);
+  if (!is_folder) return {{given}};
+  if (fs::exists(given / kHistoryName, error) || error) return {{given / kHistoryName}};
+  std::vector<RunFile> runs;
+  find_below(given, 1, runs);
+  if (runs.empty()) {
+    throw InputError("{} has no {}; give the folder that a config names as its output, or one that holds such folders",
+                     given.string(), kHistoryName);
   }
-  return history;
+  return runs;
 }
 
 // The run's folder, unless the file was given a name of its own.
@@ -45,10 +66,11 @@ std::vector<RunFile> find_runs(const std::vector<std::string>& paths) {
   std::vector<RunFile> runs;
   std::vector<fs::path> places;
   for (const std::string& path : paths) {
-    const fs::path history = history_at(path);
-    std::error_code unreadable;  // which reading it reports
-    const auto is_same = [&](const RunFile& run) { return fs::equivalent(run.history, history, unreadable); };
-    if (std::ranges::none_of(runs, is_same)) places.push_back(place_of(runs.emplace_back(RunFile{history})));
+    for (const RunFile& found : runs_at(path)) {
+      std::error_code unreadable;  // which reading it reports
+      const auto is_same = [&](const RunFile& run) { return fs::equivalent(run.history, found.history, unreadable); };
+      if (std::ranges::none_of(runs, is_same)) places.push_back(place_of(runs.emplace_back(found)));
+    }
   }
   for (size_t index = 0; index < runs.size(); ++index)
     runs[index].name = shortest_distinct_ending(places[index], places);

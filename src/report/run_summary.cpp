@@ -53,9 +53,10 @@ void add_spans(const LoggedRecord& record, int64_t step, RunSummary& run) {
   run.spans["other"].mean.add(step, std::max(0.0, unclaimed));
 }
 
-void add_record(const LoggedRecord& record, RunSummary& run) {
+void add_record(std::string_view line, const LoggedRecord& record, RunSummary& run) {
   const std::string_view event = record.text("event");
   if (event.empty()) throw InputError("the record has no event; is this a run's metrics.jsonl?");
+  if (event == "sample" && record.number("step")) add_sample(line, step_of(record), run);
   if (event != "start" && event != "step" && event != "eval" && event != "end") return;
 
   const int64_t step = step_of(record);
@@ -105,7 +106,7 @@ RunSummary summarise_run(const fs::path& history, std::string name) {
     if (text.empty()) continue;
     at_place([&] { return fmt::format("{}: line {}", history.string(), number); },
              [&] {
-               if (parse_unless_torn(text, !file.eof(), record)) add_record(record, run);
+               if (parse_unless_torn(text, !file.eof(), record)) add_record(text, record, run);
              });
   }
   if (file.bad()) fail_to_read(history);
@@ -113,6 +114,11 @@ RunSummary summarise_run(const fs::path& history, std::string name) {
     throw InputError("{}: line {} is longer than {}", history.string(), number, format_bytes(kLongestLine));
   if (run.launches.empty() && run.training.empty() && run.evaluation.empty()) {
     throw InputError("{} holds no records of a run", history.string());
+  }
+  // Under another name, it may be a copy from another run.
+  if (history.filename() == kHistoryName) {
+    add_settings(history.parent_path(), run);
+    add_rollouts(history.parent_path(), run);
   }
   return run;
 }

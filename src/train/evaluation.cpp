@@ -66,7 +66,7 @@ Totals Evaluator::evaluate_set(const Mixture& samples, const WeightView* average
 std::string Evaluator::preview() {
   const SlowWork others_wait;
   const PreviewOptions& options = *recipe_.config.preview;
-  const std::vector<int32_t> ids = recipe_.tokenizer.encode_prompt(options.prompt);
+  const std::vector<int32_t> ids = recipe_.encode_preview();
   const Generator::Prompt prompt{ids, random_key(recipe_.config.seed, Purpose::kSampling)};
   const Generator::Options settings{
       {static_cast<float>(options.temperature)}, options.max_new_tokens, recipe_.tokenizer.stop_tokens()};
@@ -88,7 +88,10 @@ Evaluations Evaluator::evaluate(const State* average, Watchdog& watchdog, std::e
                             set.questions ? MultipleChoice::metrics(totals, has_average)
                                           : objective_.evaluation_metrics(totals, has_average)});
   }
-  if (previewer_ && rank_ == 0) results.preview = preview();
+  if (previewer_ && rank_ == 0) {
+    results.preview = preview();
+    results.preview_is_reply = recipe_.preview_is_reply();
+  }
   if (previewer_) previewer_->wait_for_replicas(model_.weights());
   return results;
 }
@@ -100,7 +103,7 @@ bool Evaluations::is_finite() const {
 
 void Evaluations::report(int64_t step, const Config& config, Log& log) const {
   for (const Evaluation& set : sets) log.eval(step, set);
-  if (preview) log.sample(step, config.preview->prompt, *preview);
+  if (preview) log.sample(step, *config.preview->prompt, *preview, preview_is_reply);
 }
 
 }  // namespace trainer

@@ -14,6 +14,7 @@ namespace trainer {
 struct Evaluations {
   std::vector<Evaluation> sets = {};
   std::optional<std::string> preview = {};  // on the first rank
+  bool preview_is_reply = false;
   std::optional<Ending> cut_short;
 
   bool is_finite() const;

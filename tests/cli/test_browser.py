@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 from runs import PATIENCE_S, TRAINER
@@ -24,6 +26,9 @@ class Browser:
 
     def open(self, page, *runs):
         subprocess.run([TRAINER, "report", *runs, "--out", page], check=True, timeout=PATIENCE_S)
+        self.show(page)
+
+    def show(self, page):
         self.driver.get(page.as_uri())
         self.driver.execute_async_script(TWO_FRAMES)
 
@@ -37,6 +42,14 @@ class Browser:
         """The points of each line, in pixels."""
         paths = [line.get_attribute("d") for line in plot.find_elements("css selector", "path.line")]
         return [[tuple(map(float, point.split())) for point in path.removeprefix("M").split("L")] for path in paths]
+
+    def tags(self):
+        return self.driver.execute_script("return [...document.querySelectorAll('*')].map((each) => each.tagName)")
+
+    def opening_table(self):
+        """Its columns, by heading."""
+        headings, cells = (self.texts(f"body > section:first-of-type {tag}") for tag in ("th", "td"))
+        return {heading: cells[index :: len(headings)] for index, heading in enumerate(headings)}
 
     def point_at(self, element):
         webdriver.ActionChains(self.driver, duration=0).move_to_element(element).perform()
@@ -121,7 +134,7 @@ def test_hostile_names_stay_text(tmp_path, browser):
         folder = tmp_path / names.pop("folder")
         browser.open(tmp_path / "page.html", write_run(folder, [3, 2, 1], **names), other)
         browser.point_at(browser.all(LOSS_CHART)[0])
-        return browser.driver.execute_script("return [...document.querySelectorAll('*')].map((each) => each.tagName)")
+        return browser.tags()
 
     other = write_run(tmp_path / "other", [2, 1, 1])
     plain = tags(folder="plain", name="a", span="b", field="c")
@@ -132,3 +145,71 @@ def test_hostile_names_stay_text(tmp_path, browser):
     assert names["folder"] in browser.texts(".readout .name")
     shown = " ".join(browser.texts(".card"))
     assert [name for name in names.values() if name not in shown] == []
+
+
+def test_hostile_settings_samples_and_rollouts_stay_text(tmp_path, browser):
+    def show(parent, text):
+        parent.mkdir()
+        for name in "ab":
+            run = write_run(parent / name, [3, 2, 1])
+            config = {"branch": None, "log": {}, "same": 1, "data": {text("key"): text("value" + name)}}
+            (run / "trainer.json").write_text(json.dumps(config))
+            prompts = text("prompt"), [{"role": text("role"), "content": text("turn")}]
+            with (run / "metrics.jsonl").open("a") as file:
+                for step, prompt in enumerate(prompts, start=2):
+                    print(
+                        json.dumps({"event": "sample", "step": step, "prompt": prompt, "text": text(f"sample{step}")}),
+                        file=file,
+                    )
+            (run / "rollouts").mkdir()
+            for step in 1, 3, 4:
+                rollout = {
+                    "sample": 0,
+                    "prompt_text": text("task"),
+                    "text": text(f"rollout{step}"),
+                    "reward": step,
+                    "advantage": None,
+                }
+                (run / f"rollouts/step-{step}.jsonl").write_text(json.dumps(rollout) + '\n{"sample": 1, "te')
+        browser.open(tmp_path / "page.html", parent)
+        seen = browser.texts("body > :not(script)")
+        for steps in browser.all("select"):
+            steps.find_element("css selector", "option").click()
+        return browser.tags(), " ".join(seen + browser.texts("body > :not(script)"))
+
+    def hostile(mark):
+        return (
+            f"\"'></script></p></td><img src=x onerror=window.harmed=1><!--<script>{mark}&amp;\u2028\u202e{{{{runs}}}}"
+        )
+
+    tags, shown = show(tmp_path / "hostile", hostile)
+    assert browser.driver.execute_script("return window.harmed") is None
+    marks = ["key", "valuea", "valueb", "prompt", "role", "turn", "sample2", "sample3", "task", "rollout1", "rollout3"]
+    assert [mark for mark in marks if hostile(mark) not in shown] == [] and "rollout4" not in shown
+    assert tags == show(tmp_path / "plain", str)[0]
+    assert list(browser.opening_table().items())[:2] == [("Run", ["a", "b"]), ("data.key", ["valuea", "valueb"])]
+
+
+def test_the_manuals_sweep(lab, browser):
+    """Its commands as they stand, but for a twentieth of the steps."""
+    docs = Path(__file__).resolve().parents[2] / "docs"
+    script = "".join(re.findall(r"```sh\n(.*?)```", (docs / "sweeps.md").read_text(), re.DOTALL))
+    script = re.sub(
+        r"(duration|every|decay|warmup|step)(\": |=|-)(\d+)", lambda m: f"{m[1]}{m[2]}{int(m[3]) // 20}", script
+    )
+    (lab.folder / "docs").symlink_to(docs)
+    env = os.environ | lab.cache | {"PATH": f"{Path(TRAINER).parent}:{os.environ['PATH']}"}
+    subprocess.run(["bash", "-ec", script], cwd=lab.folder, env=env, check=True, timeout=PATIENCE_S)
+    browser.show(lab.folder / "runs/sweep/report.html")
+
+    table = browser.opening_table()
+    assert table["Run"] == ["cooled", "lr-1e-3", "lr-3e-2", "lr-3e-3"]
+    assert list(table)[1:4] == ["branch", "duration", "optimizer.lr"] and table["branch"][0] == "lr-3e-3/step-10"
+    assert table["optimizer.lr"] == ["0.003", "0.001", "0.03", "0.003"]
+    losses = []
+    for name in table["Run"]:
+        records = map(json.loads, (lab.folder / "runs/sweep" / name / "metrics.jsonl").read_text().splitlines())
+        losses.append([record["loss"] for record in records if record["event"] == "eval"][-1])
+    assert list(map(float, table["Evaluation loss"])) == pytest.approx(losses, rel=1e-4)
+    assert float(*browser.texts(".best")) == pytest.approx(min(losses), rel=1e-4)
+    assert [text.startswith("The run ") for text in browser.texts(".written")] == [True] * 4

@@ -99,6 +99,21 @@ def test_the_page_needs_nothing_else(desk):
     assert set(re.findall(r"https?://[^\"]*|url\(|@import", page.text)) == {"http://www.w3.org/2000/svg"}
 
 
+def test_a_folder_of_runs(desk):
+    samples = [{"event": "sample", "step": number, "prompt": "p", "text": "é" * number} for number in range(1, 1500)]
+    desk.write("sweep/b/run-10", lines(START, *samples))
+    for name in "b/run-9", "a", "a/earlier-1", ".hidden":
+        desk.write(f"sweep/{name}")
+    desk.write("sweep/begun", "")
+    (desk.folder / "sweep/loop").symlink_to(".")
+    assert "begun is left out" in desk.call("sweep").stderr
+    runs = Page(desk.folder / "sweep/report.html").runs
+    assert [run["name"] for run in runs] == ["a", "run-9", "run-10"]
+    kept = runs[2]["samples"]
+    assert [sample["step"] for sample in kept] == [*range(1, 1500, 32), 1499]
+    assert kept[-1]["text"] == "é" * 500 + " […] " + "é" * 500
+
+
 def test_where_the_page_goes(desk):
     first, _ = desk.write("a"), desk.write("b")
     for arguments, expected in (["a"], "a/report.html"), (["b/metrics.jsonl"], "b/report.html"):
@@ -219,7 +234,8 @@ def test_a_bad_file_is_refused(desk, text, complaint):
 def test_missing_files_are_named(desk):
     desk.write("runs/a")
     assert "cannot read runs/b: No such file" in desk.refusal("runs/a", "runs/b")
-    assert "runs has no metrics.jsonl" in desk.refusal("runs")
+    (desk.folder / "other/empty").mkdir(parents=True)
+    assert "other has no metrics.jsonl" in desk.refusal("other")
     assert "there is no folder pages" in desk.refusal("runs/a", "--out", "pages/a.html")
     assert "runs is a folder" in desk.refusal("runs/a", "--out", "runs")
 

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import signal
 import subprocess
 from pathlib import Path
 
@@ -63,11 +65,11 @@ def make(lab: Lab, family: str = "qwen2", **settings: object) -> Path:
 class Greedy:
     """What transformers makes of a prompt."""
 
-    def __init__(self, folder: Path, prompt: str = PROMPT, chat: bool = False) -> None:
+    def __init__(self, folder: Path, prompt: str | list[dict] = PROMPT, chat: bool = False) -> None:
         self.tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
         if chat:
-            turn = {"role": "user", "content": prompt}
-            self.prompt = self.tokenizer.apply_chat_template([turn], add_generation_prompt=True, return_dict=False)
+            messages = turns(prompt) if isinstance(prompt, str) else prompt
+            self.prompt = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
         else:
             self.prompt = self.tokenizer.encode(prompt) or [self.tokenizer.eos_token_id]
         ids = torch.tensor([self.prompt])
@@ -117,6 +119,132 @@ def test_the_seed_and_the_cuts(lab: Lab) -> None:
     assert first == again and len({first, other, greedy}) == 3
     for cut in ("--top-k", 1), ("--top-p", 0), ("--temperature", 1e-6):
         assert sample(folder, "--max-new-tokens", 8, *cut) == greedy
+
+
+def answers(folder: Path, *options: object, **how: object) -> list[dict]:
+    command = [TRAINER, "sample", folder, "--json", "--device", DEVICE, *map(str, options)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S, check=False, **how)
+    assert done.returncode == 0, done.stderr
+    return [json.loads(line) for line in done.stdout.split("\n")[:-1]]
+
+
+def write_prompts(lab: Lab, *records: object) -> Path:
+    (path := lab.path("prompts.jsonl")).write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def turns(*texts: str, system: str | None = None) -> list[dict]:
+    opening = [{"role": "system", "content": system}] if system else []
+    return opening + [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
+
+
+def test_a_file_of_prompts(lab: Lab) -> None:
+    folder = make(lab)
+    chats = [turns("Hi"), turns("a", "b", "c", system="Be brief."), turns(PROMPT), turns("When?")]
+    expected = [Greedy(folder, chat, chat=True) for chat in chats]
+    # One answer ends early, and a later prompt takes its row.
+    stop = expected[0].new[2]
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, stop]}))
+    lengths = [each.new.index(stop) if stop in each.new else None for each in expected]
+    records = [{"messages": chats[0], "id": 7}, {"prompt": "c", "messages": chats[1]}, {"prompt": chats[2]}]
+    records += [{"messages": turns("When?", "Now.")}, {"prompt": PROMPT}]
+    made = answers(folder, "--prompts", write_prompts(lab, *records), *GREEDY, "--batch-size", 2)
+    assert [each["text"] for each in made[:4]] == [
+        each.text(length, with_prompt=False) for each, length in zip(expected, lengths)
+    ]
+    assert (made[0]["id"], made[0]["end"], made[0]["tokens"]) == (7, "stop", lengths[0] + 1)
+    assert made[4:] == answers(folder, "--prompt", PROMPT, *GREEDY)
+    assert PROMPT + made[4]["text"] == Greedy(folder).text()
+
+
+@cpu_only
+def test_drawn_answers_do_not_follow_the_batch_and_bad_records_are_named(lab: Lab) -> None:
+    folder, options = make(lab), ("--system", "Be brief.", "--max-new-tokens", 8)
+    records = [{"prompt": "a"}, {"prompt": "a", "seed": 5}, {"messages": turns("b c")}]
+    alone = [("a", "--seed", 3), ("a", "--seed", 5), ("b c", "--seed", 3)]
+    piped = write_prompts(lab, *records).read_text()
+    texts = [each["text"] for each in answers(folder, "--prompts", "/dev/stdin", "--seed", 3, *options, input=piped)]
+    assert texts == [answers(folder, "--prompt", *words, *options)[0]["text"] for words in alone]
+    assert texts[0] != texts[1]
+
+    for record, why in (
+        ({"question": "a"}, 'a record needs "prompt" or "messages"'),
+        ({"prompt": 5}, "expected a list of messages"),
+        ({"messages": []}, "the conversation has no turn"),
+        ({"prompt": PROMPT * 99}, "its [0-9,]+ tokens are more than the model's context"),
+    ):
+        command = [TRAINER, "sample", folder, "--prompts", write_prompts(lab, records[0], record)]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S, check=False)
+        assert (done.returncode, done.stdout) == (2, "") and re.search(f"prompts.jsonl: line 2: {why}", done.stderr)
+
+
+@cpu_only
+def test_the_defaults_are_those_of_generation_config(lab: Lab) -> None:
+    folder, short = make(lab), ("--max-new-tokens", 8)
+
+    def under(settings: dict, *options: object) -> str:
+        (folder / "generation_config.json").write_text(json.dumps(settings))
+        return sample(folder, *options)
+
+    greedy, plain = under({}, *GREEDY), under({}, *short)
+    stated = {"do_sample": True, "temperature": 2, "top_p": 0.9, "max_new_tokens": 8}
+    assert under(stated) == under({}, *short, "--temperature", 2, "--top-p", 0.9, "--top-k", 50) != plain
+    assert under(stated, "--temperature", 1, "--top-k", 0, "--top-p", 1) == plain != greedy
+    assert under(stated | {"do_sample": False}) == under(stated | {"top_k": 1}) == greedy
+    assert under({"do_sample": False, "repetition_penalty": 1.1}, *short, "--top-p", 1) == plain
+    assert b"not applied: repetition_penalty" in launch(folder, *short).stderr
+    (folder / "generation_config.json").write_text('{"top_p": 7}')
+    assert "generation_config.json: top_p: must be at least 0 and at most 1" in refusal(folder)
+
+
+@cpu_only
+def test_a_conversation_at_a_terminal(lab: Lab) -> None:
+    folder = make(lab, max_position_embeddings=4096)
+    keyboard, terminal = os.openpty()
+    command = [TRAINER, "sample", folder, "--device", "cpu", "--system", "Be brief.", "--temperature", "0"]
+    with subprocess.Popen(
+        [*command, "--max-new-tokens", "8", "--json"], stdin=terminal, stdout=subprocess.PIPE
+    ) as chat:
+        os.write(keyboard, b"Hi\n\none\\\ntwo\n" + b"x\xff\n/new\nHi\n\x04")
+        first, second, third = (json.loads(line)["text"] for line in chat.stdout)
+    assert chat.returncode == 0 and first == third
+    assert second == Greedy(folder, turns("Hi", first, "one\ntwo", system="Be brief."), chat=True).text(
+        with_prompt=False
+    )
+
+    with subprocess.Popen([*command, "--max-new-tokens", "4000"], stdin=terminal, stdout=subprocess.PIPE) as chat:
+        os.write(keyboard, b"Hi\n")
+        chat.stdout.read(1)
+        chat.send_signal(signal.SIGINT)
+        os.write(keyboard, b"\x04")
+        assert len(chat.stdout.read()) < 4000
+    assert chat.returncode == 0
+    os.close(keyboard), os.close(terminal)
+
+    # The oldest turns make room, and without a template each line stands alone.
+    narrow = make(lab, max_position_embeddings=64)
+    assert len(answers(narrow, *GREEDY, input="Hi\n" * 6)) == 6
+    (narrow / "chat_template.jinja").unlink()
+    assert answers(narrow, *GREEDY, input="a\nb\n")[1:] == answers(narrow, *GREEDY, "--prompt", "b")
+
+
+@cpu_only
+def test_a_runs_samples_follow_the_template(lab: Lab) -> None:
+    folder = make(lab)
+    (text := lab.path("text.txt")).write_text("the tide turns twice a day\n" * 30)
+    chats = write_prompts(lab, {"messages": turns("a", "b")})
+    config = {"duration": 1, "device": "cpu", "model": {"from": str(folder)}, "optimizer": {"lr": 0}}
+    history = turns("a", "b", "c")
+    for train, prompt, chat in (chats, "Hi", True), (text, history, True), (text, "Hi", False):
+        changes = {
+            "data": {"train": str(train), "seq_len": 60},
+            "eval": {"prompt": prompt, "temperature": 0, "max_new_tokens": 8},
+        }
+        (record,) = lab.run(config | changes).records("sample")
+        assert (record["prompt"], record.get("reply", False)) == (prompt, chat)
+        assert record["text"] == Greedy(folder, prompt, chat=chat).text(with_prompt=False)
+    (folder / "chat_template.jinja").unlink()
+    assert "eval.prompt: " in lab.refusal(config | changes | {"eval": {"prompt": history}})
 
 
 @cpu_only

@@ -77,6 +77,8 @@ TEST_CASE("a batch of unequal prompts gives what each gives alone", "[generate]"
   const std::vector<Ids> together = generate(kPrompts, options);
   for (size_t i = 0; i < kPrompts.size(); ++i) CHECK(generate({kPrompts[i]}, options, i)[0] == together[i]);
   CHECK(std::set(together.begin() + 3, together.begin() + 6).size() > 1);
+  // With fewer rows, prompts take over those that others leave.
+  CHECK(TinyGenerator(family, 3)(kPrompts, options) == together);
 }
 
 TEST_CASE("the cache gives what reading everything again gives", "[generate]") {
@@ -125,10 +127,14 @@ TEST_CASE("prompts that take several passes, on any number of threads", "[genera
 TEST_CASE("a completion ends at a stop token, its limit or the context", "[generate]") {
   TinyGenerator generate("gpt2", 3);
   const std::vector<Ids> prompts = {{4}, Ids(kContext - 2, 6), Ids(kContext, 6)};
-  std::vector<Ids> announced(prompts.size());
+  std::vector<Ids> announced(prompts.size()), ended(prompts.size());
   const std::vector<Ids> unstopped =
-      generate(prompts, {.max_new_tokens = 6}, 0, [&](size_t prompt, int32_t id) { announced[prompt].push_back(id); });
+      generate(prompts, {.max_new_tokens = 6}, 0, [&](size_t prompt, int32_t id, bool is_last) {
+        announced[prompt].push_back(id);
+        if (is_last) ended[prompt] = announced[prompt];
+      });
   CHECK(announced == unstopped);
+  CHECK(ended == unstopped);
   REQUIRE(unstopped[0].size() == 6);
   CHECK(unstopped[1].size() == 3);
   CHECK(unstopped[2].size() == 1);
@@ -145,7 +151,6 @@ TEST_CASE("prompts that cannot be read are refused", "[generate]") {
   for (const Ids& prompt : {Ids{}, Ids{kVocab}, Ids{-1}, Ids(kContext + 1)}) {
     CHECK_THROWS_AS(generate({prompt}, {.max_new_tokens = 1}), InputError);
   }
-  CHECK_THROWS_AS(generate({{1}, {2}}, {.max_new_tokens = 1}), std::logic_error);
 }
 
 TEST_CASE("a generator's memory can be counted without taking it", "[generate]") {

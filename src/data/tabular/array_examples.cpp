@@ -122,7 +122,7 @@ class ArrayExamples final : public ExampleSource {
       : ExampleSource(rules), inputs_(inputs), name_(inputs_.name()) {
     at_place(name_, [&] { rules.require_inputs(inputs_.width()); });
     if (!labels) {
-      if (rules.options.autoencode) return;
+      if (!rules.reads_labels()) return;
       throw InputError(R"({} has no labels; write the entry as {{"path": ..., "labels": ...}}, or set data.autoencode)",
                        name_);
     }

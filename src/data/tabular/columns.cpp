@@ -117,6 +117,10 @@ ColumnRoles::ColumnRoles(const Columns& columns, const ExampleOptions& options, 
                          std::vector<std::string>& notes)
     : inputs(columns), width(columns.size()) {
   at_place("data.ignore_columns", [&] { take(options.ignored_columns, columns, inputs); });
+  if (!rules.needs_labels) {
+    take_inputs_alone(columns, options, rules);
+    return;
+  }
   const ColumnRoles* known = table_like(inputs, width, rules);
   const bool by_name = known != nullptr && known->has_names() && has_names();
   std::vector<ColumnKey> keys = options.label_columns;
@@ -142,6 +146,37 @@ ColumnRoles::ColumnRoles(const Columns& columns, const ExampleOptions& options, 
     Columns left = inputs;
     inputs = take_as_known(known->inputs, left);
   }
+}
+
+// The label's column may be there or not, and is not read.
+void ColumnRoles::take_inputs_alone(const Columns& columns, const ExampleOptions& options, const ColumnRules& rules) {
+  at_place("data.label_column", [&] { take(options.label_columns, columns, inputs); });
+  const ColumnRoles* known = rules.known.empty() ? nullptr : &rules.known.front();
+  const bool is_comparable = known != nullptr && !known->inputs.empty() &&
+                             (std::ssize(known->inputs) == rules.inputs || std::ssize(columns) < rules.inputs);
+  if (!is_comparable) {
+    if (std::ssize(inputs) != rules.inputs && !called("label", inputs).empty()) take({"label"}, columns, inputs);
+    return;
+  }
+  Columns left = inputs;
+  if (has_names() && names_of(known->inputs).size() == known->inputs.size()) {
+    inputs = at_place("it must have the columns that the model is trained on",
+                      [&] { return take(keys_of(known->inputs, /*by_name=*/true), columns, left); });
+    return;
+  }
+  // By place, among the inputs alone, or in a table that is as the known one but perhaps for its labels.
+  const bool has_only_inputs = left.size() == known->inputs.size();
+  if (!has_only_inputs && width != known->width && width + known->labels.size() != known->width) return;
+  std::vector<ColumnKey> keys;
+  for (const DataColumn& input : known->inputs) {
+    const auto before = [&](const Columns& others) {
+      return std::ranges::count_if(others, [&](const DataColumn& other) { return other.index < input.index; });
+    };
+    const size_t index = has_only_inputs ? left[before(known->inputs)].index
+                                         : input.index - (width == known->width ? 0 : before(known->labels));
+    keys.emplace_back(static_cast<int64_t>(index) + 1);
+  }
+  inputs = take(keys, columns, left);
 }
 
 void ColumnRoles::guess_labels(int64_t count, std::vector<std::string>& notes) {

@@ -22,6 +22,7 @@ struct ColumnRules {
   int64_t inputs = 0;                  // that the model takes
   int64_t label_columns = 0;           // that a guess takes
   std::span<const ColumnRoles> known;  // of the model's own training data, and of the files before this one
+  bool needs_labels = true;
 };
 
 struct ColumnRoles {
@@ -43,6 +44,8 @@ struct ColumnRoles {
   size_t width = 0;                // of the whole table, with the columns that are ignored
 
  private:
+  void take_inputs_alone(const std::vector<DataColumn>& columns, const ExampleOptions& options,
+                         const ColumnRules& rules);
   void guess_labels(int64_t count, std::vector<std::string>& notes);
 };
 

@@ -49,8 +49,10 @@ class CsvExamples final : public ExampleSource {
       is_column_.resize(column.index + 1);
       is_column_.back() = true;
     }
-    roles_ = ColumnRoles(columns, rules().options,
-                         {rules().shape.inputs, rules().label_is_class() ? 1 : rules().shape.outputs, known}, notes);
+    roles_ = ColumnRoles(
+        columns, rules().options,
+        {rules().shape.inputs, rules().label_is_class() ? 1 : rules().shape.outputs, known, !rules().is_for_predicting},
+        notes);
     rules().require_inputs(std::ssize(roles_.inputs), roles_.advice());
     std::vector<DataColumn> used = roles_.inputs;
     used.insert(used.end(), roles_.labels.begin(), roles_.labels.end());
@@ -137,9 +139,10 @@ class CsvExamples final : public ExampleSource {
 
   Label label(int64_t index) const override { return labels_[index]; }
 
-  // By now only a label can be at fault.
+  // By now the fault is nearly always a label's.
   std::string place(int64_t index) const override {
-    return fmt::format("{}: line {}, {}", name_, lines_[index], roles_.labels.at(0).describe());
+    const std::string line = fmt::format("{}: line {}", name_, lines_[index]);
+    return roles_.labels.empty() ? line : fmt::format("{}, {}", line, roles_.labels.front().describe());
   }
 
   void identify_values(Hasher& hasher) const override {

@@ -40,6 +40,15 @@ std::optional<ExampleSchema> ExampleSchema::of_model(const fs::path& folder) {
     schema.input_type =
         type == std::end(kInputTypes) ? InputType::kNumbers : static_cast<InputType>(type - kInputTypes);
     schema.largest_input = data.at("largest_input");
+    schema.objective = data.value("objective", "");
+    schema.is_autoencoder = data.value("autoencode", false);
+    if (!data.contains("mean") && !data.contains("deviation")) return schema;
+    const auto& [mean, deviation] =
+        schema.standardization.emplace(Standardization{data.at("mean"), data.at("deviation")});
+    if (mean.size() != config.at("widths").at(0) || deviation.size() != mean.size() ||
+        std::ranges::any_of(deviation, [](double value) { return value <= 0; })) {
+      throw InputError("{}: each input needs a mean, and a deviation above 0", (folder / "config.json").string());
+    }
     return schema;
   } catch (const Json::exception& error) {
     throw InputError("{}: \"{}\": {}", (folder / "config.json").string(), kKey, plain_reason(error));
@@ -53,6 +62,9 @@ Json ExampleSchema::to_json() const {
   data["columns"] = columns.width;
   data["labels"] = columns_as_json(columns.labels);
   data["inputs"] = columns_as_json(columns.inputs);
+  data["objective"] = objective;
+  data["autoencode"] = is_autoencoder;
+  if (standardization) data.update({{"mean", standardization->mean}, {"deviation", standardization->deviation}});
   return data;
 }
 

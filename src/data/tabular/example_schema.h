@@ -2,6 +2,7 @@
 #pragma once
 
 #include "data/tabular/columns.h"
+#include "data/tabular/standardization.h"
 
 namespace trainer {
 
@@ -27,7 +28,10 @@ struct ExampleSchema {
   std::vector<std::string> classes;
   std::optional<double> divide_by = {};
   InputType input_type = InputType::kFractions;
-  float largest_input = 0;  // in magnitude, once it is divided
+  float largest_input = 0;                              // in magnitude, once it is divided
+  std::optional<Standardization> standardization = {};  // of the divided inputs
+  std::string objective = {};                           // its type; empty if the model does not say
+  bool is_autoencoder = false;
 };
 
 }  // namespace trainer

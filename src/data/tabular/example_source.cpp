@@ -36,7 +36,7 @@ void ExampleSource::code_labels(std::shared_ptr<const LabelCoding> coding) {
                if (index * rules_.shape.inputs < kInputsToCheck) {
                  for (const float input : inputs(index)) largest_input_ = std::max(largest_input_, std::abs(input));
                }
-               if (!rules_.options.autoencode) coding_->answers(label(index));
+               if (rules_.reads_labels()) coding_->answers(label(index));
              });
   }
 }
@@ -58,8 +58,9 @@ void ExampleSource::add_variety(std::set<Label>& labels, std::set<std::vector<fl
 void ExampleSource::append(int64_t index, Batch& batch) const {
   at_place([&] { return place(index); },
            [&] {
-             const std::vector<float> features = inputs(index);
-             batch.add_example(features, rules_.options.autoencode ? features : coding_->answers(label(index)));
+             std::vector<float> features = inputs(index);
+             if (standardization_) standardization_->apply(features);
+             batch.add_example(features, rules_.reads_labels() ? coding_->answers(label(index)) : features);
            });
 }
 

@@ -14,6 +14,7 @@ class MdsReader;
 
 struct ExampleRules {
   bool label_is_class() const { return shape.label_is_class || !options.classes.empty(); }
+  bool reads_labels() const { return !options.autoencode && !is_for_predicting; }
   // Scales values, and appends them to an example's inputs. Errors name no place.
   void add_inputs(std::span<const double> values, bool are_bytes, std::vector<float>& inputs) const;
   void require_inputs(int64_t count, std::string_view advice = "") const;
@@ -21,6 +22,7 @@ struct ExampleRules {
   ExampleOptions options;
   ExampleShape shape;
   std::string encoding;
+  bool is_for_predicting = false;
 };
 
 // Opening takes two steps, because the numbers of named classes follow from all training files together.
@@ -34,6 +36,10 @@ class ExampleSource : public Source {
   virtual ColumnRoles columns() const { return {}; }
   // The second step. It checks the labels that are at hand, and the first inputs.
   void code_labels(std::shared_ptr<const LabelCoding> coding);
+  // From now on, `append` applies it.
+  void standardize(std::shared_ptr<const Standardization> standardization) {
+    standardization_ = std::move(standardization);
+  }
   // These two describe the inputs that `code_labels` has checked.
   InputType input_type() const;
   float largest_input() const { return largest_input_; }
@@ -61,6 +67,7 @@ class ExampleSource : public Source {
 
   ExampleRules rules_;
   std::shared_ptr<const LabelCoding> coding_;
+  std::shared_ptr<const Standardization> standardization_;
   float largest_input_ = 0;
 };
 

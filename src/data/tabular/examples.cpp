@@ -154,6 +154,8 @@ std::vector<EntryRows> code_labels(std::string_view key, const std::vector<Entry
 
 void check_autoencoder(const ExampleRules& rules) {
   if (!rules.options.classes.empty()) throw InputError("data.classes: with data.autoencode there are no classes");
+  if (rules.options.standardize && rules.shape.label_is_class)
+    throw InputError("data.standardize: with data.autoencode it needs mse, since a cross-entropy takes only 0 to 1");
   if (rules.shape.inputs == rules.shape.outputs) return;
   throw InputError("data.autoencode: the model has {} and {}; it needs as many of each",
                    counted(rules.shape.inputs, "input"), counted(rules.shape.outputs, "output"));
@@ -172,6 +174,11 @@ void hold_to(const ExampleSchema& model, ExampleOptions& options) {
                      kHowToStartAnew);
   }
   if (!options.divide_by) options.divide_by = model.divide_by;
+  if (options.standardize && !model.standardization) {
+    throw InputError("data.standardize: the model's inputs were not standardized. Leave the key out; {}",
+                     kHowToStartAnew);
+  }
+  options.standardize = model.standardization.has_value();
 }
 
 bool holds_fractions(const ExampleFile& file) { return file.source->input_type() == InputType::kFractions; }
@@ -232,6 +239,7 @@ ExampleSchema schema_of(const std::vector<ExampleFile>& train, const ExampleOpti
                         std::vector<std::string> classes, const std::optional<ExampleSchema>& of_model) {
   ExampleSchema schema = of_model.value_or(ExampleSchema{});
   schema.classes = std::move(classes);
+  schema.is_autoencoder = options.autoencode;
   // The type goes with the divisor.
   if (schema.divide_by != options.divide_by && !train.empty()) schema.input_type = InputType::kFractions;
   schema.divide_by = options.divide_by;
@@ -244,11 +252,21 @@ ExampleSchema schema_of(const std::vector<ExampleFile>& train, const ExampleOpti
   return schema;
 }
 
+void refuse_other_scales(const ExampleSchema& model, std::optional<double> given_divisor,
+                         const std::vector<ExampleFile>& files) {
+  given_divisor ? refuse_other_divisor(model, *given_divisor, files) : refuse_other_sizes(model, files);
+}
+
+void standardize(const std::vector<ExampleFile>& files, const Standardization& standardization) {
+  const auto shared = std::make_shared<const Standardization>(standardization);
+  for (const ExampleFile& file : files) file.source->standardize(shared);
+}
+
 }  // namespace
 
 ExampleCorpus open_examples(DataOptions options, bool for_training, const ExampleShape& shape,
                             const std::optional<ExampleSchema>& of_model, std::optional<int64_t> eval_limit,
-                            std::vector<std::string>& notes) {
+                            std::vector<std::string>& notes, const std::optional<Standardization>& of_run) {
   const std::optional<double> given_divisor = options.examples.divide_by;
   if (of_model) hold_to(*of_model, options.examples);
   const ExampleRules rules{options.examples, shape, options.encoding};
@@ -277,10 +295,39 @@ ExampleCorpus open_examples(DataOptions options, bool for_training, const Exampl
   const std::vector<ExampleFile> train_files = files_of(train), all_files = files_of({train_files, files_of(eval)});
   ExampleSchema schema = schema_of(train_files, rules.options, std::move(classes), of_model);
   if (!rules.options.divide_by) refuse_mixed_scales(of_model, all_files);
-  if (!given_divisor) refuse_other_sizes(of_model.value_or(schema), of_model ? all_files : files_of(eval));
-  if (given_divisor && of_model) refuse_other_divisor(*of_model, *given_divisor, all_files);
+  if (of_model) refuse_other_scales(*of_model, given_divisor, all_files);
+  if (!of_model && !given_divisor) refuse_other_sizes(schema, files_of(eval));
   if (for_training && rules.options.label_columns.empty()) refuse_constant_label(train_files);
-  return {assemble_corpus(options, for_training, train_rows, eval_rows, eval_limit, notes), std::move(schema)};
+  Corpus corpus = assemble_corpus(options, for_training, train_rows, eval_rows, eval_limit, notes);
+  if (rules.options.standardize && !schema.standardization) {
+    if (!for_training) throw InputError("data.standardize: the model has no mean and deviation of its inputs");
+    // The weights have learnt with these, so they stay if the data changes. Rows that are held out have no part in
+    // them.
+    const bool goes_on = of_run && std::ssize(of_run->mean) == shape.inputs;
+    schema.standardization =
+        goes_on ? *of_run : at_place("data.train", [&] { return Standardization::of(corpus.train, shape.inputs); });
+  }
+  if (schema.standardization) standardize(all_files, *schema.standardization);
+  return {std::move(corpus), std::move(schema)};
+}
+
+Dataset open_inputs(DataOptions options, const ExampleShape& shape, const std::optional<ExampleSchema>& of_model,
+                    std::vector<std::string>& notes) {
+  const std::optional<double> given_divisor = options.examples.divide_by;
+  hold_to(of_model.value_or(ExampleSchema{}), options.examples);
+  const ExampleRules rules{options.examples, shape, options.encoding, /*is_for_predicting=*/true};
+  std::vector<Listing> listings(options.eval.size());
+  at_place("--data", [&] { std::ranges::transform(options.eval, listings.begin(), list_examples); });
+  const std::vector<EntryFiles> entries =
+      ExampleOpener(options, rules, of_model, notes).open("--data", options.eval, listings);
+  Dataset examples;
+  for (const EntryRows& entry : code_labels("--data", entries, /*coding=*/nullptr))
+    examples.add(entry.rows, 0, entry.rows.size());
+  const std::vector<ExampleFile> files = files_of(entries);
+  if (!rules.options.divide_by) refuse_mixed_scales(of_model, files);
+  if (of_model) refuse_other_scales(*of_model, given_divisor, files);
+  if (of_model && of_model->standardization) standardize(files, *of_model->standardization);
+  return examples;
 }
 
 }  // namespace trainer

@@ -21,9 +21,13 @@ struct ExampleCorpus {
 };
 
 // Reads IDX, .npy, CSV and MDS, and holds them to the schema of a model that has one. `eval_limit` is the most samples
-// of each evaluation set.
+// of each evaluation set. `of_run` is that of the checkpoint which the run goes on from.
 ExampleCorpus open_examples(DataOptions options, bool for_training, const ExampleShape& shape,
                             const std::optional<ExampleSchema>& of_model, std::optional<int64_t> eval_limit,
-                            std::vector<std::string>& notes);
+                            std::vector<std::string>& notes, const std::optional<Standardization>& of_run = {});
+
+// For predicting: the examples of `options.eval`, which need no labels. Their answers mean nothing.
+Dataset open_inputs(DataOptions options, const ExampleShape& shape, const std::optional<ExampleSchema>& of_model,
+                    std::vector<std::string>& notes);
 
 }  // namespace trainer

@@ -35,7 +35,8 @@ class MdsExamples final : public MdsSource<ExampleSource> {
     std::vector<DataColumn> columns;
     for (const std::string& name : reader().column_names()) columns.push_back({columns.size(), name});
     at_place(place(0), [&] {
-      roles_ = ColumnRoles(columns, rules.options, {rules.shape.inputs, /*label_columns=*/1, known}, notes);
+      roles_ = ColumnRoles(columns, rules.options,
+                           {rules.shape.inputs, /*label_columns=*/1, known, !rules.is_for_predicting}, notes);
       first_inputs_ = inputs(0);
     });
   }

@@ -3,6 +3,7 @@
 // In the order shown. A field that is not listed gets a chart after these, under its own name.
 const FIGURES = new Map([
   ["loss", { title: "Loss" }],
+  ["loss_mean", { title: "Loss, mean between records" }],
   ["accuracy", { title: "Accuracy", format: percent }],
   ["accuracy_norm", { title: "Accuracy, normalised by length", format: percent }],
   ["gold_loss", { title: "Loss of the right choice" }],

@@ -6,12 +6,41 @@ function outcome(run) {
   return html("span", { class: run.end_reason === "error" ? "failed" : "" }, text, resumed);
 }
 
+// The figures by which runs are judged, each with the sign of a gain.
+const FINAL_FIGURES = [["loss", -1], ["mse", -1], ["accuracy", 1], ["reward_accuracy", 1], ["reward", 1]];
+
+// A column of the runs' last values of a figure. With `gain`, the best stands out.
+function figureColumn(runs, heading, figure, fieldsOf, gain = 0) {
+  const valueOf = (run) => fieldsOf(run)?.get(figure)?.last;
+  const values = runs.map(valueOf).filter(Number.isFinite);
+  const best = values.length > 1 && gain !== 0 ? gain * Math.max(...values.map((value) => gain * value)) : null;
+  const format = FIGURES.get(figure)?.format ?? plain;
+  const cell = (value) => Number.isFinite(value) && html("span", { class: value === best ? "best" : "" }, format(value));
+  return [heading, (run) => cell(valueOf(run))];
+}
+
+function finalColumns(runs) {
+  const sets = [...new Set(runs.flatMap((run) => [...run.evaluation.keys()]))];
+  const evaluation = sets.flatMap((set) => FINAL_FIGURES.map(([figure, gain]) => {
+    const name = figure.replace("_", " ");
+    const heading = set ? `${name[0].toUpperCase()}${name.slice(1)} on ${set}` : `Evaluation ${name}`;
+    return figureColumn(runs, heading, figure, (run) => run.evaluation.get(set), gain);
+  }));
+  const training = ["loss", "reward"].map((figure) => figureColumn(runs, `Last ${figure}`, figure, (run) => run.training));
+  return [...evaluation, ...training];
+}
+
+// Each run has the same list: the keys in which any differ.
+function settingColumns(runs) {
+  const cell = ({ value }) => value && html("span", { class: "setting", title: value }, value);
+  return runs[0].settings.map(({ name }, index) => [name, (run) => cell(run.settings[index])]);
+}
+
 function runsTable(view) {
   const launch = (run) => run.launches.at(-1) ?? {};
   const written = (value, digits) => (Number.isFinite(value) ? plain(value, digits) : null);
   const last = (fields, name, digits) => written(fields?.get(name)?.last, digits);
   const mean = (series) => written(series?.sum / series?.count, 3);
-  const sets = new Set(view.runs.flatMap((run) => [...run.evaluation.keys()]));
 
   const toggle = (run) => {
     const onchange = ({ target }) => {
@@ -24,6 +53,8 @@ function runsTable(view) {
 
   const columns = [
     ["Run", toggle],
+    ...settingColumns(view.runs),
+    ...finalColumns(view.runs),
     ["State", outcome],
     ["Steps", (run) => [run.last_step, launch(run).total_steps].filter(Number.isFinite).map(whole).join(" / ")],
     ["Parameters", (run) => written(launch(run).parameters, 3)],
@@ -31,8 +62,6 @@ function runsTable(view) {
     ["Tokens", (run) => last(run.training, "tokens", 3)],
     ["Tokens/s", (run) => mean(run.training.get("tokens_per_s"))],
     ["Samples/s", (run) => mean(run.training.get("samples_per_s"))],
-    ["Last loss", (run) => last(run.training, "loss")],
-    ...[...sets].map((set) => [set ? `Loss on ${set}` : "Evaluation loss", (run) => last(run.evaluation.get(set), "loss")]),
   ].filter(([, cell]) => view.runs.some(cell));
   const rows = view.runs.map((run) => columns.map(([, cell]) => cell(run) || NO_VALUE));
   return html("section", { class: "card scrolls" }, table(columns.map(([heading]) => heading), rows));
@@ -67,6 +96,8 @@ function showReport() {
     section("Progress", cardsOf(charts.lead), "lead"),
     section("Evaluation", cardsOf(charts.evaluation)),
     section("Training", cardsOf(charts.training)),
+    section("Samples", runs.filter((run) => run.samples.length > 0).map(sampleCard), "lead"),
+    section("Rollouts", runs.filter((run) => run.rollouts.length > 0).map(rolloutCard), "lead"),
     section("Speed", cardsOf(charts.speed)),
     section("Spans", runs.filter((run) => run.spans.size > 0).flatMap((run) => spanCards(view, run)), "lead"),
     html("footer", { class: "muted" }, view.charts.length > 0 ? help : "No step has been recorded yet."),

@@ -123,6 +123,7 @@ def test_trainer_json_repeats_and_resumes_a_run_from_another_folder(lab):
     reward = {"type": "program", "command": [sys.executable, "reward.py"]}
     tuned = common | {"model": {"from": "runs/base/latest"}, "data": {"train": "prompts.jsonl", "seq_len": 16}}
     tuned |= {"objective": {"type": "grpo", "generations": 2, "max_new_tokens": 3, "reward": reward}}
+    tuned |= {"log": {"rollouts": True}}
     for name, config in ("base", base), ("tuned", tuned):
         (home / f"{name}.json").write_text(json.dumps(config))
         assert call(lab, f"{name}.json", "--set", "seed=3", "--stop-after", 1, cwd=home).returncode == 0
@@ -132,6 +133,11 @@ def test_trainer_json_repeats_and_resumes_a_run_from_another_folder(lab):
             assert done.returncode == 0, done.stderr
         assert (elsewhere / name / WEIGHTS).read_bytes() == (output / WEIGHTS).read_bytes()
     assert json.loads((output / "trainer.json").read_text())["model"]["from"] == str(home / "runs/base/step-2")
+
+    assert call(lab, "report", "runs", cwd=home).returncode == 0
+    assert '"groups":[{"prompt":"' in (page := (home / "runs/report.html").read_text()) and '{"prompt":"the",' in page
+    assert call(lab, "tuned.json", "--overwrite", "--set", "duration=1", cwd=home).returncode == 0
+    assert list(files_of(output / "rollouts")) == ["step-1.jsonl"]
 
     command = json.dumps([sys.executable, "reward.py", SECRET])
     words = ["tuned.json", "--set", f"objective.reward.command={command}", "--set=output=secret", "--json"]
