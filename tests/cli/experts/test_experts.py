@@ -117,7 +117,7 @@ def test_a_skipped_update_leaves_the_shares_as_they_were(lab):
 
 
 def test_bf16_follows_fp32(lab):
-    """With all experts active, so that no rounding can change a choice. After one step, SGD's momentum is the gradient."""
+    """All experts are active, so that no rounding changes a choice. After a step, SGD's momentum is the gradient."""
     model = NEW | {"layers": 1, "experts": 3, "active_experts": 3, "ffn_width": 72}
     config = lab.config(lab.stream(4, 70), duration=1, model=model, data={"seq_len": 70}, batch={"global": 4})
     config |= {"optimizer": {"type": "sgd", "momentum": 0.9}, "schedule": {}}
