@@ -5,6 +5,10 @@
 
 namespace trainer {
 
+struct AnswerSums;  // this and the next are in preference.h
+struct PreferenceLoss;
+struct DistillationLoss;  // in distillation.h
+
 // How an MLP's outputs describe an example's answers, and with that its loss.
 enum class Likelihood : uint8_t {
   kSoftmax,   // cross-entropy of one class; the score is 1 if the likeliest class is the answer's
@@ -82,6 +86,9 @@ class Objectives {
   virtual void log_probabilities(const LogProbabilities& op) = 0;
   virtual void token_accuracy(const TokenAccuracy& op) = 0;
   virtual void policy_loss(const PolicyLoss& op) = 0;
+  virtual void answer_sums(const AnswerSums& op) = 0;
+  virtual void preference_loss(const PreferenceLoss& op) = 0;
+  virtual void distillation_loss(const DistillationLoss& op) = 0;
 };
 
 }  // namespace trainer

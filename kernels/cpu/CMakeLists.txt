@@ -1,7 +1,8 @@
 find_package(hwy CONFIG REQUIRED)
 find_sources(.)
 list(FILTER sources EXCLUDE REGEX "(onednn|avx512_bf16).cpp$")
-add_library(trainer_kernels_cpu STATIC ${sources} experts/experts.cpp families/family_operations.cpp)
+add_library(trainer_kernels_cpu STATIC ${sources} experts/experts.cpp families/family_operations.cpp
+  objectives/distillation.cpp)
 target_link_libraries(trainer_kernels_cpu PUBLIC trainer_settings hwy::hwy PRIVATE trainer_base OpenMP::OpenMP_CXX)
 # A compiler that fuses multiplies and adds as it likes could round a loop's tail differently from its body.
 target_compile_options(trainer_kernels_cpu PRIVATE -ffp-contract=off -fno-math-errno)

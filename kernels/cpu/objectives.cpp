@@ -1,6 +1,8 @@
 #include "kernels/cpu/kernels.h"
+#include "kernels/cpu/objectives/distillation.h"
 #include "kernels/cpu/reduction.h"
 #include "kernels/objective_rows.h"
+#include "kernels/preference_rows.h"
 
 namespace trainer::cpu {
 namespace {
@@ -23,6 +25,9 @@ class CpuObjectives final : public Objectives {
   void log_probabilities(const LogProbabilities& op) override { for_rows_of(op.out, op); }
   void token_accuracy(const TokenAccuracy& op) override { for_rows_of(op.split.part.logits, op); }
   void policy_loss(const PolicyLoss& op) override { for_rows_of(op.token_weights, op); }
+  void answer_sums(const AnswerSums& op) override { for_rows_of(op.out, op); }
+  void preference_loss(const PreferenceLoss& op) override { for_rows_of(op.sums, op); }
+  void distillation_loss(const DistillationLoss& op) override { cpu::distillation_loss(team_, op); }
 
  private:
   template <class Op>

@@ -10,6 +10,7 @@
 namespace trainer::cpu {
 
 void Team::reserve(int64_t floats) {
+  if (scratch_.tensor() && floats <= scratch_.tensor().size()) return;  // a run with two models reserves for each
   scratch_ = {};  // so that the old and the new memory are never held together
   scratch_ = allocate(DType::kF32, floats, 1);
 }

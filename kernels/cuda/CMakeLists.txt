@@ -2,7 +2,7 @@ find_sources(.)
 add_library(trainer_kernels_cuda STATIC ${sources})
 target_link_libraries(trainer_kernels_cuda PUBLIC trainer_settings PRIVATE CUDA::cudart ${CMAKE_DL_LIBS})
 
-foreach(folder decoding experts families gemm profile)
+foreach(folder decoding experts families gemm objectives profile)
   find_sources(${folder})
   target_sources(trainer_kernels_cuda PRIVATE ${sources})
 endforeach()

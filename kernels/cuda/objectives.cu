@@ -1,5 +1,7 @@
+#include "kernels/cuda/objectives/distillation.h"
 #include "kernels/cuda/reduce.cuh"
 #include "kernels/objective_rows.h"
+#include "kernels/preference_rows.h"
 
 namespace trainer::cuda {
 namespace {
@@ -35,6 +37,9 @@ class CudaObjectives final : public Objectives {
     launch<kWarp>("token_accuracy", op, op.split.part.logits.rows);
   }
   void policy_loss(const PolicyLoss& op) override { launch<1>("policy_loss", op, op.token_weights.rows); }
+  void answer_sums(const AnswerSums& op) override { launch<kWarp>("answer_sums", op, op.out.rows); }
+  void preference_loss(const PreferenceLoss& op) override { launch<kWarp>("preference_loss", op, op.sums.rows); }
+  void distillation_loss(const DistillationLoss& op) override { cuda::distillation_loss(stream_, op); }
 
  private:
   template <int kLanes, class Op>

@@ -57,6 +57,7 @@ Json as_record(const Plan& plan, const DeviceInfo& device) {
       {"precision", plan.layout.precision()},
       {"parameters", plan.recipe.model.parameters().count_parameters()},
       {"trained_parameters", plan.recipe.model.trained_parameters().count_parameters()},
+      {"teacher_parameters", plan.recipe.teacher ? plan.recipe.teacher->saved.parameters().count_parameters() : 0},
       {"samples", plan.recipe.corpus.train.size()},
       {"steps_per_epoch", timeline.steps_per_epoch()},
       {"total_steps", timeline.total_steps()},
@@ -162,6 +163,7 @@ void print_plan(Config config, const Arguments& arguments, const Job& job) {
   plan.memory = plan_memory(recipe, plan.layout, *place);
   plan.disk = plan_disk(recipe, checkpoint_bytes(recipe, plan.layout, *place));
   check_weights(recipe);
+  if (recipe.teacher && WeightReader::exists(recipe.teacher->folder, kModelStem)) recipe.teacher->weights();
 
   std::ranges::for_each(recipe.notes, note);
   if (arguments.json) {

@@ -27,7 +27,7 @@ std::vector<Row> rows_at(const Recipe& recipe, int64_t position) {
   const Samples& samples = mixture.sources()[draw.source];
   const PassOrder order = order_of_pass(mixture, draw.source, draw.number / samples.size(), recipe.shuffle());
   const int64_t index = order(draw.number % samples.size());
-  if (recipe.config.sample_kind() == SampleKind::kTokens) return samples.rows_of(index);
+  if (has_rows(recipe.config.sample_kind())) return samples.rows_of(index);
   Batch batch;
   samples.append(index, batch);
   const std::vector<int32_t> ids = recipe.encode_prompt(json_tree(batch.record(0)));
@@ -70,20 +70,22 @@ void print_preview(Config config, const Arguments& arguments) {
   std::ranges::for_each(recipe.notes, note);
   if (!arguments.json) fmt::print("{}targets are between {} and {}\n", describe_samples(recipe), kOpen, kClose);
   const std::optional<Detokenizer> detokenizer = arguments.json ? std::nullopt : detokenizer_of(recipe.tokenizer);
+  const bool has_pairs = recipe.config.sample_kind() == SampleKind::kPairs;
 
   for (int64_t position = 0; position < std::min(arguments.samples, recipe.corpus.train.size()); ++position) {
     int64_t rows = 0;
     const auto print_row = [&](Ids ids, Ids labels) {
+      const char* answer = rows++ == 0 ? "chosen" : "rejected";
       if (arguments.json) {
-        fmt::print("{{\"event\":\"preview\",\"sample\":{},\"input_ids\":[{}],\"labels\":[{}]}}\n", position + 1,
-                   fmt::join(ids, ","), fmt::join(labels, ","));
+        fmt::print("{{\"event\":\"preview\",\"sample\":{},{}\"input_ids\":[{}],\"labels\":[{}]}}\n", position + 1,
+                   has_pairs ? fmt::format(R"("answer":"{}",)", answer) : "", fmt::join(ids, ","),
+                   fmt::join(labels, ","));
         return;
       }
       const int64_t targets = std::ssize(ids) - 1 - std::ranges::count(labels.subspan(1), kNoTarget);
-      ++rows;
-      fmt::print("\n--- sample {}{}: {}, {}\n{}\n", position + 1, rows > 1 ? fmt::format(", row {}", rows) : "",
-                 counted(std::ssize(ids), "id"), counted(targets, "target"),
-                 with_targets_marked(ids, labels, detokenizer));
+      const std::string which = has_pairs ? fmt::format(", {}", answer) : rows > 1 ? fmt::format(", row {}", rows) : "";
+      fmt::print("\n--- sample {}{}: {}, {}\n{}\n", position + 1, which, counted(std::ssize(ids), "id"),
+                 counted(targets, "target"), with_targets_marked(ids, labels, detokenizer));
     };
     for (const Row& row : rows_at(recipe, position)) row.for_each_part(print_row);
   }

@@ -143,7 +143,7 @@ void refuse_combinations(const Config& config) {
   refuse(lora && !config.model.from, "model.lora", "a new model; it needs a pretrained one in model.from");
   refuse(lora && kfac, "model.lora", "optimizer.type " + config.optimizer.type);
   refuse(lora && config.precision == "fp8", "model.lora", "precision fp8");
-  refuse(kfac && config.objective.generates, "optimizer.type", objective);
+  refuse(kfac && (config.objective.generates || !config.objective.is_likelihood), "optimizer.type", objective);
   if (const std::string& key = config.optimizer.method.mlp_only_key; !key.empty() && !config.model.mlp)
     throw InputError("{}: it is only for MLPs", key);
 }
@@ -208,7 +208,8 @@ Config read_config(ConfigReader& reader, const PlugIns& plug_ins, const std::str
   config.data.seed = config.seed;
   const bool is_pretrained = config.model.from && !config.model.mlp;
   config.batch = read_batch_options(root.section("batch"), is_pretrained);
-  config.optimizer = read_optimizer_options(root.section("optimizer"), is_pretrained, config.model.has_lora());
+  config.optimizer = read_optimizer_options(root.section("optimizer"), is_pretrained, config.model.has_lora(),
+                                            config.objective.tuning_rates);
   config.schedule = read_schedule_options(root.section("schedule"), config.optimizer.lr);
   if (auto polyak = root.nullable_section("polyak", "An object turns the running average of the weights on.")) {
     config.polyak = read_polyak_options(*polyak);

@@ -46,6 +46,7 @@ class HubInputs {
                        [&config](const fs::path& folder) { config.data.tokenizer.source = folder; }});
     }
     find_adapter();
+    if (task == Task::kTrain) find_teacher();
     const std::optional<fs::path> model = config.model.lost ? config.model.lost : config.model.from;
     const std::optional<HubName> model_name = model ? as_hub_name(*model) : std::nullopt;
     if (uses_.empty() && !model_name) return;
@@ -132,6 +133,15 @@ class HubInputs {
     uses_.push_back({"model.lora", *adapter->from, *name,
                      [this](const Snapshot& snapshot) { return fetch_model(snapshot, part_); },
                      [&adapter](const fs::path& folder) { adapter->from = folder; }});
+  }
+
+  void find_teacher() {
+    std::optional<TeacherOptions>& teacher = config_.objective.teacher;
+    const std::optional<HubName> name = teacher ? as_hub_name(teacher->from) : std::nullopt;
+    if (!name) return;
+    uses_.push_back({"objective.teacher", teacher->from, *name,
+                     [this](const Snapshot& snapshot) { return fetch_model(snapshot, part_); },
+                     [&teacher](const fs::path& folder) { teacher->from = folder; }});
   }
 
   void add_model(const std::string& given, const HubName& name) {

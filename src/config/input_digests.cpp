@@ -23,11 +23,15 @@ std::string by_dates(const UnhashedData& content) {
   return fmt::format("{}{}", kByDates, hasher.digest());
 }
 
-UnhashedData files_of_model(const Recipe& recipe) {
-  const ModelOptions& options = recipe.config.model;
-  const fs::path folder = fs::canonical(*options.from);  // a run that is still going moves its `latest`
+UnhashedData files_in(const fs::path& folder) {
   UnhashedData model{.files = {WatchedFile(folder / "config.json")}};
   for (const fs::path& path : list_weight_files(folder)) model.files.emplace_back(path);
+  return model;
+}
+
+UnhashedData files_of_model(const Recipe& recipe) {
+  const ModelOptions& options = recipe.config.model;
+  UnhashedData model = files_in(fs::canonical(*options.from));  // a run that is still going moves its `latest`
   if (!options.adapter || recipe.model.adapter) return model;
   // The adapter was merged, and so is a part of the model that the run started from.
   for (const fs::path& path : list_weight_files(*options.adapter->from)) model.files.emplace_back(path);
@@ -38,6 +42,8 @@ UnhashedData files_of_model(const Recipe& recipe) {
 
 InputDigests::InputDigests(const Recipe& recipe, Job& job) : job_(job), memory_(recipe.config.data.cache / "digests") {
   if (recipe.config.model.from && !recipe.config.model.lost) add("model.from", {files_of_model(recipe)});
+  if (recipe.teacher)
+    at_place("objective.teacher", [&] { add("objective.teacher", {files_in(recipe.teacher->folder)}); });
   std::vector<UnhashedData> parts;
   for (const Samples& source : recipe.corpus.train.sources()) source.rows().add_unhashed(parts);
   add("data.train", std::move(parts));

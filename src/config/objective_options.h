@@ -7,11 +7,17 @@
 #include "data/options.h"
 #include "kernels/objectives.h"
 #include "metrics/statistics.h"
+#include "optim/methods.h"
 
 namespace trainer {
 
 class Objective;
 struct ObjectiveParts;
+
+struct TeacherOptions {
+  fs::path from;
+  bool quantizes = false;
+};
 
 struct ObjectiveOptions {
   // The metrics, each followed by that of the average.
@@ -31,6 +37,11 @@ struct ObjectiveOptions {
   bool needs_reference = false;  // the weights that the run started from
   int64_t iterations = 1;        // how often each mini-batch is trained on
   int64_t rows_per_sample = 1;
+  bool surveys_reference = false;  // without an adapter, it needs the reference only before its first step
+  bool is_likelihood = true;       // whether its loss is the likelihood of given targets, which K-FAC assumes
+  bool has_dropout = true;
+  TuningRates tuning_rates;
+  std::optional<TeacherOptions> teacher;
 
   StatisticNames statistics;         // "loss" is always among them
   std::vector<std::string> metrics;  // of its `eval` records. The first says which evaluation is the best.

@@ -323,6 +323,11 @@ Recipe::Recipe(Config given, Task task) : config(std::move(given)), task(task) {
   if (config.model.from) add_notes_on_base(*this);
   if (config.preview) at_place("eval.prompt", [&] { check_preview(*this); });
   if (task == Task::kEvaluate) return;
+  if (const auto& options = config.objective.teacher)
+    at_place("objective.teacher", [&] { teacher.emplace(*options, *model.transformer, tokenizer, data.seq_len); });
+  if (!config.objective.has_dropout &&
+      (config.model.dropout > 0 || (model.adapter && model.adapter->options.dropout > 0)))
+    notes.push_back(fmt::format("dropout is off under objective.type {}, as it is in TRL", config.objective.type));
 
   // Some are first needed long after the start.
   for (const std::string& key : config.token_lengths)

@@ -3,6 +3,7 @@
 
 #include "comm/mesh.h"
 #include "config/config.h"
+#include "config/teacher.h"
 #include "config/timeline.h"
 #include "data/corpus.h"
 #include "data/tabular/example_schema.h"
@@ -50,6 +51,7 @@ struct Recipe {
   std::vector<std::string> notes;  // for the user, about the data
   Tokenizer tokenizer;
   ModelSpec model;
+  std::optional<TeacherSpec> teacher;           // for training only
   std::optional<ExampleSchema> example_schema;  // of an MLP
   Corpus corpus;
   std::optional<Timeline> timeline;  // this and the schedule are for training only

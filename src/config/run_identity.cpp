@@ -133,6 +133,7 @@ std::optional<RunIdentity::Refusal> RunIdentity::compare(const fs::path& checkpo
       changes.erase("model.from");
     }
   }
+  if (recipe_.teacher && manifest.inputs.contains("objective.teacher 0")) changes.erase("objective.teacher");
 
   // Hashing may take minutes, so it is waited for only where it decides.
   InputDigests::Digests recorded = manifest.inputs;
@@ -143,6 +144,8 @@ std::optional<RunIdentity::Refusal> RunIdentity::compare(const fs::path& checkpo
       std::ranges::any_of(changes, is_refused) ? std::set<std::string>{} : inputs_.changed_since(recorded);
   if (changed.contains("model.from"))
     changes["model.from"] = "model.from holds another model than the run started from";
+  if (changed.contains("objective.teacher"))
+    changes["objective.teacher"] = "objective.teacher holds another model than the run has learnt from";
   if (changed.contains("data.train") || changes.contains("data.train")) {
     changes["data.train"] = "data.train holds other samples or weights, or data.eval holds out another part";
     const auto schema = recipe_.example_schema ? ExampleSchema::of_model(checkpoint) : std::nullopt;

@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "base/url.h"
 #include "data/dataset.h"
+#include "data/pairs.h"
 #include "data/sampling/long_rows.h"
 #include "data/sampling/order.h"
 #include "data/token_cache/token_file.h"
@@ -44,7 +45,8 @@ Split hold_out(const Dataset& rows, const DataOptions& options, bool at_random, 
 
 Dataset after_dropping(const Dataset& rows, const DataOptions& options, const std::string& name,
                        std::vector<std::string>& notes) {
-  return options.long_rows == LongRows::kDrop ? without_long_rows(rows, name, notes) : rows;
+  if (options.long_rows == LongRows::kDrop) return without_long_rows(rows, name, notes);
+  return options.has_pairs ? without_empty_answers(rows, name, notes) : rows;
 }
 
 double target_share(const std::vector<EntryRows>& opened, const std::vector<DataOptions::Entry>& entries) {

@@ -32,7 +32,8 @@ DataOptions::Entry read_entry(const Section& data, std::string_view key, const J
     } else if (field == "labels" && kind == SampleKind::kExamples) {
       entry.labels = with_home(text(part));
     } else if (field == "fields" && kind != SampleKind::kExamples) {
-      entry.fields = at_place(fmt::format("data.{}: fields", key), [&] { return FieldNames(value["fields"]); });
+      entry.fields = at_place(fmt::format("data.{}: fields", key),
+                              [&] { return FieldNames(value["fields"], kind == SampleKind::kPairs); });
     } else if (field == "name" && key == "eval") {
       entry.name = text(part);
     } else if (field == "weight" && key == "train") {
@@ -90,11 +91,13 @@ ChatOptions read_chat_options(Section& data, SampleKind kind) {
   chat.date =
       data.get<std::string>("template_date", kDefaultTemplateDate, "The day that the chat template takes for today.");
   at_place("data.template_date", [&] { parse_date(chat.date); });
-  if (kind == SampleKind::kTokens) {
+  if (has_rows(kind)) {
     chat.train_on = train_on_named(data.choice("train_on", "assistant", {"assistant", "last_turn", "all"},
                                                "Which tokens of a conversation are targets: those of each answer, of "
                                                "the last answer, or all."));
   }
+  if (kind == SampleKind::kPairs && chat.train_on == TrainOn::kAll)
+    data.refuse("train_on", R"("all" does not go with pairs, of which only the answers count)");
   return chat;
 }
 
@@ -175,12 +178,13 @@ Documents documents_named(std::string_view name) {
 
 DataOptions read_data_options(Section data, SampleKind kind) {
   DataOptions options;
+  options.has_pairs = kind == SampleKind::kPairs;
   DataOptions::Entry defaults;
   if (kind != SampleKind::kExamples) {
     const Json fields = data.any("fields", "null", kFormsOfFields,
                                  "What the records call the fields that training reads, as in `{\"prompt\": "
                                  "\"question\"}`; `null` hides one. An entry's own `fields` replace it.");
-    defaults.fields = at_place("data.fields", [&] { return FieldNames(fields); });
+    defaults.fields = at_place("data.fields", [&] { return FieldNames(fields, options.has_pairs); });
   }
   options.train = read_entries(data, "train",
                                data.any("train", "null", entry_forms("train"),
@@ -222,6 +226,8 @@ DataOptions read_data_options(Section data, SampleKind kind) {
                                                     "Documents of text are joined and cut into samples; or also kept "
                                                     "from attending to each other; or each is a row."));
     options.pack = data.get("pack", false, "Whether short training rows are packed into samples of `seq_len` tokens.");
+  }
+  if (has_rows(kind)) {
     options.long_rows = long_rows_named(data.choice("long_rows", "auto", {"auto", "cut", "drop"},
                                                     "What becomes of rows that are longer than `seq_len`. `auto` "
                                                     "truncates them, unless that loses too many targets."));

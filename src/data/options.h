@@ -9,7 +9,10 @@
 
 namespace trainer {
 
-enum class SampleKind : uint8_t { kTokens, kExamples, kPrompts };
+enum class SampleKind : uint8_t { kTokens, kExamples, kPrompts, kPairs };
+
+// Whether the data set itself has the ids and their targets.
+constexpr bool has_rows(SampleKind kind) { return kind == SampleKind::kTokens || kind == SampleKind::kPairs; }
 
 enum class EvalSplit : uint8_t { kAuto, kEnd, kRandom };
 enum class LongRows : uint8_t { kAuto, kCut, kDrop };
@@ -51,6 +54,7 @@ struct DataOptions {
   LongRows long_rows = LongRows::kAuto;
   std::string encoding = "utf-8";
   TokenizerOptions tokenizer;
+  bool has_pairs = false;
   bool pack = false;
   bool shuffle = true;
   int64_t shuffle_shards = 0;

@@ -6,11 +6,13 @@
 #include "doctor/trial.h"
 #include "kernels/algebra.h"
 #include "kernels/decoding.h"
+#include "kernels/distillation.h"
 #include "kernels/family_operations.h"
 #include "kernels/fp8.h"
 #include "kernels/low_rank.h"
 #include "kernels/nf4.h"
 #include "kernels/objectives.h"
+#include "kernels/preference.h"
 
 namespace trainer {
 namespace {
@@ -482,6 +484,50 @@ void policy_loss(Trial& t) {
                                .clipped = t.output_sum()});
 }
 
+// Two pairs.
+Tensor answer_starts(Trial& t) { return t.indices({0, 1, 40, 47, kTokens}); }
+
+void answer_sums(Trial& t) {
+  t->objectives().answer_sums({t.output_f32(4), t.random_f32(kTokens, 1, -8, -4), answer_starts(t)});
+}
+
+void preference_loss(Trial& t) {
+  for (const PairLoss kind : {PairLoss::kSigmoid, PairLoss::kSigmoidNorm, PairLoss::kIpo}) {
+    t->objectives().preference_loss(
+        {.kind = kind,
+         .token_weights = t.output_f32(kTokens),
+         .sums = t.filled(DType::kF32, 2, 2, {-3, -50, -12, -40}),
+         .reference = t.filled(DType::kF32, 2, 2, {-4, -48, -10, -44}),
+         .starts = answer_starts(t),
+         .beta = 0.25F,
+         .chosen_weight = 0.5F,
+         .totals = {t.output_sum(), t.output_sum(), t.output_sum(), t.output_sum(), t.output_sum(), t.output_sum()}});
+  }
+}
+
+void distillation_loss(Trial& t) {
+  const auto with_stats = [&](SplitCrossEntropy op) {
+    op.stats = t.zeros(DType::kF32, 1, 4 * int64_t{kTokens});
+    t->softmax_stats(op);
+    return op;
+  };
+  const CrossEntropy student{.loss = {},
+                             .logits = t.result(t.random(kTokens, kColumns, -4, 4)),
+                             .targets = targets(t),
+                             .vocab = kVocab,
+                             .gradient_scale = 0.5F};
+  CrossEntropy teacher = student;
+  teacher.logits = t.random(kTokens, kColumns, -4, 4);
+  teacher.vocab = kVocab - 6;
+  t->objectives().distillation_loss({.student = with_stats({.part = student, .stats = {}, .logit_scale = 0.5F}),
+                                     .teacher = with_stats({.part = teacher, .stats = {}, .logit_scale = 0.5F}),
+                                     .plain_stats = with_stats({.part = student, .stats = {}}).stats,
+                                     .ce_weight = 0.25F,
+                                     .loss = t.output_sum(),
+                                     .divergence = t.output_sum(),
+                                     .cross_entropy = t.output_sum()});
+}
+
 void soft_cap(Trial& t) {
   t->family_operations().soft_cap({t.output(kTokens, kColumns), t.random(kTokens, kColumns, -8, 8), 3});
 }
@@ -581,6 +627,9 @@ constexpr KernelCase kCases[] = {CASE(embed),
                                  CASE(log_probabilities),
                                  CASE(token_accuracy),
                                  CASE(policy_loss),
+                                 CASE(answer_sums),
+                                 CASE(preference_loss),
+                                 CASE(distillation_loss),
                                  {"fp8", fp8, /*needs_fp8=*/true}};
 
 }  // namespace

@@ -15,7 +15,8 @@ namespace {
 
 constexpr int64_t kRowsPerHeader = 40;
 constexpr int64_t kRowsInTimeEstimate = 50;
-constexpr std::array kFurtherColumns = {"accuracy", "mse", "reward", "kl", "damping", "expert_load"};
+constexpr std::array kFurtherColumns = {"accuracy", "mse",           "reward",  "reward_accuracy", "reward_margin",
+                                        "kl",       "cross_entropy", "damping", "expert_load"};
 
 // Blank where the field does not apply, and a dash where it has no value.
 std::string cell(const Json& record, const char* key, fmt::format_string<double> format, double scale = 1) {

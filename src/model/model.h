@@ -69,6 +69,9 @@ using Criterion = std::function<void(const Outputs& outputs, const LossSettings&
 struct Pass {
   WeightView weights;
   Criterion criterion = {};
+  // Optional, for a gradient that depends on all of a micro-batch's logits. If they are several chunks, a backward pass
+  // shows this each of them first, and then makes them again for the criterion.
+  Criterion first_look = {};
   LossSettings loss = {};
   float dropout = 0;
   float adapter_dropout = 0;

@@ -45,6 +45,7 @@ class ModelInstance {
   void load(const ParameterSource& source);
 
   Model& passes() { return *passes_; }
+  Transformer& transformer() { return dynamic_cast<Transformer&>(*passes_); }
   const TransformerLayers& transformer_layers() const { return *transformer_layers_; }
   WeightView weights() { return view_with(trained_ ? &trained_->store() : nullptr); }
   // Between steps, this comes before any pass on those. See GatheredWeights. Collective.

@@ -179,6 +179,15 @@ void Transformer::evaluate(const Pass& pass, const MicroBatch& batch) {
                    pick(batch.picked, normed, work_.partial));
 }
 
+Tensor Transformer::final_states(const WeightView& weights, const MicroBatch& batch) {
+  const Tensor normed = run_blocks(context_of({weights}, batch, /*as_training=*/false), weights, /*keep=*/false);
+  return pick(batch.picked, normed, work_.partial);
+}
+
+Tensor Transformer::logits(const UnitWeights& of_head, const Tensor& states) {
+  return layers_.head.logits(backend_, of_head, head_, states);
+}
+
 void Transformer::forward(const Pass& pass, const MicroBatch& batch) {
   PassContext context = context_of(pass, batch, /*as_training=*/true);
   context.counts_choices = pass.balance != nullptr;

@@ -35,6 +35,11 @@ class Transformer final : public Model {
   // With null it also stands for `decode`.
   void sit_out(const WeightView& weights, const Backward* backward) override;
 
+  // `evaluate` in two halves, for a caller that asks for each chunk of logits by itself. The first returns what the
+  // head reads for the picked tokens, which lasts until the next pass.
+  Tensor final_states(const WeightView& weights, const MicroBatch& batch);
+  Tensor logits(const UnitWeights& of_head, const Tensor& states);
+
   // Reads tokens into the key-value cache, and returns the logits that follow those listed in `picked`, or else all.
   Tensor decode(const WeightView& weights, const Tensor& ids, const Rows& rows, const CachePlaces& places,
                 const Tensor& picked);

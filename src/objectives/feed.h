@@ -41,6 +41,14 @@ struct LocalBatch {
   Counts counts;
   std::vector<Counts> counts_by_mini;
 
+  // Gives each mini-batch its tokens, and one of its counts as the divisor. `sums` are over all replicas.
+  void divide_by(int64_t Counts::*count, std::span<const Counts> sums) {
+    for (size_t i = 0; i < minis.size(); ++i) {
+      minis[i].tokens = sums[i].tokens;
+      minis[i].divisor = sums[i].*count;
+    }
+  }
+
   void evaluate(Model& model, const Pass& pass) const {
     for (const MiniBatch& mini : minis) {
       for (const MicroBatch& micro : mini.mine) model.evaluate(pass, micro);

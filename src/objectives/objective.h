@@ -23,6 +23,12 @@ struct ObjectiveParts {
   Memory& memory;
 };
 
+struct StartContext {
+  int64_t steps_done = 0;
+  Job& job;
+  std::function<ParameterSource()> base_weights;  // of `model.from`, or the seed's, without an adapter. Collective.
+};
+
 struct StepContext {
   int64_t steps_done = 0;
   const State* average = nullptr;  // of the weights, if the run keeps one
@@ -42,6 +48,8 @@ class Objective {
 
   // Once, in a run that is more than a plan.
   virtual void prepare() {}
+  // Once after that, and before the model gets its weights, so it may be given others meanwhile. Collective.
+  virtual void start(const StartContext& /*context*/) {}
 
   // Whether this replica works on the sample that has this number in a step. The others are not read. Any thread may
   // ask.
@@ -51,6 +59,8 @@ class Objective {
   virtual std::vector<Counts> receive(const Batch& batch) = 0;
   // Does all that comes before that step's updates, and gives `pass` its criterion for them. Collective.
   virtual LocalBatch begin_step(const StepContext& context, Pass& pass) = 0;
+  // Comes before each forward pass of those updates, and with null before one that this replica sits out.
+  virtual void begin_micro_batch(const MicroBatch* /*batch*/, Spans& /*spans*/) {}
   virtual Metrics step_metrics(const Totals& totals) const = 0;
 
   // The most samples that `evaluate` takes.
@@ -70,5 +80,7 @@ ObjectiveOptions read_cross_entropy(Section& objective, bool for_mlp);
 ObjectiveOptions read_sigmoid_cross_entropy(Section& objective, bool for_mlp);
 ObjectiveOptions read_mse(Section& objective, bool for_mlp);
 ObjectiveOptions read_grpo(Section& objective, bool for_mlp);
+ObjectiveOptions read_dpo(Section& objective, bool for_mlp);
+ObjectiveOptions read_distillation(Section& objective, bool for_mlp);
 
 }  // namespace trainer

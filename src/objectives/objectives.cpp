@@ -13,6 +13,8 @@ constexpr ObjectiveType kObjectives[] = {
     {"sigmoid_cross_entropy", read_sigmoid_cross_entropy},
     {"mse", read_mse},
     {"grpo", read_grpo},
+    {"dpo", read_dpo},
+    {"distillation", read_distillation},
 };
 
 }  // namespace
@@ -21,7 +23,7 @@ ObjectiveOptions read_objective(Section objective, bool for_mlp) {
   const ObjectiveType& type =
       objective.type(kObjectives, "cross_entropy",
                      "What is minimised: `cross_entropy`; for an MLP also `sigmoid_cross_entropy` or "
-                     "`mse`; for a transformer also `grpo`.");
+                     "`mse`; for a transformer also `grpo`, `dpo` or `distillation`.");
   ObjectiveOptions options = type.read(objective, for_mlp);
   options.type = type.name;
   return options;

@@ -8,10 +8,10 @@ namespace trainer {
 
 class Softmax {
  public:
-  explicit Softmax(const ObjectiveParts& parts)
-      : backend_(parts.backend),
-        ranks_(parts.layout.mesh.tensor_parallel),
-        vocab_(parts.recipe.model.transformer->vocab) {
+  explicit Softmax(const ObjectiveParts& parts) : Softmax(parts, parts.recipe.model.transformer->vocab) {}
+  // Over only the first `vocab` logits.
+  Softmax(const ObjectiveParts& parts, int64_t vocab)
+      : backend_(parts.backend), ranks_(parts.layout.mesh.tensor_parallel), vocab_(vocab) {
     const Config& config = parts.recipe.config;
     const int64_t chunk = Head::tokens_per_chunk(
         parts.layout.micro * config.objective.rows_per_sample * config.data.seq_len, parts.memory);
@@ -49,14 +49,19 @@ class Softmax {
   // For a loss that is a function of each target's log-probability, with the logits times `logit_scale`. The first
   // gives what LogProbabilities and PolicyLoss read, until the next call. The second then overwrites the logits with
   // their gradient, given how much each target's cross-entropy counts.
-  Tensor take_stats(const Outputs& logits, float logit_scale) const {
-    return gather_stats(operation(logits, logit_scale));
-  }
+  Tensor take_stats(const Outputs& logits, float logit_scale) const { return with_stats(logits, logit_scale).stats; }
 
   void take_gradient(const Outputs& logits, float logit_scale, const Tensor& token_weights) const {
     SplitCrossEntropy op = operation(logits, logit_scale);
     op.token_weights = token_weights;
     backend_.split_cross_entropy(op);
+  }
+
+  // As `take_stats`, with all else that is known of the logits.
+  SplitCrossEntropy with_stats(const Outputs& logits, float logit_scale) const {
+    const SplitCrossEntropy op = operation(logits, logit_scale);
+    gather_stats(op);
+    return op;
   }
 
  private:
@@ -72,10 +77,9 @@ class Softmax {
             .logit_scale = logit_scale};
   }
 
-  Tensor gather_stats(const SplitCrossEntropy& op) const {
+  void gather_stats(const SplitCrossEntropy& op) const {
     backend_.softmax_stats(op);
     ranks_.communicator->all_gather(op.stats).wait();
-    return op.stats;
   }
 
   Backend& backend_;

@@ -38,10 +38,7 @@ class Supervised final : public Objective {
   }
 
   LocalBatch begin_step(const StepContext& context, Pass& pass) override {
-    for (size_t i = 0; i < next_.minis.size(); ++i) {
-      next_.minis[i].tokens = context.minis[i].tokens;
-      next_.minis[i].divisor = context.minis[i].targets;
-    }
+    next_.divide_by(&Counts::targets, context.minis);
     pass = with_loss(pass, "");
     measured_polyak_ = config_.polyak && (context.steps_done + 1) % config_.polyak->loss_every == 0;
     if (measured_polyak_) {

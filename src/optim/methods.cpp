@@ -51,16 +51,17 @@ Method read_adamw_beside_matrices(Section& optimizer, const std::string& first_m
   return method;
 }
 
-OptimizerOptions read_optimizer_options(Section optimizer, bool is_pretrained, bool has_adapter) {
+OptimizerOptions read_optimizer_options(Section optimizer, bool is_pretrained, bool has_adapter,
+                                        const TuningRates& rates) {
   OptimizerOptions options;
   const MethodType& type = optimizer.type(kMethods, "adamw", "All but `kfac` are as in PyTorch.");
   options.type = type.name;
   options.lr = optimizer.derived("lr",
-                                 has_adapter     ? 2e-4
-                                 : is_pretrained ? 2e-5
+                                 has_adapter     ? rates.adapter
+                                 : is_pretrained ? rates.whole
                                                  : 3e-4,
                                  "The learning rate, at the schedule's peak; by default 3e-4, 2e-5 for a transformer "
-                                 "in `model.from`, and 2e-4 under `model.lora`.",
+                                 "in `model.from`, and 2e-4 under `model.lora`. Under DPO those two are 1e-6 and 1e-5.",
                                  kNotNegative);
   options.method = type.read(optimizer);
   if (options.method.elementwise_lr && options.lr == 0)

@@ -37,6 +37,12 @@ Method read_kfac(Section& optimizer);
 // AdamW, for the parameters that a matrix method leaves. The first moment has another meaning for the others.
 Method read_adamw_beside_matrices(Section& optimizer, const std::string& first_moment);
 
+// The default learning rates for a pretrained transformer.
+struct TuningRates {
+  double whole = 2e-5;
+  double adapter = 2e-4;
+};
+
 struct OptimizerOptions {
   std::string type;
   Method method;
@@ -47,7 +53,8 @@ struct OptimizerOptions {
 };
 
 // `is_pretrained` is about a transformer, which the rate for new weights would damage within a few steps.
-OptimizerOptions read_optimizer_options(Section optimizer, bool is_pretrained, bool has_adapter = false);
+OptimizerOptions read_optimizer_options(Section optimizer, bool is_pretrained, bool has_adapter = false,
+                                        const TuningRates& rates = {});
 
 struct PolyakOptions {
   double decay = 0;

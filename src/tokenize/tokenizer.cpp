@@ -102,7 +102,8 @@ LabelledIds Tokenizer::encode_plain_pair(const Conversation& pair) const {
 }
 
 bool Tokenizer::takes_template(const Conversation& conversation) const {
-  if (conversation.is_pair) return chat_ && !chat_->has_marks(readable_text(conversation, 0));
+  if (conversation.is_pair)
+    return chat_ && !conversation.is_one_text && !chat_->has_marks(readable_text(conversation, 0));
   if (!chat_) throw InputError(kNoChatTemplate);
   return true;
 }

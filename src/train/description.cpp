@@ -18,6 +18,14 @@ std::string describe_experts(const ModelSpec& model) {
                      counted(experts.count, "expert"));
 }
 
+std::string describe_transformer(const TransformerSpec& model, const std::string& origin, const std::string& size,
+                                 bool is_quantized) {
+  return fmt::format("{}{}: {}, width {}, {}{}, vocabulary {}; {}{}", model.family, origin,
+                     counted(model.layers(), "layer"), model.width, counted(model.heads.query, "head"),
+                     model.heads.key_value == model.heads.query ? "" : fmt::format(" on {}", model.heads.key_value),
+                     with_commas(model.vocab), size, is_quantized ? ", the blocks' matrices in nf4" : "");
+}
+
 std::string describe_model(const Recipe& recipe) {
   const Config& config = recipe.config;
   std::string origin = config.model.from ? " from " + config.model.from->string() : "";
@@ -27,10 +35,18 @@ std::string describe_model(const Recipe& recipe) {
   if (const auto& mlp = config.model.mlp)
     return fmt::format("mlp{}: widths {}; {}", origin, fmt::join(mlp->widths, "-"), size);
   const TransformerSpec& model = *recipe.model.transformer;
-  return fmt::format("{}{}: {}, width {}, {}{}, vocabulary {}; {}{}", model.family, origin,
-                     counted(model.layers(), "layer"), model.width, counted(model.heads.query, "head"),
-                     model.heads.key_value == model.heads.query ? "" : fmt::format(" on {}", model.heads.key_value),
-                     with_commas(model.vocab), size, model.quantization ? ", the blocks' matrices in nf4" : "");
+  return describe_transformer(model, origin, size, model.quantization.has_value());
+}
+
+// A line of its own, if there is one.
+std::string describe_teacher(const Recipe& recipe) {
+  if (!recipe.teacher) return "";
+  const ModelSpec& saved = recipe.teacher->saved;
+  const std::string origin = " from " + recipe.config.resolved->at("objective").at("teacher").get<std::string>();
+  return fmt::format("teacher {}\n",
+                     printable(describe_transformer(*saved.transformer, origin,
+                                                    counted(saved.parameters().count_parameters(), "parameter"),
+                                                    recipe.teacher->model.transformer->quantization.has_value())));
 }
 
 // A line of its own, if there is one.
@@ -55,7 +71,8 @@ std::string describe_data(const Recipe& recipe) {
   const std::string& name = recipe.tokenizer.name();
   const std::string tokenizer =
       recipe.config.model.tokenizer_folder() == name ? "; the model's tokenizer" : "; tokenizer " + name;
-  return fmt::format("{}; up to {} each{}", joined(parts), counted(recipe.config.data.seq_len, "token"),
+  return fmt::format("{}; up to {} {}{}", joined(parts), counted(recipe.config.data.seq_len, "token"),
+                     recipe.config.sample_kind() == SampleKind::kPairs ? "in each of a pair's rows" : "each",
                      name.empty() ? "" : tokenizer);
 }
 
@@ -93,7 +110,7 @@ std::string describe_split(const Mesh& mesh) {
 std::string describe_samples(const Recipe& recipe) {
   std::string text = fmt::format("data    {}\n", printable(describe_data(recipe)));
   const bool has_only_questions = recipe.corpus.train.size() == 0 && recipe.corpus.eval.front().questions;
-  if (recipe.config.sample_kind() != SampleKind::kTokens || has_only_questions) return text;
+  if (!has_rows(recipe.config.sample_kind()) || has_only_questions) return text;
   return text + fmt::format("form    {}; {}; {:.3g}% of the tokens are targets\n",
                             printable(recipe.corpus.survey.describe_forms()), printable(describe_template(recipe)),
                             100 * recipe.corpus.target_share);
@@ -101,8 +118,8 @@ std::string describe_samples(const Recipe& recipe) {
 
 std::string describe_run(const Recipe& recipe, const Layout& layout, const DeviceInfo& device,
                          const std::string& launcher, int threads) {
-  std::string text = fmt::format("model   {}\n{}{}", printable(describe_model(recipe)), describe_adapter(recipe),
-                                 describe_samples(recipe));
+  std::string text = fmt::format("model   {}\n{}{}{}", printable(describe_model(recipe)), describe_adapter(recipe),
+                                 describe_teacher(recipe), describe_samples(recipe));
   if (recipe.timeline) text += fmt::format("steps   {}\n", describe_steps(recipe, layout));
   return text + fmt::format("ranks   {}{} on {}{}, {}{}\n", layout.mesh.world.count,
                             launcher == "none" ? "" : " (" + launcher + ")", device.name,

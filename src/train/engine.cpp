@@ -12,11 +12,12 @@ ModelInstance::Options model_options(const Recipe& recipe, const Layout& layout)
   const Config& config = recipe.config;
   const std::optional<AdapterSpec>& adapter = recipe.model.adapter;
   const ModelInstance::Training training{
-      .dropout = config.model.dropout > 0,
-      .adapter_dropout = adapter && adapter->options.dropout > 0,
+      .dropout = config.objective.has_dropout && config.model.dropout > 0,
+      .adapter_dropout = config.objective.has_dropout && adapter && adapter->options.dropout > 0,
       .recompute = layout.recompute,
       .views_states = config.polyak.has_value(),
-      .keeps_reference = config.objective.needs_reference && !(adapter && config.model.adapter->starts_as_base()),
+      .keeps_reference = config.objective.needs_reference &&
+                         !(adapter ? config.model.adapter->starts_as_base() : config.objective.surveys_reference),
       .most_terms = ceil_div(config.batch.mini, layout.micro * config.batch.group),
       .group = std::min(config.batch.group, ceil_div(config.batch.mini, layout.micro))};
   return {.mesh = layout.mesh,

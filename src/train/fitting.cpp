@@ -43,6 +43,10 @@ Layout choose_precision(const Recipe& recipe, const DeviceInfo& device) {
   if (const auto unsupported = find_unsupported_shape(*recipe.model.transformer, device)) {
     throw InputError("{}: {}", recipe.config.model.from ? "model.from" : unsupported->key, unsupported->why);
   }
+  if (const auto unsupported =
+          recipe.teacher ? find_unsupported_shape(*recipe.teacher->model.transformer, device) : std::nullopt) {
+    throw InputError("objective.teacher: {}", unsupported->why);
+  }
   const std::string& precision = recipe.config.precision;
   if (device.kind == DeviceKind::kCpu) {
     if (precision == "bf16") layout.operands = DType::kBf16;
@@ -67,6 +71,11 @@ Mesh choose_mesh(const Recipe& recipe, int rank, int ranks) {
     }
     throw InputError("parallel.tensor: {} ranks cannot evenly split {}; it can be {}", asked,
                      counted(model.heads.key_value, "key-value head"), joined(sizes));
+  }
+  if (const int64_t heads = recipe.teacher ? recipe.teacher->model.transformer->heads.key_value : 0;
+      heads % asked != 0) {
+    throw InputError("parallel.tensor: {} ranks cannot evenly split the teacher's {}", asked,
+                     counted(heads, "key-value head"));
   }
   if (ranks % asked != 0) {
     throw InputError("parallel.tensor: {} does not divide the job's {}; start a multiple of it, as with --nproc {}",

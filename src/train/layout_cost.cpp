@@ -31,7 +31,12 @@ LayoutCost::LayoutCost(const Recipe& recipe)
       flops_per_token_(recipe.model.flops_per_token(recipe.config.data.seq_len)),
       // It also reads the experts that a token does not choose.
       tokens_of_overhead_(kTokensOfOverhead * static_cast<double>(recipe.model.parameters().count_parameters()) /
-                          static_cast<double>(recipe.model.count_active_parameters())) {}
+                          static_cast<double>(recipe.model.count_active_parameters())) {
+  if (!recipe.teacher) return;
+  // It has only a forward pass, and so is gathered once where the student is twice.
+  frozen_ += static_cast<double>(recipe.teacher->model.parameters().count_parameters()) / 2;
+  flops_per_token_ += recipe.teacher->model.flops_per_token(recipe.config.data.seq_len) / 3;
+}
 
 int64_t LayoutCost::busiest_share(const Layout& layout) const {
   const BatchOptions& batch = config_.batch;

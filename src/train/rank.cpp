@@ -78,6 +78,10 @@ void Rank::agree_on_run() {
   mine["run"]["model"]["from"] = recipe_.config.model.from ? fingerprint_of_model(*recipe_.config.model.from) : "";
   if (const auto& adapter = recipe_.config.model.adapter; adapter && adapter->from)
     mine["run"]["model"]["lora"]["from"] = fingerprint_of_weights(*adapter->from);
+  if (recipe_.teacher) {
+    mine["run"]["objective"]["teacher"] =
+        at_place("objective.teacher", [&] { return fingerprint_of_model(recipe_.teacher->folder); });
+  }
 
   const std::vector<std::string> all = job_.all_gather(to_text(mine));
   const Json first = Json::parse(all.front());
@@ -122,11 +126,13 @@ ParameterSource Rank::base_weights() {
 void Rank::start_afresh() {
   const ModelOptions& options = recipe_.config.model;
   if (options.adapter && options.adapter->from) verify_weights(*options.adapter->from);
+  engine_->objective->start({0, job_, [this] { return base_weights(); }});
   const ParameterSource source = with_adapter(base_weights(), options, recipe_.model, recipe_.config.seed);
   engine_->state ? engine_->state->start_from(source) : engine_->model.load(source);
 }
 
 void Rank::resume(const fs::path& checkpoint, const Manifest& manifest) {
+  engine_->objective->start({manifest.progress.clock.step, job_, [this] { return base_weights(); }});
   load_checkpoint(checkpoint, manifest, *engine_->state, [&](const ParameterSource& saved) {
     return recipe_.model.adapter ? with_saved_adapter(base_weights(), recipe_.model, saved) : saved;
   });

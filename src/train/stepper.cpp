@@ -90,6 +90,7 @@ void Stepper::mini_batch(UpdateContext context, int64_t index) {
   if (state_.balance) state_.balance->begin_update(context.mini.tokens);
   GradientSum& gradients = state_.model.gradients();
   for (const MicroBatch* dealt : gradients.begin(context.mini, context.frozen_layers, context.squared_norm)) {
+    objective_.begin_micro_batch(dealt, spans_);
     if (dealt == nullptr) {
       const Backward backward = gradients.next_pass();
       spans_.time(Span::kReduction, [&] { state_.model.passes().sit_out(context.pass.weights, &backward); });

@@ -54,6 +54,8 @@ def make_stand_ins(lab):
     new = lab.config(str(place("tinyshakespeare.txt")), duration=1, model={"type": "llama", "vocab": None})
     model = lab.run(new).output / "latest"
     place("addition/model").symlink_to(model)
+    place("runs/quickstart").symlink_to(model.parent)
+    place("pairs.jsonl").write_text('{"prompt": "Who?", "chosen": "I.", "rejected": "Me."}\n' * 16)
     place("HuggingFaceTB/SmolLM2-135M-Instruct").symlink_to(model)
     place("chats.jsonl").write_text('{"prompt": "Who?", "completion": "Me."}\n' * 16)
     for name in "prompts", "held-out":

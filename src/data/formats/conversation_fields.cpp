@@ -202,17 +202,6 @@ void add_messages(const Json& given, const FieldNames& names, Conversation& conv
   for (const Json& message : list) add_message(without_valued_parts(with_our_names(message, names)), conversation);
 }
 
-// As opposed to the JSON of a list of messages, and to any other value.
-bool is_plain_text(const Json& value) {
-  if (!value.is_string()) return false;
-  const auto& text = value.get_ref<const std::string&>();
-  const Json list = text.starts_with('[') ? json_or_null(text) : Json();
-  const auto is_message = [](const Json& each) {
-    return (each.contains("role") && each.contains("content")) || (each.contains("from") && each.contains("value"));
-  };
-  return list.empty() || !std::ranges::all_of(list, is_message);
-}
-
 // Some data sets have the whole conversation as the completion.
 void drop_repeated_prompt(Conversation& conversation) {
   Json& messages = conversation.messages;
@@ -264,6 +253,16 @@ Conversation opening_of(const Json& fields) {
 }
 
 }  // namespace
+
+bool is_plain_text(const Json& value) {
+  if (!value.is_string()) return false;
+  const auto& text = value.get_ref<const std::string&>();
+  const Json list = text.starts_with('[') ? json_or_null(text) : Json();
+  const auto is_message = [](const Json& each) {
+    return (each.contains("role") && each.contains("content")) || (each.contains("from") && each.contains("value"));
+  };
+  return list.empty() || !std::ranges::all_of(list, is_message);
+}
 
 Conversation conversation_of(const Json& fields, const FieldNames& names) {
   if (!has(fields, "prompt")) {

@@ -16,8 +16,8 @@ namespace {
 constexpr size_t kWindowBytes = 256 << 10;
 constexpr int kMostTitleRows = 10;
 // Fields that training reads. People who type them into a sheet often use capitals.
-constexpr std::string_view kTextFields[] = {"text",   "prompt",      "completion", "response",
-                                            "system", "instruction", "input",      "output"};
+constexpr std::string_view kTextFields[] = {"text",        "prompt", "completion", "response", "system",
+                                            "instruction", "input",  "output",     "chosen",   "rejected"};
 
 bool is_text_field(std::string_view name) { return std::ranges::count(kTextFields, name) > 0; }
 

@@ -9,11 +9,11 @@
 
 namespace trainer {
 
-FieldNames::FieldNames(const Json& given) {
+FieldNames::FieldNames(const Json& given, bool of_pairs) : of_pairs_(of_pairs) {
   if (given.is_null()) return;
   if (!given.is_object())
     throw InputError(R"(expected an object such as {{"prompt": "question"}}, not {})", quote(given));
-  const std::vector<std::string>& known = known_fields();
+  const std::vector<std::string> known = known_fields(of_pairs);
   const auto is_known = [&](const std::string& name) { return std::ranges::count(known, name) > 0; };
   for (const auto& [name, value] : given.items()) {
     if (!value.is_null() && (!value.is_string() || value.get_ref<const std::string&>().empty()))

@@ -15,7 +15,10 @@ class FieldNames {
   FieldNames() = default;
   // From null, or an object of our names, each with the file's or with null for a field that is not to be read. Throws
   // InputError without a place.
-  explicit FieldNames(const Json& given);
+  explicit FieldNames(const Json& given, bool of_pairs = false);
+
+  // Whether the records are read as pairs of answers, which have forms and fields of their own.
+  bool are_of_pairs() const { return of_pairs_; }
 
   // Our name for a field of the file. It is empty for one whose name has gone to another field, or to none.
   std::string_view ours(std::string_view theirs) const;
@@ -29,6 +32,7 @@ class FieldNames {
 
  private:
   std::map<std::string, std::string, std::less<>> renamed_;
+  bool of_pairs_ = false;
 };
 
 // How the files of one source are read.

@@ -22,8 +22,8 @@ constexpr std::string_view kAssetExtensions[] = {
     ".mp3", ".wav", ".ogg",  ".flac", ".mp4",  ".mov", ".webm", ".avi",   ".ttf",   ".otf",  ".woff", ".woff2",
     ".eot", ".pyc", ".o",    ".a",    ".so",   ".dll", ".exe",  ".dylib", ".class", ".jar"};
 constexpr std::string_view kTextExtensions[] = {".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".ndjson"};
-constexpr std::string_view kRecordFields[] = {"text",   "input_ids",     "messages",
-                                              "prompt", "conversations", "instruction"};
+constexpr std::string_view kRecordFields[] = {"text",          "input_ids",   "messages", "prompt",
+                                              "conversations", "instruction", "chosen"};
 
 // Text has no zero, unless its encoding has wide characters.
 bool is_binary(const fs::path& path, const std::string& encoding) {

@@ -50,7 +50,19 @@ const std::vector<RecordForm>& forms() {
        kChat,
        {"instruction", "output"},
        {"input", "history", "system", "tools", "functions", "chat_template_kwargs"}},
-      {"text", Content::kText, {"text"}}};
+      {"text", Content::kText, {"text"}},
+      {"pairs", kChat, {"prompt", "chosen", "rejected"}, {"system", "tools", "functions", "chat_template_kwargs"}},
+      {"ShareGPT pairs",
+       kChat,
+       {"conversations", "chosen", "rejected"},
+       {"system", "tools", "functions", "chat_template_kwargs"}},
+      {"pairs", kChat, {"messages", "chosen", "rejected"}, {"system", "tools", "functions", "chat_template_kwargs"}},
+      {"Alpaca pairs",
+       kChat,
+       {"instruction", "chosen", "rejected"},
+       {"input", "history", "system", "tools", "functions", "chat_template_kwargs"}},
+      {"OpenAI pairs", kChat, {"input", "preferred_output", "non_preferred_output"}},
+      {"pairs", kChat, {"chosen", "rejected"}, {"system", "tools", "functions", "chat_template_kwargs"}}};
   return table;
 }
 
@@ -150,9 +162,9 @@ std::vector<std::string> guesses_for(const Json& given) {
 bool RecordForm::reads(std::string_view field) const { return is_among(needs, field) || is_among(takes, field); }
 
 bool RecordForm::suits(const FieldNames& fields) const {
-  return std::ranges::all_of(fields.renamed(), [&](const auto& pair) {
-    return pair.second.empty() || reads(pair.first) || is_among(kFieldsOfAnyForm, pair.first);
-  });
+  return is_pair() == fields.are_of_pairs() && std::ranges::all_of(fields.renamed(), [&](const auto& pair) {
+           return pair.second.empty() || reads(pair.first) || is_among(kFieldsOfAnyForm, pair.first);
+         });
 }
 
 const RecordForm& form_of_ids() { return forms().front(); }
@@ -176,6 +188,12 @@ std::string listed_fields(const Json& record) {
 
 void refuse_form(const Json& record, const FieldNames& fields, std::optional<Content> content) {
   const std::string listed = listed_fields(record);
+  if (fields.are_of_pairs()) {
+    throw InputError(R"(a pair needs "chosen" and "rejected", and this record has {}. {})", listed,
+                     fields.renamed().empty()
+                         ? R"(data.fields gives them other names, as in {"chosen":"better","rejected":"worse"})"
+                         : "data.fields is " + fields.to_text());
+  }
   if (content == Content::kConversations)
     throw InputError("it is no conversation, as the first record is; it has {}", listed);
   if (content) {
@@ -189,7 +207,9 @@ void refuse_form(const Json& record, const FieldNames& fields, std::optional<Con
         "it is a multiple-choice question, and those can only be evaluated, in an entry of data.eval that has nothing "
         "else");
   std::vector<std::string> guesses = guesses_for(record);
-  const std::string advice = guesses.empty() ? "" : ". Perhaps set data.fields to " + joined(guesses, " or ");
+  std::string advice = guesses.empty() ? "" : ". Perhaps set data.fields to " + joined(guesses, " or ");
+  if (record.contains("chosen") && record.contains("rejected"))
+    advice.insert(0, R"(. Such pairs are for the objective.type "dpo")");
   if (fields.renamed().empty()) {
     throw InputError(
         R"(a record needs "text", "input_ids", "messages", "conversations", "prompt" and "completion", or "instruction" and "output", and this one has {}{})",
@@ -200,29 +220,29 @@ void refuse_form(const Json& record, const FieldNames& fields, std::optional<Con
       fields.to_text(), listed, advice);
 }
 
-const std::vector<std::string>& known_fields() {
-  static const std::vector<std::string> names = [] {
-    std::vector<std::string> all;
-    const auto add = [&](Names some) {
-      for (const std::string_view name : some) {
-        if (std::ranges::count(all, name) == 0) all.emplace_back(name);
-      }
-    };
-    for (const RecordForm& form : forms()) {
-      add(form.needs);
-      add(form.takes);
+std::vector<std::string> known_fields(bool of_pairs) {
+  std::vector<std::string> all;
+  const auto add = [&](Names some) {
+    for (const std::string_view name : some) {
+      if (std::ranges::count(all, name) == 0) all.emplace_back(name);
     }
-    add(kFieldsOfAnyForm);
-    add(kFieldsOfQuestions);
-    return all;
-  }();
-  return names;
+  };
+  for (const RecordForm& form : forms()) {
+    if (form.is_pair() != of_pairs) continue;
+    add(form.needs);
+    add(form.takes);
+  }
+  add(kFieldsOfAnyForm);
+  add(kFieldsOfQuestions);
+  return all;
 }
 
 bool is_list_field(std::string_view field) {
   constexpr std::string_view kOfConversations[] = {"messages", "conversations", "history", "tools"};
   return form_of_ids().reads(field) || is_among(kOfConversations, field);
 }
+
+bool is_usual_prompt(const std::string& field) { return is_among(kPromptNames, lower_case(field)); }
 
 bool is_usual_name(std::string_view field) { return is_among(kPromptNames, field) || is_among(kAnswerNames, field); }
 

@@ -16,6 +16,7 @@ struct RecordForm {
   std::vector<std::string_view> takes = {};  // if they are there
 
   bool reads(std::string_view field) const;
+  bool is_pair() const { return reads("chosen") || reads("preferred_output"); }
   // Whether it reads all that `data.fields` names.
   bool suits(const FieldNames& fields) const;
 };
@@ -34,10 +35,12 @@ const RecordForm* find_form(const std::function<bool(std::string_view)>& has, co
 std::string listed_fields(const Json& record);
 
 // All that `data.fields` may name.
-const std::vector<std::string>& known_fields();
+std::vector<std::string> known_fields(bool of_pairs);
 // Whether a field holds a list, whatever the form.
 bool is_list_field(std::string_view field);
 // Whether data sets often give this name to a prompt or to its answer.
 bool is_usual_name(std::string_view field);
+// The same for a prompt alone, in any letter case.
+bool is_usual_prompt(const std::string& field);
 
 }  // namespace trainer

@@ -14,6 +14,7 @@
 #include "data/formats/record.h"
 #include "data/formats/record_reader.h"
 #include "data/formats/saved_dataset.h"
+#include "data/pairs.h"
 #include "storage/mds/reader.h"
 #include "tokenize/tokenizer_files.h"
 
@@ -107,6 +108,11 @@ SourceFiles::SourceFiles(std::string name, const std::vector<Listing>& listings,
     notes.push_back(
         fmt::format("{}: plain files such as {} are documents too, beside its records", name_, plain->name));
   if (text_.empty() && rows_.empty()) throw InputError("{} holds no record; {}", name_, kWhatIsRead);
+  if (const auto ids = std::ranges::find_if(rows_, &RowFile::is_bare_ids);
+      options_.fields.are_of_pairs() && (!text_.empty() || ids != rows_.end())) {
+    throw InputError(R"({} holds no pairs, which are records with "chosen" and "rejected")",
+                     text_.empty() ? ids->name : text_[0].name);
+  }
   if (!text_.empty() && !rows_.empty()) {
     throw InputError("{} holds both {} ({}) and text ({}); choose between them with a pattern", name_,
                      content_ == Content::kConversations ? "conversations" : "token ids", rows_[0].name, text_[0].name);
@@ -218,7 +224,7 @@ EntryRows SourceFiles::open(const TokenCache& cache, ReadContext context, LongRo
   for (size_t i = 0; i < sources.size(); ++i) {
     const TokenSource& source = *sources[i];
     truncation.measure(source, rows_to_measure);
-    entry.rows.add(sources[i]);
+    entry.rows.add(options_.fields.are_of_pairs() ? as_pairs(sources[i], rows_[i].name, context.notes) : sources[i]);
     entry.survey.add(source.survey());
     entry.holds_out_end &= source.is_stream() || (text_.empty() && rows_[i].is_mds);
     has_masked_documents |= documents_ == Documents::kMasked && has_packed_rows(source, rows_to_measure);

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "data/formats/conversation_fields.h"
+#include "data/formats/pair_fields.h"
 #include "data/formats/record.h"
 #include "data/formats/record_reader.h"
 #include "data/formats/text_reader.h"
@@ -47,6 +48,7 @@ struct Tokenizing {
     tokens.survey.add(record.survey);
     if (input.content == Content::kIds) return tokens.add(row_of(record.numbers, vocab));
     if (input.content == Content::kText) return add_text(record.text, tokens);
+    if (record.form->is_pair()) return add_pair(pair_of(record, input.options.fields), tokens);
     try {
       const Conversation conversation = conversation_of(record.conversation, input.options.fields);
       refuse_unread_answer(conversation, record.survey);
@@ -79,6 +81,25 @@ struct Tokenizing {
     tokens.survey.has_template |= tokenizer.takes_template(conversation);
     survey_messages(conversation, rows, tokens.survey);
     for (auto& [ids, labels] : rows) tokens.add({std::move(ids), std::move(labels)});
+  }
+
+  // As two rows, which `as_pairs` joins again.
+  void add_pair(const std::array<Conversation, 2>& pair, Tokens& tokens) const {
+    // A record that has lost its prompt would pass for two whole texts, if its answers begin alike.
+    constexpr const char* kWholeTexts = "whole texts";
+    if (!tokens.rows.empty() && pair[0].is_one_text != tokens.survey.forms.contains(kWholeTexts))
+      throw InputError(R"({} has no "prompt", and {} has one)", pair[0].is_one_text ? "it" : "the record before",
+                       pair[0].is_one_text ? "the record before" : "this");
+    if (pair[0].is_one_text) tokens.survey.forms.insert(kWholeTexts);
+    tokens.survey.has_template |= tokenizer.takes_template(pair[0]);
+    for (const auto& [ids, labels] : encode_pair(pair, tokenizer)) {
+      tokenizer.require_within(vocab, ids);
+      tokens.add({ids, labels});
+    }
+    for (const Conversation& side : pair) {
+      if (std::ranges::any_of(side.messages, [](const Json& message) { return message.size() > 2; }))
+        survey_messages(side, tokenizer.encode_conversation(side), tokens.survey);
+    }
   }
 
   // A field of messages is used if the ids differ without it. A task tries that where it first meets the field.

@@ -69,6 +69,7 @@ std::unique_ptr<TokenSource> TokenCache::open(std::span<const Input> inputs, con
   for (const Input& input : inputs) {
     name.add(fs::absolute(input.name).lexically_normal().native()).add("\n");
     name.add(input.options.fields.to_text()).add(input.is_stream ? 1 : 0);
+    if (input.options.fields.are_of_pairs()) name.add("pairs");
     bytes += input.size();
   }
   const std::string stamp = stamp_of(inputs);

@@ -70,6 +70,8 @@ class Head {
   void run(Backend& backend, const UnitWeights& weights, const Activations& a, const Pass& pass,
            const MicroBatch& batch, const Tensor& x, const UnitGradients* gradients = nullptr,
            const Tensor& d_x = {}) const {
+    if (gradients != nullptr && pass.first_look && x.rows > a.chunk)
+      run(backend, weights, a, {.weights = pass.weights, .criterion = pass.first_look}, batch, x);
     const int64_t per_chunk = std::min(round_up(ceil_div(x.rows, ceil_div(x.rows, a.chunk)), 8), a.chunk);
     for (int64_t first = 0; first < x.rows; first += per_chunk) {
       const Tensor rows = x.slice(first, std::min(per_chunk, x.rows - first));

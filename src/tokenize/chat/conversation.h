@@ -19,6 +19,7 @@ struct Conversation {
   size_t completion_start = 0;      // the messages before it are a prompt
   std::vector<size_t> unlearned;    // the messages that are marked as not to be learned, in order
   bool is_pair = false;             // whether the messages were a plain prompt, and its completion if there is one
+  bool is_one_text = false;         // whether such a pair was cut out of one text, which gets no template
 };
 
 // The object with a tool's or a call's "name", which may stand under "function".
