@@ -42,6 +42,17 @@ void refuse_idle_fields(const Json& fields, const Json::json_pointer& section, c
   }
 }
 
+// Each pattern only says what its list is where the config has none.
+void refuse_outranked_fields(const Json& config, const Json& overrides) {
+  constexpr std::pair<const char*, const char*> kPatternsAndLists[] = {{"sliding_window_pattern", "layer_types"},
+                                                                       {"max_window_layers", "layer_types"},
+                                                                       {"no_rope_layer_interval", "no_rope_layers"}};
+  for (const auto& [pattern, list] : kPatternsAndLists) {
+    if (overrides.contains(pattern) && !overrides.contains(list) && !config.value(list, Json()).is_null())
+      throw InputError("model.overrides: {} has no effect beside the model's {}; set that too, or to null", pattern, list);
+  }
+}
+
 // transformers gives its modules these names, and so PEFT's adapters have them.
 void name_as_beside_vision(TransformerSpec& spec) {
   spec.is_beside_vision = true;
@@ -74,6 +85,7 @@ TransformerSpec parse_hf_config(const Json& whole, const std::string& origin, co
   const Json given = has_vision ? gemma3_text_config(of_whole) : whole;
   Json config = given;
   for (Json replaced : overrides) {
+    refuse_outranked_fields(config, replaced);
     override_rope(config, replaced);
     config.update(replaced);
   }
@@ -97,6 +109,7 @@ TransformerSpec parse_hf_config(const Json& whole, const std::string& origin, co
 
   Json saved = config;
   saved.erase("quantization_config");
+  saved.erase("auto_map");  // it names Python files that we do not copy
   saved["dtype"] = saved["torch_dtype"] = "float32";
   spec.config_json = to_text(saved, 2) + "\n";
   return spec;

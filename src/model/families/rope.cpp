@@ -9,6 +9,7 @@ namespace {
 constexpr const char* kScaling = "rope_scaling";        // version 4's section
 constexpr const char* kParameters = "rope_parameters";  // version 5's
 constexpr const char* kTheta = "rope_theta";
+constexpr const char* kSlidingTheta = "rope_local_base_freq";
 constexpr const char* kPartial = "partial_rotary_factor";
 constexpr const char* kOriginal = "original_max_position_embeddings";
 
@@ -91,6 +92,8 @@ RopeSpec read_section(const HfConfig& section, double theta, int64_t width, int6
     for (double& frequency : rope.frequencies) frequency /= factor;
     return rope;
   }
+  if (is_phi && type == "yarn" && !section.has("long_factor"))
+    section.refuse("this family has no YaRN, and takes yarn as an old name for longrope");
   const double in_section = section.positive(kOriginal, context);
   rope.section = section.pointer();
   rope.original_context = original > 0 ? original : in_section;
@@ -170,17 +173,30 @@ void override_rope(Json& config, Json& overrides) {
     Json& own = section.contains(kFullAttention) ? section[kFullAttention] : section;
     if (own.contains(key)) own[key] = overrides[key];
   }
+  const Json::json_pointer sliding_theta = Json::json_pointer() / kParameters / kSlidingAttention / kTheta;
+  if (overrides.contains(kSlidingTheta) && config.contains(sliding_theta))
+    config[sliding_theta] = overrides[kSlidingTheta];
   for (const char* key : {kScaling, kParameters}) {
     if (!overrides.contains(key)) continue;
-    const Json old = config.value(in_force(), Json());
+    const bool is_of_version_4 = !config.contains(kParameters);
+    Json old = config.value(in_force(), Json());
     Json section = overrides[key].is_null() ? Json::object() : overrides[key];
     overrides.erase(key);
     if (section.contains(kOriginal) && config.contains(kOriginal)) config[kOriginal] = section[kOriginal];
     if (has_kinds(old) && !has_kinds(section)) section = {{kFullAttention, section}};
+    if (has_kinds(section) && !has_kinds(old) && !old.empty()) old = {{kFullAttention, old}};
     keep_left_out(old, section);
     config.erase(kScaling);
     config.erase(kParameters);
-    config[has_kinds(section) ? kParameters : key] = section;
+    if (has_kinds(section) || !is_of_version_4) {
+      config[kParameters] = section;
+      continue;
+    }
+    // Version 4 would ignore the other keys in silence, and version 5 reads these too.
+    for (const char* own : {kTheta, kPartial}) {
+      if (section.contains(own)) config[own] = section[own];
+    }
+    config[kScaling] = section.empty() ? Json() : section;
   }
 }
 

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -191,6 +192,29 @@ def test_an_adapter_on_split_fused_modules_keeps_its_overrides(lab):
     assert_greedy(run.output / "latest", expected.model)
     command("export", run.output, "--out", exported := lab.path("exported"))
     assert load(exported).config.sliding_window == 3
+
+
+def test_overrides_of_a_config_that_transformers_4_wrote(lab):
+    folder = make(lab, "gemma3_text")
+    path = Path(folder, "config.json")
+    fields = json.loads(path.read_text()) | {"auto_map": {"AutoConfig": "absent.Config"}}
+    fields |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_theta": 900.0}
+    del fields["rope_parameters"]
+    path.write_text(json.dumps(fields))
+
+    def saved(overrides, start=folder):
+        latest = lab.run(one_step(lab, str(start), model={"overrides": overrides})).output / "latest"
+        return latest, json.loads((latest / "config.json").read_text())
+
+    latest, config = saved({"rope_parameters": {"sliding_attention": {"rope_type": "default", "rope_theta": 50.0}}})
+    assert config["rope_parameters"]["full_attention"]["factor"] == 8
+    assert "auto_map" not in config
+    assert saved({"rope_local_base_freq": 70.0}, latest)[1]["rope_parameters"]["sliding_attention"]["rope_theta"] == 70
+    _, config = saved({"rope_parameters": {"rope_type": "linear", "factor": 16.0}})
+    assert config["rope_scaling"]["factor"] == 16
+    assert "rope_parameters" not in config
+    outranked = one_step(lab, folder, model={"overrides": {"sliding_window_pattern": 3}})
+    assert "no effect beside the model's layer_types" in lab.refusal(outranked)
 
 
 def test_the_text_model_beside_vision(lab):
