@@ -109,6 +109,10 @@ void EarlierRun::remove() const {
       fs::remove(folder);
   }
   output_.mark_as_overwritten();
+  if (!models_.empty()) {
+    note(fmt::format("--overwrite has removed the run in {}; to resume the new one later, leave that option out",
+                     output_.path().string()));
+  }
 }
 
 }  // namespace trainer

@@ -78,6 +78,12 @@ std::optional<Origin> find_origin(const Config& config, RunIdentity& identity, c
 
 void check_origin(const Origin& origin, const Recipe& recipe, const RunIdentity& identity, const Arguments& arguments) {
   const int64_t step = origin.manifest.progress.clock.step, total_steps = recipe.timeline->total_steps();
+  // Its reference would be the model of step 0, where the user surely means the one that has been trained since.
+  const ObjectiveOptions& objective = recipe.config.objective;
+  if (objective.surveys_reference && origin.manifest.identity->at("objective").at("type") != objective.type) {
+    throw InputError("objective.type: a run cannot change to {}; start a new one with {} in model.from", objective.type,
+                     origin.folder.string());
+  }
   if (origin.is_branch_point) {
     if (step < total_steps) return;
     throw InputError("duration: it is {}, and the branch begins after step {}; it counts from step 0, so raise it",

@@ -29,10 +29,9 @@ UnhashedData files_in(const fs::path& folder) {
   return model;
 }
 
-UnhashedData files_of_model(const Recipe& recipe) {
-  const ModelOptions& options = recipe.config.model;
+UnhashedData files_of_model(const ModelOptions& options, bool trains_adapter) {
   UnhashedData model = files_in(fs::canonical(*options.from));  // a run that is still going moves its `latest`
-  if (!options.adapter || recipe.model.adapter) return model;
+  if (!options.adapter || trains_adapter) return model;
   // The adapter was merged, and so is a part of the model that the run started from.
   for (const fs::path& path : list_weight_files(*options.adapter->from)) model.files.emplace_back(path);
   return model;
@@ -41,7 +40,8 @@ UnhashedData files_of_model(const Recipe& recipe) {
 }  // namespace
 
 InputDigests::InputDigests(const Recipe& recipe, Job& job) : job_(job), memory_(recipe.config.data.cache / "digests") {
-  if (recipe.config.model.from && !recipe.config.model.lost) add("model.from", {files_of_model(recipe)});
+  if (const ModelOptions& model = recipe.config.model; model.from && !model.lost)
+    add("model.from", {files_of_model(model, recipe.model.adapter.has_value())});
   if (recipe.teacher)
     at_place("objective.teacher", [&] { add("objective.teacher", {files_in(recipe.teacher->folder)}); });
   std::vector<UnhashedData> parts;
@@ -56,6 +56,16 @@ InputDigests::InputDigests(const Recipe& recipe, Job& job) : job_(job), memory_(
     }
   }
   if (!tasks_.empty()) worker_ = start_background_thread([this](const std::stop_token& stop) { work(stop); });
+}
+
+bool InputDigests::records_model(const Digests& recorded, const ModelOptions& options) {
+  const auto entry = recorded.find("model.from 0");
+  if (entry == recorded.end()) return true;
+  const UnhashedData model = files_of_model(options, /*trains_adapter=*/false);
+  if (entry->second.starts_with(kByDates)) return entry->second == by_dates(model);
+  Hasher hasher;
+  for (const WatchedFile& file : model.files) hasher.add(digest_of_file(file.path()));
+  return entry->second == hasher.add(model.version).digest();
 }
 
 void InputDigests::add(const std::string& key, std::vector<UnhashedData> parts) {

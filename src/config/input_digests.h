@@ -26,6 +26,8 @@ class InputDigests {
   Digests record();
   // The keys whose files are not those that were recorded, as rank 0 sees them. Collective.
   std::set<std::string> changed_since(const Digests& recorded);
+  // False if a run that trained all weights recorded other files than this model's. It reads them all, on this rank.
+  static bool records_model(const Digests& recorded, const ModelOptions& options);
 
  private:
   struct Input {

@@ -7,6 +7,8 @@
 #include "base/text.h"
 #include "base/url.h"
 #include "config/hub_files.h"
+#include "config/model_folder.h"
+#include "metrics/history.h"
 
 namespace trainer {
 namespace {
@@ -53,14 +55,20 @@ fs::path absolute_path(const Json& given) {
   return std::ranges::count(path, "..") > 0 ? path : path.lexically_normal();
 }
 
-// A run that goes on moves its `latest` and `best`.
+// A run that goes on moves its `latest` and `best`, and its folder stands for `latest`.
 fs::path lasting_path(const Json& given) {
-  const fs::path path = absolute_path(given);
+  fs::path path = absolute_path(given);
+  if (holds_model(follow_pointer(path / "latest"))) path /= "latest";
   const bool may_move =
       std::ranges::any_of(path, [](const fs::path& part) { return part == "latest" || part == "best"; });
   std::error_code absent;
   const fs::path resolved = may_move ? fs::canonical(follow_pointer(path), absent) : path;
   return absent ? path : resolved;
+}
+
+fs::path full_path(const std::string& key, const Json& given) {
+  const bool is_model = key.ends_with(".from") || key == "objective.teacher" || key == "data.tokenizer";
+  return is_model ? lasting_path(given) : absolute_path(given);
 }
 
 bool is_longer_spelling(const fs::path& full, const fs::path& other) {
@@ -77,10 +85,7 @@ bool is_longer_spelling(const fs::path& full, const fs::path& other) {
 
 Json repeatable_config(const Config& config) {
   Json settings = *config.resolved;
-  visit_inputs(config, settings, [](const std::string& key, Json& path) {
-    const bool is_model = key.ends_with(".from") || key == "objective.teacher" || key == "data.tokenizer";
-    path = (is_model ? lasting_path(path) : absolute_path(path)).string();
-  });
+  visit_inputs(config, settings, [](const std::string& key, Json& path) { path = full_path(key, path).string(); });
   settings["output"] = absolute_path(settings["output"]).string();
   Json& data = settings["data"];
   if (data["cache"].is_string()) data["cache"] = absolute_path(data["cache"]).string();
@@ -97,9 +102,11 @@ std::vector<NamedPath> input_paths(const Config& config) {
   std::vector<NamedPath> paths;
   Json settings = *config.resolved;
   visit_inputs(config, settings, [&](const std::string& key, Json& path) {
-    paths.push_back({key, absolute_path(path)});
+    paths.push_back({key, full_path(key, path)});
   });
   if (config.model.from) paths.push_back({"model.from", fs::absolute(*config.model.from)});  // an adapter's base
+  if (const auto& branch = config.start.branch)
+    paths.push_back({"branch", fs::path(branch->path).parent_path() / History::kFileName});
   return paths;
 }
 

@@ -1,5 +1,6 @@
 #include "config/starting_point.h"
 
+#include <algorithm>
 #include <cstdlib>
 
 #include "base/error.h"
@@ -64,6 +65,9 @@ StartingPoint StartingPoint::find(const fs::path& output, const std::optional<st
   const BranchPoint wanted = locate(*branch);
   if (!start.newest) {
     require_checkpoint(wanted);
+    const fs::path source = wanted.path;
+    if (std::ranges::mismatch(source, fs::weakly_canonical(fs::absolute(output))).in1 == source.end())
+      throw InputError("output: {} lies in the checkpoint to branch from; choose another", output.string());
     start.branch = wanted;
   } else if (!start.branch || (start.branch->path != wanted.path && start.branch->given != wanted.given &&
                                start.branch->digest != wanted.digest)) {
@@ -80,6 +84,9 @@ std::optional<fs::path> StartingPoint::checkpoint() const {
   return branch->path;
 }
 
-std::string scheduler_job() { return variable("SLURM_JOB_ID") + variable("TORCHELASTIC_RUN_ID"); }
+// Slurm's comes first, because torchrun may draw a new one each time that Slurm starts it.
+std::string scheduler_job() {
+  return variable(variable("SLURM_JOB_ID").empty() ? "TORCHELASTIC_RUN_ID" : "SLURM_JOB_ID");
+}
 
 }  // namespace trainer

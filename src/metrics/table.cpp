@@ -87,12 +87,12 @@ std::string account(const Json& record) {
   return text;
 }
 
-std::string end_line(const Json& record) {
+std::string end_line(const Json& record, bool overwrote) {
   const std::string step = with_commas(record["step"]);
   if (record["reason"] == "finished") return fmt::format("finished at step {}\n", step);
   if (record["reason"] == "error") return fmt::format("failed after step {}\n", step);
   if (record["reason"] == "early_stopping") return fmt::format("stopped early at step {}\n", step);
-  return fmt::format("stopped at step {}; run it again to go on\n", step);
+  return fmt::format("stopped at step {}; run it again {}to go on\n", step, overwrote ? "without --overwrite " : "");
 }
 
 }  // namespace
@@ -103,6 +103,7 @@ std::string Table::render(const Json& record) {
   if (event == "start") {
     step_ = record["step"];
     total_steps_ = record.value("total_steps", int64_t{0});
+    overwrote_ = std::ranges::count(record.value("command", std::vector<std::string>()), "--overwrite") > 0;
     text += start_line(record);
   } else if (event == "step") {
     text += step_lines(record);
@@ -113,7 +114,7 @@ std::string Table::render(const Json& record) {
   } else if (event == "checkpoint" || event == "milestone") {
     text += fmt::format("saved {}\n", printable(record["path"].get<std::string>()));
   } else if (event == "end") {
-    text += account(record) + end_line(record);
+    text += account(record) + end_line(record, overwrote_);
   }
   bar_shown_ = on_terminal_ && event != "end" && step_ < total_steps_;
   return bar_shown_ ? text + status_line() : text;

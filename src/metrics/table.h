@@ -31,6 +31,7 @@ class Table {
   std::vector<const char*> further_columns_;  // those that the first row had
   bool on_terminal_;
   bool bar_shown_ = false;
+  bool overwrote_ = false;
   int64_t rows_ = 0;
   int64_t step_ = 0;
   int64_t total_steps_ = 0;

@@ -2,12 +2,11 @@
 
 #include <algorithm>
 #include <bit>
-#include <nlohmann/json.hpp>
 
 #include "base/error.h"
 #include "base/hash.h"
 #include "base/progress.h"
-#include "config/hub_files.h"
+#include "config/first_weights.h"
 #include "config/manifest.h"
 #include "config/run_identity.h"
 #include "data/sampling/loader.h"
@@ -40,28 +39,6 @@ void inherit_sums(const Config& config, Job& job) {
                   config.output / ReferenceSums::kFileName, fs::copy_options::skip_existing, computed_instead);
   }
   job.barrier();
-}
-
-// Of the run that made the model which is evaluated.
-ParameterSource weights_before_training(const Recipe& recipe, const ParameterSource& base) {
-  const ModelOptions& options = recipe.config.model;
-  const fs::path checkpoint = checkpoint_of(*options.origin());
-  if (recipe.model.adapter) {
-    if (WeightReader::exists(checkpoint / kKeptFolder, "reference")) {
-      return with_saved_adapter(base, recipe.model,
-                                WeightReader(checkpoint / kKeptFolder, "reference", recipe.model.trained_parameters()));
-    }
-    ModelOptions with_new_adapter = options;
-    with_new_adapter.adapter->from.reset();
-    return with_adapter(base, with_new_adapter, recipe.model, recipe.config.seed);
-  }
-  const std::optional<Manifest> manifest = Manifest::read(checkpoint);
-  if (!manifest) return base;
-  const Json from = manifest->identity->at("model").value("from", Json());
-  if (from.is_null()) return std::bind_front(draw_initial_values, manifest->identity->at("seed").get<uint64_t>());
-  return at_place("the reference, which is the model that its run started from", [&] {
-    return WeightReader(locate_model(from, ModelPart::kAll), kModelStem, recipe.model.parameters());
-  });
 }
 
 ParameterSource reference_weights(const Recipe& recipe, const StartContext& context) {

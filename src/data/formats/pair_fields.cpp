@@ -58,6 +58,18 @@ Json take_prompt(Json& fields, const FieldNames& names) {
   return messages;
 }
 
+// Data sets often keep a whole conversation, with the chosen answer, beside the two answers.
+void take_answer_out_of_prompt(Pair& pair) {
+  const size_t start = pair[0].completion_start;
+  if (start == 0 || pair[0].messages[start - 1]["role"] != "assistant") return;
+  const auto repeats = [&](const Conversation& side) {
+    return side.messages.size() == start + 1 && side.messages[start] == side.messages[start - 1];
+  };
+  if (std::ranges::none_of(pair, repeats))
+    throw InputError("its prompt ends with a turn of the assistant's, which is neither of its answers");
+  for (Conversation& side : pair) side.messages.erase(--side.completion_start);
+}
+
 // As in TRL, each answer keeps at least its last element.
 template <class Sequence>
 size_t shared_length(const Sequence& one, const Sequence& other) {
@@ -131,6 +143,7 @@ Pair pair_of(const Record& record, const FieldNames& names) {
   if (!prompt.is_null()) {
     Pair pair = {answered(fields, prompt, answers[0], names), answered(fields, prompt, answers[1], names)};
     pair[0].is_pair = pair[1].is_pair = pair[0].is_pair && pair[1].is_pair;  // or one alone might get the template
+    take_answer_out_of_prompt(pair);
     return pair;
   }
   refuse_unread_prompt(record, names);

@@ -49,7 +49,8 @@ void refuse_outranked_fields(const Json& config, const Json& overrides) {
                                                                        {"no_rope_layer_interval", "no_rope_layers"}};
   for (const auto& [pattern, list] : kPatternsAndLists) {
     if (overrides.contains(pattern) && !overrides.contains(list) && !config.value(list, Json()).is_null())
-      throw InputError("model.overrides: {} has no effect beside the model's {}; set that too, or to null", pattern, list);
+      throw InputError("model.overrides: {} has no effect beside the model's {}; set that too, or to null", pattern,
+                       list);
   }
 }
 

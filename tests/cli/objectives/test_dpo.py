@@ -4,11 +4,12 @@ import csv
 import json
 import math
 import shutil
+import subprocess
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from runs import DEVICE, cpu_only, gpu_only, merged, untimed
+from runs import DEVICE, TRAINER, cpu_only, gpu_only, merged, untimed
 
 torch = pytest.importorskip("torch", reason="PyTorch is not installed; see scripts/test --with-pytorch")
 transformers = pytest.importorskip("transformers")
@@ -214,6 +215,35 @@ def test_a_resumed_run_has_its_reference_from_the_sums_or_from_the_first_model(l
 
 
 @cpu_only
+def test_eval_finds_the_model_that_the_run_started_from(lab, model):
+    pairs = written(lab, make_pairs(lab, 5))
+
+    def dpo_from(start, **settings):
+        config = config_for(lab, str(start), pairs, model=settings, data={"eval": pairs}, duration=1)
+        return config | {"checkpoint": {"milestones": 1}}
+
+    def evaluate(folder):
+        done = subprocess.run([TRAINER, "eval", folder, "--json"], capture_output=True, text=True, check=False)
+        records = [json.loads(line) for line in done.stdout.splitlines()]
+        return next((record["reward_chosen"] for record in records if record["event"] == "eval"), done.stderr)
+
+    tuning = dpo_from(model) | {"objective": {}, "data": {"train": lab.stream(9), "seq_len": 16}, "duration": 2}
+    base = lab.run(tuning, "--stop-after", 1).output
+    adapter = lab.run(merged(tuning, {"model": {"lora": {}}})).output / "latest"
+    runs = [lab.run(dpo_from(base / "latest", add_tokens=["<new>"])), lab.run(dpo_from(adapter))]
+    lab.run(tuning, output=base)
+    for run in runs:
+        assert evaluate(run.output) == pytest.approx(run.records("eval")[0]["reward_chosen"], abs=1e-5)
+    (runs[0].output / "trainer.json").write_text(json.dumps(dpo_from(base / "latest")))
+    assert "no longer holds that model" in evaluate(runs[0].output)
+
+    continued = lab.run(dpo_from(model, lora={"from": str(adapter)})).output
+    assert "which its milestones do not keep" in evaluate(continued / "milestones/step-1")
+    branch = dpo_from(model) | {"duration": 4}, "--branch", base, "--allow-change", "data"
+    assert "cannot change to dpo" in lab.refusal(*branch, "--allow-change", "objective")
+
+
+@cpu_only
 def test_every_form_and_format_gives_the_same_pair(lab, model):
     answers = {"chosen": "Yes", "rejected": "No"}
     system = {"role": "system", "content": "Obey."}
@@ -227,6 +257,7 @@ def test_every_form_and_format_gives_the_same_pair(lab, model):
         whole,
         whole | {"prompt": "Go?", "messages": whole["chosen"]},
         {"messages": listed["prompt"]} | {key: assistant(text) for key, text in answers.items()},
+        {"messages": whole["chosen"]} | answers,
         {"system": "Obey.", "conversations": [{"from": "human", "value": "Go?"}]} | spoken,
         {"system": "Obey.", "instruction": "Go?", "input": ""} | answers,
         {"input": {"messages": listed["prompt"]}}
@@ -240,8 +271,8 @@ def test_every_form_and_format_gives_the_same_pair(lab, model):
 
     shown = lab.run(config, "--samples", 99, command="preview", launcher="script", table=True).stdout
     prompt = "<s>system: Obey.</s><s>user: Go?</s><s>assistant: "
-    assert shown.count(f"chosen: 42 ids, 4 targets\n{prompt}⟦Yes</s>⟧") == 18
-    assert shown.count(f"rejected: 41 ids, 3 targets\n{prompt}⟦No</s>⟧") == 18
+    assert shown.count(f"chosen: 42 ids, 4 targets\n{prompt}⟦Yes</s>⟧") == 19
+    assert shown.count(f"rejected: 41 ids, 3 targets\n{prompt}⟦No</s>⟧") == 19
     rows = lab.run(config, "--samples", 1, command="preview", launcher="script").records("preview")
     assert [(row["sample"], row["answer"]) for row in rows] == [(1, "chosen"), (1, "rejected")]
 
@@ -267,6 +298,7 @@ def test_what_is_no_pair_is_refused_by_file_and_line(lab, model):
         ({"question": "Go?", "chosen": "I do", "rejected": "I don't"}, 'data.fields to {"prompt":"question"}'),
         ({"chosen": "Yes", "rejected": "No"}, "do not begin with one"),
         ({"prompt": None, "chosen": "I do", "rejected": "I don't"}, "and the record before has one"),
+        (good | {"prompt": [user("Go?"), assistant("Well")]}, "neither of its answers"),
         (good | {"chosen": 1}, '"chosen" must be text or a list of messages'),
         (good | {"rejected": []}, '"rejected" has no message'),
         (good | {"chosen": [assistant("Yes") | {"weight": 0}]}, "its chosen answer has no target"),

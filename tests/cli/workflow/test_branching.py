@@ -70,7 +70,12 @@ def test_a_branch_that_cannot_be_made_is_refused_and_nothing_is_lost(lab):
     assert "which branch needs" in lab.refusal(config, "--branch", point, "--overwrite", output=trunk)
     tuning = config | {"model": {"from": str(trunk / "latest")}}
     assert "which model.from needs" in lab.refusal(tuning, "--overwrite", output=trunk)
+    taught = config | {"objective": {"type": "distillation", "teacher": str(trunk)}}
+    assert "which objective.teacher needs" in lab.refusal(taught, "--overwrite", output=trunk)
+    assert "lies in the checkpoint" in lab.refusal(config, "--branch", point, output=point)
     assert (files_of(trunk), files_of(other)) == before
+    good = point.rename(trunk / "good")
+    assert "metrics.jsonl, which branch needs" in lab.refusal(config, "--branch", good, "--overwrite", output=trunk)
 
 
 @cpu_only
