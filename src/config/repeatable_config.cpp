@@ -40,7 +40,7 @@ void visit_inputs(const Config& config, Json& settings, const VisitPath& visit) 
   if (config.data.tokenizer.is_path()) keys.emplace_back("data.tokenizer");
   if (config.data.tokenizer.chat.is_path()) keys.emplace_back("data.chat_template");
   for (const std::string& key : keys) {
-    const Json::json_pointer pointer("/" + replace_all(key, ".", "/"));
+    const Json::json_pointer pointer(replace_all("." + key, ".", "/"));
     if (!settings.contains(pointer) || !settings[pointer].is_string()) continue;
     const std::optional<HubName> name = as_hub_name(settings[pointer]);
     if (!name || !is_commit(name->revision)) visit(key, settings[pointer]);

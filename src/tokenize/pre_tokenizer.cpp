@@ -90,7 +90,7 @@ void PreTokenizer::add_split(const Field& step) {
     const char32_t code = string.character();
     const bool needs_escape = code < 128 && std::ispunct(static_cast<int>(code)) != 0;
     // Where one character stands has nothing to do with the text around it.
-    splitters_.emplace_back((needs_escape ? "\\" : "") + to_utf8(code)).splits_nowhere_else = true;
+    splitters_.emplace_back(std::string(needs_escape ? "\\" : "").append(to_utf8(code))).splits_nowhere_else = true;
   } else {
     const std::string& expression = regex.text();
     try {
