@@ -1,6 +1,7 @@
 // Cross-entropy, and the exact sum that collects it.
 #include <algorithm>
 #include <cmath>
+#include <set>
 
 #include "kernels/exact_sum.h"
 #include "kernels/objectives.h"
