@@ -118,7 +118,7 @@ void OutputFolder::keep_config(const Json& repeatable, const fs::path& source) {
       fs::rename(file, aside);
       note(fmt::format("{} is not as a run wrote it, and is now {}", file.string(), aside.filename().string()));
     }
-    write_file(partial(0), config_);
+    File::create(partial(0)).write(config_);  // the first step need not wait for the disk, since each launch writes it
     fs::rename(partial(0), file);
   } catch (const std::runtime_error& error) {
     std::error_code ignored;
