@@ -18,7 +18,7 @@ DEVICE = os.environ.get("TEST_DEVICE", "cpu")
 VOCAB, SEQ_LEN = 97, 20
 PATIENCE_S = 300
 TIMINGS = ("step_s", "tokens_per_s", "samples_per_s", "mfu", "spans")
-MEANS = ("loss", "loss_polyak", "mse", "mse_polyak")
+MEANS = ("loss", "loss_mean", "loss_polyak", "mse", "mse_polyak", "perplexity", "perplexity_polyak")
 # bf16 rounds to 2^-8, some twenty times on the way there and back. The worst tensor is then off by about half of this.
 BF16_GRADIENT_ERROR = 8 * 2**-8
 
