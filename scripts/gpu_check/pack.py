@@ -3,6 +3,7 @@
 import hashlib
 import io
 import json
+import lzma
 import os
 import re
 import subprocess
@@ -14,7 +15,9 @@ from pathlib import Path
 from . import ROOT
 from .verdicts import CannotStart
 
-PACK = "gpu-pack.tar.gz"
+PACK = "gpu-pack.tar.xz"
+# Each program has the same kernels. With a window that reaches back to the one before, they are stored once.
+COMPRESSION = [{"id": lzma.FILTER_LZMA2, "preset": 1, "dict_size": 32 << 20}]
 PROGRAMS = [
     "trainer",
     "tests/gpu_probe/gpu_probe",
@@ -73,7 +76,10 @@ def write_pack(build: Path, pack: Path) -> None:
     libraries = dict(re.findall(r"(\S+) => (/\S+)", listing))
     stamp = json.dumps({"commit": commit(), "sources": digest_of_sources()}).encode()
     unfinished = pack.with_suffix(".part")
-    with tarfile.open(unfinished, "w:gz", compresslevel=4, dereference=True) as archive:
+    with (
+        lzma.open(unfinished, "wb", filters=COMPRESSION) as stream,
+        tarfile.open(fileobj=stream, mode="w", dereference=True) as archive,
+    ):
         entry = tarfile.TarInfo("stamp.json")
         entry.size = len(stamp)
         archive.addfile(entry, io.BytesIO(stamp))
@@ -93,9 +99,11 @@ def unpack(pack: Path, folder: Path) -> Programs:
     again = "Make it again with 'scripts/gpu-check --pack', or remove it"
     folder.mkdir()
     try:
-        subprocess.run(["tar", "--no-same-owner", "-xzf", str(pack), "-C", str(folder)], check=True)
+        # A bare container has no xz program.
+        archive = lzma.decompress(pack.read_bytes())
+        subprocess.run(["tar", "--no-same-owner", "-xf", "-", "-C", str(folder)], input=archive, check=True)
         stamp = json.loads((folder / "stamp.json").read_text())
-    except (subprocess.CalledProcessError, OSError):
+    except (subprocess.CalledProcessError, OSError, lzma.LZMAError):
         raise CannotStart(f"{pack} is damaged, or has no stamp. {again}") from None
     if stamp["sources"] != digest_of_sources():
         raise CannotStart(f"{pack} is stale: it is of commit {stamp['commit']}, whose sources are not these. {again}")

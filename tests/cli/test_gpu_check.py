@@ -150,7 +150,7 @@ class Machine:
             "tests/gpu_probe/gpu_probe": f"#!/bin/sh\n{probe}\n",
             "tests/unit_tests": "#!/bin/sh\necho All tests passed\n",
         }
-        with tarfile.open(self.folder / pack.PACK, "w:gz") as archive:
+        with tarfile.open(self.folder / pack.PACK, "w:xz") as archive:
             for name, text in files.items():
                 entry = tarfile.TarInfo(name)
                 entry.size, entry.mode = len(text), 0o755
