@@ -42,7 +42,8 @@ def about(records, **fields):
 def test_each_kernel_and_each_collective_is_checked_on_each_rank():
     kernels = Path(__file__).parents[2] / "kernels"
     seam = "".join(
-        (kernels / f"{name}.h").read_text() for name in ("backend", "decoding", "algebra", "objectives", "experts")
+        (kernels / f"{name}.h").read_text()
+        for name in ("backend", "decoding", "algebra", "objectives", "experts", "family_operations")
     )
     operations = set(re.findall(r"virtual void (\w+)\(", seam)) - NOT_KERNELS
     ranks = Lab.at_most(3 if DEVICE == "cpu" else 2)
