@@ -103,7 +103,7 @@ void read_reporting_options(Section& root, Config& config) {
       "Each evaluation also prints a sample from this text or list of messages. Text is the user's turn if the run "
       "uses a chat template.");
   if (!prompt.is_null()) {
-    if (prompt.empty() || prompt == "" || !(prompt.is_string() || prompt.is_array()))
+    if (prompt.is_string() ? prompt.get<std::string>().empty() : !prompt.is_array() || prompt.empty())
       eval.refuse("prompt",
                   fmt::format("must be text or a list of messages, with something in it, not {}", quote(prompt)));
     config.preview = {std::make_shared<Json>(prompt),
